@@ -1,0 +1,105 @@
+"""The endless, shuffled token stream, and the batches cut from it.
+
+The corpus is divided into blocks of about `BLOCK_TOKENS`, with each edge moved on to the next document's start, and
+into at most `LANES` equal stretches. A window takes one run of `RUN_BLOCKS` blocks from every lane and shuffles them.
+An epoch is the series of windows that goes once round each lane, from a seeded starting run. What a lane has given
+before any window is one contiguous arc, so a position is found without a table that grows with the corpus.
+
+Checkpoints store positions in this order: changing it, or the constants, would make resumed runs repeat data.
+"""
+
+from bisect import bisect_right
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from .corpus import Corpus
+from .shards import digest
+
+BLOCK_TOKENS = 512
+MIN_BLOCKS = 256  # a small corpus gets smaller blocks, so that it is shuffled too
+RUN_BLOCKS = 64
+LANES = 1024
+
+
+class Batch(NamedTuple):
+    input_ids: torch.Tensor  # int64 [rows, seq_len]
+    labels: torch.Tensor  # int64 [rows, seq_len]: the token after each input
+    cu_seqlens: torch.Tensor  # int32: where rows and documents start in the flattened inputs, then their total
+
+
+class TokenStream:
+    """A corpus repeated for ever: in a new order each epoch, or in stored order if `seed` is None."""
+
+    def __init__(self, corpus: Corpus, seed: int | None) -> None:
+        self.corpus, self.seed = corpus, None if seed is None else int(seed)
+        self.tokens_per_epoch = corpus.num_tokens
+        self._block = min(BLOCK_TOKENS, max(1, corpus.num_tokens // MIN_BLOCKS))
+        self._run = self._block * RUN_BLOCKS
+        runs = -(-corpus.num_tokens // self._run)
+        self._num_windows = -(-runs // LANES)
+        self._lanes = np.arange(0, runs, self._num_windows)  # the first run of each
+        self._lane_tokens = np.diff(corpus.next_boundary(self._lanes * self._run), append=corpus.num_tokens)
+        self._tokens_before = lru_cache(256)(self._count_tokens_before)
+        self._window = lru_cache(8)(self._shuffle_window)
+
+    def batch(self, position: int, rows: int, seq_len: int) -> Batch:
+        """Row i holds the `seq_len` tokens from `position + i * seq_len` on. The result depends on nothing else."""
+        if position < 0 or rows < 1 or seq_len < 1:
+            raise ValueError(f"Need position >= 0, rows >= 1 and seq_len >= 1, not {position}, {rows} and {seq_len}.")
+        tokens = self.read(position, rows * seq_len + 1)
+        starts = tokens == self.corpus.eos_token_id  # as an input, end-of-text opens the document that it predicts
+        starts[::seq_len] = True
+        return Batch(
+            torch.from_numpy(tokens[:-1].astype(np.int64)).view(rows, seq_len),
+            torch.from_numpy(tokens[1:].astype(np.int64)).view(rows, seq_len),
+            torch.from_numpy(np.flatnonzero(starts).astype(np.int32)),
+        )
+
+    def read(self, position: int, count: int) -> np.ndarray:
+        """The `count` ids from `position` on."""
+        parts, end = [], position + count
+        while position < end:
+            epoch, offset = divmod(int(position), self.tokens_per_epoch)
+            for start, stop in self._spans(epoch, offset, min(end - position, self.tokens_per_epoch - offset)):
+                parts.append(self.corpus.read(start, stop))
+                position += stop - start
+        return np.concatenate(parts)
+
+    def _spans(self, epoch: int, offset: int, count: int) -> list[list[int]]:
+        """Where the corpus holds an epoch's `count` tokens from `offset` on, as far as their first window goes."""
+        if self.seed is None:
+            return [[offset, offset + count]]
+        window = bisect_right(range(1, self._num_windows), offset, key=lambda w: self._tokens_before(epoch, w))
+        blocks, edges = self._window(epoch, window)
+        end = min(offset + count, edges[-1])
+        first, last = np.searchsorted(edges, [offset, end - 1], side="right") - 1
+        spans = blocks[first : last + 1].copy()
+        spans[0, 0] += offset - edges[first]
+        spans[-1, 1] -= edges[last + 1] - end
+        return spans.tolist()
+
+    def _run_starts(self, epoch: int, window: int) -> np.ndarray:
+        """The position of the run that each lane gives to a window, before it is moved to a document's start."""
+        phases = _random(len(self._lanes), self.seed, epoch)
+        return (self._lanes + (phases + window) % self._num_windows) * self._run
+
+    def _count_tokens_before(self, epoch: int, window: int) -> int:
+        first, current = self._run_starts(epoch, 0), self._run_starts(epoch, window)
+        arcs = self.corpus.next_boundary(current) - self.corpus.next_boundary(first)
+        return int(arcs.sum() + self._lane_tokens[current < first].sum())
+
+    def _shuffle_window(self, epoch: int, window: int) -> tuple[np.ndarray, np.ndarray]:
+        """The window's blocks as [start, end] in the corpus, and the offsets in the epoch that lie between them."""
+        grid = self._run_starts(epoch, window)[:, None] + np.arange(RUN_BLOCKS + 1) * self._block
+        cuts = self.corpus.next_boundary(grid.ravel()).reshape(grid.shape)
+        blocks = np.stack([cuts[:, :-1], cuts[:, 1:]], axis=-1)[cuts[:, :-1] < cuts[:, 1:]]
+        blocks = blocks[np.argsort(_random(len(blocks), self.seed, epoch, window), kind="stable")]
+        return blocks, np.cumsum(np.append(self._tokens_before(epoch, window), blocks[:, 1] - blocks[:, 0]))
+
+
+def _random(count: int, *key: int | None) -> np.ndarray:
+    """62-bit integers from PCG64's raw output, which NumPy, unlike its shuffles, keeps the same in every release."""
+    return (np.random.PCG64(int(digest(key), 16)).random_raw(count) >> np.uint64(2)).astype(np.int64)

@@ -1,0 +1,134 @@
+"""Loading tokenizers, and turning documents into the ids that are stored."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from .errors import DataError
+from .shards import digest
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+END_OF_TEXT = "<|endoftext|>"
+PIECE_CHARS = 1 << 15  # a tokenizer needs over 100 bytes a character, so long documents go through it in pieces
+CUT_CONTEXT = 128
+WORD_END = re.compile(r"(?<=\S)[ \n]")
+# Stored fingerprints depend on this text, so it never changes.
+PROBE = "  The QUICK fox's 1234567 jumps,\tdon't\r\n\n    def f(x_1): Ünïcode cafe\u0301 \ufb01 数据 данные 🙂 "
+
+
+def load_tokenizer(name: str) -> PreTrainedTokenizerBase:
+    """Load `bytes`, a hub name or a folder. The result has an end-of-text token, and no code of its own is run."""
+    from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+    if name == "bytes":
+        special = dict.fromkeys(("eos_token", "bos_token", "pad_token"), END_OF_TEXT)
+        return PreTrainedTokenizerFast(tokenizer_object=_byte_backend(), clean_up_tokenization_spaces=False, **special)
+    fix = "Set data.tokenizer to `bytes`, a hub name such as openai-community/gpt2, or a folder from save_pretrained."
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(str(Path(name).expanduser()), trust_remote_code=False)
+    except Exception as error:  # the hub client, transformers and tokenizers share no exception type
+        raise DataError(f"Cannot load the tokenizer {name!r}: {error}\n{fix}") from error
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise DataError(f"The tokenizer {name!r} has no vocabulary. {fix}")
+    if tokenizer.eos_token is None:
+        if tokenizer.sep_token is None:
+            raise DataError(f"The tokenizer {name!r} has no end-of-text token. Set its eos_token and save it again.")
+        tokenizer.eos_token = tokenizer.sep_token
+    return tokenizer
+
+
+def _byte_vocabulary() -> dict[str, int]:
+    """ByteLevel spells a printable byte as itself, and the others, in order, as the characters from U+0100 on."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    stand_ins = (char for char in alphabet if ord(char) > 255)
+    return {chr(byte) if chr(byte) in alphabet else next(stand_ins): byte for byte in range(256)}
+
+
+def _byte_backend() -> Tokenizer:
+    backend = Tokenizer(models.BPE(_byte_vocabulary(), merges=[]))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    backend.decoder = decoders.ByteLevel()
+    backend.add_special_tokens([END_OF_TEXT])
+    return backend
+
+
+class Encoder:
+    """Encodes documents as plain text and closes each with the end-of-text token, which occurs nowhere else."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.tokenizer = tokenizer = load_tokenizer(name)
+        vocabulary = tokenizer.get_vocab()
+        self.eos_token_id: int = tokenizer.eos_token_id
+        self.vocab_size: int = max(vocabulary.values()) + 1
+        self.dtype = np.dtype("<u2" if self.vocab_size <= 1 << 16 else "<u4")
+
+        self._backend, merges = None, []
+        if tokenizer.is_fast:  # a private copy, so that the tokenizer is saved as it came
+            spec = json.loads(tokenizer.backend_tokenizer.to_str()) | {"truncation": None, "padding": None}
+            if spec["model"]["type"] == "BPE":
+                spec["model"]["dropout"] = None
+                merges = [pair if isinstance(pair, str) else " ".join(pair) for pair in spec["model"]["merges"]]
+            self._backend = Tokenizer.from_str(json.dumps(spec))
+            self._backend.encode_special_tokens = True
+
+        # Libraries change how they serialise a tokenizer, so this hashes what it holds and does instead of its files.
+        probe = self._ids([PROBE])[0]
+        self.fingerprint = digest([sorted(vocabulary.items()), merges, self.eos_token_id, probe])
+        self._is_bytes = vocabulary == _byte_vocabulary() | {END_OF_TEXT: 256} and probe == list(PROBE.encode())
+        reserved = set(tokenizer.all_special_ids) - {tokenizer.unk_token_id} | {self.eos_token_id}
+        self._is_reserved = np.isin(np.arange(self.vocab_size), list(reserved))
+        spellings = tokenizer.convert_ids_to_tokens(sorted(reserved))
+        self._inside_special = re.compile("|".join(f"(?<={re.escape(s[0])})(?={re.escape(s[1:])})" for s in spellings))
+
+    def encode(self, texts: list[str]) -> list[np.ndarray]:
+        """One array of ids for each text. Safe to call from several threads."""
+        end = np.array([self.eos_token_id], self.dtype)
+        if self._is_bytes:
+            return [np.concatenate([np.frombuffer(text.encode(), np.uint8), end]) for text in texts]
+        short = iter(self._arrays([text for text in texts if len(text) <= PIECE_CHARS]))
+        documents = []
+        for text in texts:
+            parts = [next(short)] if len(text) <= PIECE_CHARS else [self._arrays([p])[0] for p in self._pieces(text)]
+            documents.append(np.concatenate([*parts, end]))
+        return documents
+
+    def _ids(self, texts: list[str]) -> list[list[int]]:
+        if self._backend is None:
+            return [self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True) for text in texts]
+        return [encoding.ids for encoding in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
+
+    def _arrays(self, texts: list[str]) -> list[np.ndarray]:
+        arrays = [np.array(ids, self.dtype) for ids in self._ids(texts)]
+        return [self._spell_out(text) if self._is_reserved[ids].any() else ids for text, ids in zip(texts, arrays)]
+
+    def _spell_out(self, text: str) -> np.ndarray:
+        """Unigram models find special tokens in plain text too. Cutting the text inside each spelling stops that."""
+        ids = [token for piece in self._ids(self._inside_special.split(text)) for token in piece]
+        if self.eos_token_id in ids:
+            raise DataError(
+                f"The tokenizer {self.name!r} gives its end-of-text token for the ordinary text {text[:60]!r}. "
+                "Give it an eos_token of its own, or set another data.tokenizer."
+            )
+        return np.array(ids, self.dtype)
+
+    def _pieces(self, text: str) -> Iterator[str]:
+        """Cut a long text at word ends, but only where the cut leaves the tokens around it as they were."""
+        start, cut = 0, 0
+        while match := WORD_END.search(text, cut + PIECE_CHARS):
+            cut = match.start()
+            before, after = text[cut - CUT_CONTEXT : cut], text[cut : cut + CUT_CONTEXT]
+            left, right, whole = self._ids([before, after, before + after])
+            if left + right == whole:
+                yield text[start:cut]
+                start = cut
+        yield text[start:]
