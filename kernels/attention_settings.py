@@ -1,0 +1,64 @@
+"""Launch settings of the attention kernels: a small table instead of autotuning, so that a first call is quick."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+
+MAX_HEAD_SIZE = 256
+HOPPER_SHARED_BYTES = 232_448
+
+
+class Setting(NamedTuple):
+    key_tile: int
+    value_tile: int
+    chunk: int
+    warps: int
+    stages: int
+
+
+class Card(NamedTuple):
+    multiprocessors: int
+    shared_bytes: int
+
+
+@functools.cache
+def card(device: torch.device) -> Card:
+    if device.type != "cuda":  # the interpreter: few programs, but enough to carry states between them
+        return Card(8, HOPPER_SHARED_BYTES)
+    properties = torch.cuda.get_device_properties(device)
+    return Card(properties.multi_processor_count, properties.shared_memory_per_block_optin)
+
+
+def padded(size: int) -> int:
+    return max(16, 1 << (size - 1).bit_length())
+
+
+def sweep_setting(K: int, V: int, dtype: torch.dtype, shared_bytes: int, silu: bool) -> Setting:
+    """A program holds all K rows of the state and `value_tile` of its columns."""
+    BK, BV = padded(K), padded(V)
+    if dtype != torch.bfloat16:  # fp32 operands
+        return Setting(BK, min(BV, 32), 16 if BK > 64 else 32, 4, 1)
+    if shared_bytes < HOPPER_SHARED_BYTES:
+        return Setting(BK, min(BV, 64), 32 if BK > 64 else 64, 8 if BK > 128 else 4, 2)
+    if BK > 128:
+        return Setting(BK, min(BV, 128), 32, 8, 3)
+    BV = min(BV, 128)
+    return Setting(BK, BV, 64, 8 if BV == 128 else 4, 3)
+
+
+def fold_setting(K: int, V: int, dtype: torch.dtype) -> Setting:
+    if dtype != torch.bfloat16:
+        return Setting(min(padded(K), 64), min(padded(V), 32), 32, 4, 2)
+    return Setting(min(padded(K), 128), min(padded(V), 64), 64, 4, 3)
+
+
+@functools.cache
+def span_count(H: int, K: int, V: int, device: torch.device) -> int:
+    """Into how many spans to cut the tokens: the fewest that leave at most a tenth of the card idle."""
+    slots = card(device).multiprocessors * (2 if max(K, V) <= 64 and device.type == "cuda" else 1)
+    for waves in range(1, 5):
+        spans = waves * slots // H
+        if spans * H >= 0.9 * waves * slots:
+            break
+    return max(spans, 1)

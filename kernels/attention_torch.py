@@ -1,0 +1,91 @@
+"""Lightning Attention in plain PyTorch: chunked, linear in the number of tokens, on any device.
+
+Tokens lie on one axis, `[N, H, D]`, and `cu_seqlens` cuts it into documents.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+CHUNK = 64
+LOG_ZERO = -1e4  # stands in for a log decay of -inf, so that a^0 is 1 and not NaN
+
+
+def forward(
+    q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, initial: Tensor | None, cu_seqlens: Tensor, scale: float
+) -> tuple[Tensor, Tensor]:
+    """The outputs and each document's final state."""
+    chunks = _Chunks(cu_seqlens, log_decay, scale, torch.promote_types(q.dtype, torch.float32))
+    Q, K, V = map(chunks.split, (q, k, v))
+    S, final = chunks.states(K * chunks.to_end, V, initial, reverse=False)
+    O = (Q @ K.mT).mul_(chunks.M) @ V + (Q * chunks.from_start) @ S
+    return chunks.join(O, v.dtype), final
+
+
+def backward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    log_decay: Tensor,
+    initial: Tensor | None,
+    cu_seqlens: Tensor,
+    scale: float,
+    do: Tensor,
+    d_final: Tensor | None,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The gradients of q, k, v and the initial states."""
+    chunks = _Chunks(cu_seqlens, log_decay, scale, torch.promote_types(q.dtype, torch.float32))
+    Q, K, V, dO = map(chunks.split, (q, k, v, do))
+    written = K * chunks.to_end
+    S, _ = chunks.states(written, V, initial, reverse=False)
+    dS, d_initial = chunks.states(Q * chunks.from_start, dO, d_final, reverse=True)
+    A, dA = (Q @ K.mT).mul_(chunks.M), (dO @ V.mT).mul_(chunks.M)
+    dQ = dA @ K + (dO @ S.mT).mul_(chunks.from_start)
+    dK = dA.mT @ Q + (V @ dS.mT).mul_(chunks.to_end)
+    dV = A.mT @ dO + written @ dS
+    return chunks.join(dQ, q.dtype), chunks.join(dK, k.dtype), chunks.join(dV, v.dtype), d_initial
+
+
+class _Chunks:
+    """Every document cut into chunks `[n, H, C, D]`, its last one padded with zeros, and the decays within them."""
+
+    def __init__(self, cu_seqlens: Tensor, log_decay: Tensor, scale: float, dtype: torch.dtype) -> None:
+        self.dtype = dtype
+        starts, lengths = cu_seqlens[:-1].long(), cu_seqlens.diff().long()
+        C = max(1, min(CHUNK, int(lengths.max())))
+        self.counts = (lengths + C - 1) // C
+        self.first = self.counts.cumsum(0) - self.counts
+        document = torch.repeat_interleave(self.counts)
+        offset = (torch.arange(len(document), device=starts.device) - self.first[document]) * C
+        m = (lengths[document] - offset).clamp(max=C)  # real rows in each chunk
+        r = torch.arange(C, device=starts.device)
+        real = r < m[:, None]
+        self.tokens = torch.where(real, (starts[document] + offset)[:, None] + r, cu_seqlens[-1])
+        self.real_rows = real.flatten().nonzero()[:, 0]
+
+        g = log_decay.double().clamp(min=LOG_ZERO)[:, None, None]
+        m = m[:, None, None, None]
+        self.M = (scale * (g * (r[:, None] - r).clamp(min=0)).exp()).tril().to(dtype)
+        self.from_start = (scale * (g * (r[:, None] + 1)).exp()).to(dtype)
+        self.to_end = (g * (m - 1 - r[:, None]).clamp(min=0)).exp().to(dtype)
+        self.loss = torch.expm1(g * m).to(dtype)  # a^m - 1 keeps its digits where a^m is close to 1
+
+    def split(self, x: Tensor) -> Tensor:
+        padded = F.pad(x, (0, 0, 0, 0, 0, 1)).index_select(0, self.tokens.flatten())
+        return padded.unflatten(0, self.tokens.shape).transpose(1, 2).to(self.dtype).contiguous()
+
+    def join(self, x: Tensor, dtype: torch.dtype) -> Tensor:
+        return x.transpose(1, 2).flatten(0, 1).index_select(0, self.real_rows).to(dtype)
+
+    def states(self, K: Tensor, V: Tensor, start: Tensor | None, reverse: bool) -> tuple[Tensor, Tensor]:
+        """Under `S' = a^m S + K^T V`: the state that enters each chunk, and the one that leaves each document."""
+        entering = K.mT @ V
+        shape = (len(self.counts), *entering.shape[1:])
+        S = entering.new_zeros(shape) if start is None else start.to(self.dtype, copy=True).contiguous()
+        for j in range(int(self.counts.max())):
+            documents = (self.counts > j).nonzero()[:, 0]
+            at = self.first[documents] + (self.counts[documents] - 1 - j if reverse else j)
+            before = S[documents]
+            S[documents] = torch.addcmul(before, before, self.loss[at]) + entering[at]
+            entering[at] = before
+        return entering, S

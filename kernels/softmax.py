@@ -1,0 +1,44 @@
+"""Causal softmax attention on other people's kernels, for the baselines. The chosen kernel runs, or the call fails."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.varlen import varlen_attn
+
+try:
+    import flash_attn
+except ImportError:
+    flash_attn = None
+
+
+def softmax_kernel_name(kernel: str, device: torch.device) -> str:
+    if device.type != "cuda":
+        return "PyTorch's CPU attention"
+    if kernel == "cudnn":
+        return "cuDNN attention"
+    return "FlashAttention-2 (PyTorch)" if flash_attn is None else "FlashAttention-2 (flash-attn)"
+
+
+def softmax_attention(q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, longest: int, equal: bool, kernel: str) -> Tensor:
+    """`[N, H, D]` in and out. No document is longer than `longest`; with `equal`, each has just that length."""
+    if equal:
+        rows = [x.unflatten(0, (-1, longest)) for x in (q, k, v)]
+        if q.is_cuda and kernel == "flash" and flash_attn is not None:
+            return flash_attn.flash_attn_func(*rows, causal=True).flatten(0, 1)
+        backend = SDPBackend.CUDNN_ATTENTION if q.is_cuda and kernel == "cudnn" else SDPBackend.FLASH_ATTENTION
+        with sdpa_kernel(backend):
+            o = F.scaled_dot_product_attention(*(x.transpose(1, 2) for x in rows), is_causal=True)
+        return o.transpose(1, 2).flatten(0, 1)
+    if not q.is_cuda:
+        lengths = [n for n in cu_seqlens.diff().tolist() if n]
+        documents = zip(lengths, *(x.split(lengths) for x in (q, k, v)))
+        return torch.cat([softmax_attention(*qkv, cu_seqlens, n, True, kernel) for n, *qkv in documents])
+    if kernel == "cudnn":
+        raise ValueError("cuDNN attention takes no packed documents or padding: use softmax_kernel='flash'")
+    packing = (cu_seqlens, cu_seqlens, longest, longest)
+    if flash_attn is not None:
+        return flash_attn.flash_attn_varlen_func(q, k, v, *packing, causal=True)
+    o = varlen_attn(q, k, v, *packing, window_size=(-1, 0))
+    assert isinstance(o, Tensor)
+    return o

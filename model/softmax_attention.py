@@ -1,0 +1,64 @@
+"""LLaMA's token mixer: softmax attention with rotary embeddings."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..kernels.softmax import softmax_attention, softmax_kernel_name
+from .architecture import Architecture
+from .layers import Constant, Mixer, State, cos_sin, linear
+from .layout import Layout, document_of
+
+
+class SoftmaxAttention(Mixer):
+    """Its state is all keys and values so far, `[documents, H, positions, D]`, so it grows with the length."""
+
+    def __init__(self, architecture: Architecture, layer: int) -> None:
+        super().__init__()
+        d, self.heads, self.head_size = architecture.hidden_size, architecture.num_attention_heads, architecture.head_size
+        self.kernel = architecture.softmax_kernel
+        self.qkv, self.out = linear(d, 3 * d), linear(d, d)
+        self.theta = Constant([architecture.rope_base ** (-i / self.head_size) for i in range(0, self.head_size, 2)])
+
+    def forward(self, x: Tensor, layout: Layout, state: State | None, want_state: bool) -> tuple[Tensor, State | None]:
+        q, k, v = self.qkv(x).view(-1, 3 * self.heads, self.head_size).chunk(3, 1)
+        cos, sin = (part[:, None] for part in cos_sin(layout.positions, self.theta()))
+        q, k = _rotate(q, cos, sin), _rotate(k, cos, sin)
+        history = _append(state, (k, v), layout) if want_state or state is not None else None
+        if state is None or history is None:
+            o = softmax_attention(q, k, v, layout.cu_seqlens, layout.longest, layout.equal, self.kernel)
+        else:
+            o = _attend_to_history(q, history, layout)
+        return self.out(o.flatten(1)), history if want_state else None
+
+    def flops_per_token(self, context: float) -> float:
+        return 4 * context * self.heads * self.head_size
+
+    def kernel_name(self, device: torch.device, dtype: torch.dtype) -> str:
+        return softmax_kernel_name(self.kernel, device)
+
+
+def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    a, b = x.chunk(2, -1)
+    return torch.cat([(a * cos - b * sin).to(x.dtype), (b * cos + a * sin).to(x.dtype)], -1)
+
+
+def _append(state: State | None, new: State, layout: Layout) -> State:
+    (N, H, D), documents = new[0].shape, len(layout.cu_seqlens) - 1
+    state = state or tuple(x.new_zeros(documents, H, 0, D) for x in new)
+    growth = max(0, int(layout.positions.max()) + 1 - state[0].shape[2])
+    state = tuple(F.pad(old, (0, 0, 0, growth)) for old in state)
+    document = document_of(torch.arange(N, device=new[0].device), layout.cu_seqlens)
+    for grown, x in zip(state, new):
+        grown[document, :, layout.positions] = x
+    return state
+
+
+def _attend_to_history(q: Tensor, history: State, layout: Layout) -> Tensor:
+    (keys, values), tokens = history, torch.arange(len(q), device=q.device)
+    document = document_of(tokens, layout.cu_seqlens)
+    at = (document, tokens - layout.cu_seqlens[document])
+    rows = q.new_zeros(len(keys), layout.longest, *q.shape[1:]).index_put(at, q)
+    positions = layout.positions.new_zeros(rows.shape[:2]).index_put(at, layout.positions)
+    visible = torch.arange(keys.shape[2], device=q.device) <= positions[:, None, :, None]
+    return F.scaled_dot_product_attention(rows.transpose(1, 2), keys, values, visible).transpose(1, 2)[at]
