@@ -1,0 +1,1 @@
+"""Run configs: typed schemas, YAML presets and their composition by Hydra."""

@@ -1,0 +1,1 @@
+"""Measurements: speed benchmarks, model scores and their figures."""

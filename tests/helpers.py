@@ -1,7 +1,13 @@
 """What tests in several folders share."""
 
+from dataclasses import asdict
+
 import pytest
 import torch
+
+from tnl.configs.load import compose
+from tnl.model.configuration import TnlConfig
+from tnl.model.modeling import TnlForCausalLM
 
 GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if GPU else "cpu")  # without a GPU, Triton runs in its interpreter
@@ -30,3 +36,24 @@ def surrounded_by_nan(*shape, dtype=torch.float32):
 
 def bounds(*lengths):
     return torch.tensor([0, *lengths], device=DEVICE).cumsum(0).int()
+
+
+def small_model(*overrides, device="cpu"):
+    """Two layers, with every weight moved far enough from its start that mistakes show."""
+    config = compose(["model.num_hidden_layers=2", "model.hidden_size=64", "model.num_attention_heads=2",
+                      "model.intermediate_size=96", "model.vocab_size=384", *overrides])  # fmt: skip
+    model = TnlForCausalLM(TnlConfig(**asdict(config.model)))
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter += 0.05 * torch.randn_like(parameter)
+    return model.to(device).eval()
+
+
+def gradients(model, loss):
+    names, parameters = zip(*model.named_parameters())
+    return dict(zip(names, torch.autograd.grad(loss, parameters)))
+
+
+def worst_error(actual, expected):
+    assert actual.keys() == expected.keys()
+    return torch.tensor([error(actual[name], expected[name]) for name in expected]).max().item()

@@ -1,0 +1,1 @@
+"""The trainer. Only this folder knows DeepSpeed and wandb."""

@@ -1,0 +1,71 @@
+"""Checks on a config that need neither the hardware nor the data."""
+
+import math
+from operator import attrgetter
+
+from .schema import RECOMPUTE_LEVELS, Config, ConfigError
+
+CHOICES = {
+    "train.precision": ("auto", "bf16", "fp32"),
+    "train.recompute": ("auto", *RECOMPUTE_LEVELS),
+    "schedule.kind": ("cosine", "linear", "wsd"),
+    "parallel.zero_stage": (0, 1, 2, 3),
+    "wandb.mode": ("auto", "online", "offline", "disabled"),
+}
+POSITIVE = (
+    "train.steps", "train.seq_len", "train.batch_size", "train.micro_batch_size", "train.memory_limit_gib",
+    "train.max_skipped_steps", "optimizer.eps", "validation.tokens", "checkpoint.keep_last", "parallel.timeout_minutes",
+    "run.stop_at_step",
+)  # fmt: skip
+NOT_NEGATIVE = (
+    "optimizer.lr", "optimizer.weight_decay", "optimizer.clip", "schedule.warmup_steps", "validation.every",
+    "checkpoint.every", "checkpoint.keep_every", "run.seed",
+)  # fmt: skip
+FRACTIONS = ("schedule.final_ratio", "schedule.decay_fraction")
+
+
+def check(config: Config, ranks: int) -> None:
+    try:
+        config.model.check()
+    except ValueError as error:
+        raise ConfigError(str(error)) from None
+    _check_values(config)
+    _check_batch(config, ranks)
+    model = config.model
+    if "softmax" in model.layer_mixers and model.softmax_kernel == "cudnn" and config.data.reset_documents:
+        raise ConfigError(
+            "model.softmax_kernel=cudnn cannot keep packed documents apart, which data.reset_documents=true asks for. "
+            "Set data.reset_documents=false or model.softmax_kernel=flash."
+        )
+    if config.parallel.overlap_communication and config.parallel.zero_stage < 2:
+        raise ConfigError(
+            f"parallel.overlap_communication=true needs parallel.zero_stage 2 or 3, not {config.parallel.zero_stage}."
+        )
+
+
+def _check_values(config: Config) -> None:
+    for key, choices in CHOICES.items():
+        if (value := attrgetter(key)(config)) not in choices:
+            raise ConfigError(f"{key} must be one of {', '.join(map(str, choices))}, not {value!r}.")
+    for keys, holds, wording in (
+        (POSITIVE, lambda x: 0 < x < math.inf, "positive"),
+        (NOT_NEGATIVE, lambda x: 0 <= x < math.inf, "0 or more"),
+        (FRACTIONS, lambda x: 0 <= x <= 1, "between 0 and 1"),
+    ):
+        for key in keys:
+            if (value := attrgetter(key)(config)) is not None and not holds(value):
+                raise ConfigError(f"{key} must be {wording}, not {value}.")
+    betas = config.optimizer.betas
+    if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
+        raise ConfigError(f"optimizer.betas must be two numbers from 0 to below 1, such as [0.9,0.95], not {betas}.")
+
+
+def _check_batch(config: Config, ranks: int) -> None:
+    batch, micro = config.train.batch_size, config.train.micro_batch_size
+    unit = ranks * (micro or 1)
+    if batch % unit:
+        parts = [f"train.micro_batch_size={micro}"] * bool(micro) + [f"{ranks} ranks"] * (ranks > 1)
+        raise ConfigError(
+            f"train.batch_size={batch} must be a multiple of {' x '.join(parts)}. "
+            f"Set train.batch_size={math.ceil(batch / unit) * unit}{', or a smaller micro-batch' if micro else ''}."
+        )

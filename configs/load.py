@@ -1,0 +1,81 @@
+"""From command-line overrides and YAML presets to a checked `Config`."""
+
+import difflib
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import hydra
+from hydra.core.config_store import ConfigStore
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from .checks import check
+from .schema import Config, ConfigError
+
+ConfigStore.instance().store(name="schema", node=Config)
+GROUPS = {folder.name: sorted(file.stem for file in folder.glob("[!_]*.yaml")) for folder in Path(__file__).parent.glob("[!_]*/")}
+
+
+def compose(overrides: Sequence[str]) -> Config:
+    """The config that `train.py` runs with these arguments."""
+    check_overrides(overrides)
+    with hydra.initialize_config_module(__package__, version_base="1.3"):
+        try:
+            return to_config(hydra.compose("train", list(overrides), return_hydra_config=True))
+        except HydraException as error:
+            raise ConfigError(f"{error}: {error.__cause__}" if error.__cause__ else str(error)) from None
+
+
+def to_config(composed: DictConfig) -> Config:
+    values = {str(key): composed[key] for key in composed if key != "hydra"}
+    if "hydra" in composed and OmegaConf.is_interpolation(composed.run, "name"):
+        composed.run.name = composed.hydra.runtime.choices.model
+    try:
+        plain = OmegaConf.to_container(OmegaConf.create(values), resolve=True)
+        assert isinstance(plain, dict)
+        for key in flatten(plain):
+            check_key(key, KEYS)
+        config = OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(Config), plain))
+    except OmegaConfBaseException as error:
+        raise ConfigError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
+    assert isinstance(config, Config)
+    check(config, int(os.environ.get("WORLD_SIZE", 1)))
+    return config
+
+
+def check_overrides(overrides: Iterable[str], own_presets: bool = False) -> None:
+    """Hydra's advice for a misspelt key is to add it with `+`. This names the key that was meant."""
+    for text in overrides:
+        key, _, value = text.lstrip("+~").partition("=")
+        if key.startswith("hydra"):
+            continue
+        check_key(key, [*KEYS, *GROUPS, *{key.partition(".")[0] for key in KEYS}])
+        try:
+            override = OverridesParser.create().parse_override(text)
+        except HydraException:
+            raise ConfigError(f"""Cannot read {text}. Write key=value, and quote odd characters: "{key}='{value}'".""") from None
+        if key in GROUPS and not own_presets and not override.is_sweep_override() and value not in (*GROUPS[key], "null"):
+            raise ConfigError(f"There is no preset {key}={value}. Choose one of {', '.join(GROUPS[key])}.")
+
+
+def check_key(key: str, known: Sequence[str]) -> None:
+    if key in known:
+        return
+    leaf = key.rpartition(".")[2]
+    close = [other for other in known if other.rpartition(".")[2] == leaf] or difflib.get_close_matches(key, known, 2)
+    siblings = [other for other in known if other.rpartition(".")[0] == key.rpartition(".")[0]] or known
+    advice = f"Did you mean {' or '.join(close)}?" if close else f"The keys are {', '.join(sorted(siblings))}."
+    raise ConfigError(f"There is no key {key}. {advice}")
+
+
+def flatten(tree: dict[Any, Any], prefix: str = "") -> Iterator[str]:
+    for name, value in tree.items():
+        yield from flatten(value, f"{prefix}{name}.") if isinstance(value, dict) else [f"{prefix}{name}"]
+
+
+KEYS = list(flatten(asdict(Config())))

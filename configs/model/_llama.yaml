@@ -1,0 +1,6 @@
+# What turns a shape into a LLaMA.
+mixers: [softmax]
+lrpe_layers: []
+norm: rms
+glu_activation: silu
+scale_embedding: false

@@ -1,0 +1,2 @@
+# 0.9M parameters with the byte tokenizer: the defaults in model/architecture.py.
+{}

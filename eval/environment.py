@@ -1,0 +1,20 @@
+"""What a measurement was taken on."""
+
+from importlib import metadata
+from typing import Any
+
+import torch
+
+from ..training.hardware import device_name
+
+PACKAGES = ("torch", "triton", "deepspeed", "transformers", "flash-attn", "fla-core")
+
+
+def describe_environment(device: torch.device) -> dict[str, Any]:
+    versions = {}
+    for package in PACKAGES:
+        for distribution in metadata.distributions(name=package):
+            versions.setdefault(package, distribution.version)
+    if device.type == "cuda":
+        versions |= {"cuda": str(torch.version.cuda), "cudnn": str(torch.backends.cudnn.version())}
+    return {"device": device_name(device), "versions": versions}

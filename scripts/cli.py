@@ -1,0 +1,32 @@
+"""The `tnl` command."""
+
+import importlib
+import sys
+
+from .errors import plain_errors
+
+VERBS = {
+    "train": "train a model, or resume a run",
+    "prepare": "tokenise text into shards",
+    "bench": "measure the speed of training (tgs) or of the attention kernels (kernels)",
+}
+
+
+def main() -> None:
+    verb, *words = sys.argv[1:] or ["--help"]
+    if verb not in VERBS:
+        listing = "".join(f"\n  {name:10}{purpose}" for name, purpose in VERBS.items())
+        usage = f"usage: tnl VERB [key=value ...]\n{listing}\n\n`tnl VERB --help` lists a verb's keys."
+        if verb not in ("-h", "--help"):
+            raise SystemExit(f"Error: there is no verb {verb!r}.\n\n{usage}")
+        print(usage)
+    elif verb == "train":
+        sys.argv = ["tnl train", *words]
+        importlib.import_module("tnl.train").main()
+    else:
+        with plain_errors():
+            importlib.import_module(f"{__package__}.{verb}").main(words)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,108 @@
+"""The models compute what the papers describe."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import error, gradients, small_model, worst_error
+from transformers import LlamaForCausalLM
+
+from tnl.configs.load import compose
+from tnl.kernels.attention_reference import recurrent_attention
+from tnl.model.configuration import TnlConfig
+from tnl.model.layers import cos_sin
+from tnl.model.linear_attention import slopes
+from tnl.model.llama import is_llama, llama_config, to_llama_weights
+from tnl.training.plan import empty_model
+
+
+def transnormer(weights, ids):
+    """Two layers of two heads, written out in fp64."""
+
+    def norm(x):
+        return x / (x.square().mean(-1, keepdim=True) + 1e-6).sqrt()
+
+    w = {name.removeprefix("model.").removesuffix(".weight"): x.double() for name, x in weights.items()}
+    x = w["embed_tokens"][ids] * 8
+    for layer in range(2):
+        qkv, out, down, up, w12, w3 = (
+            w[f"layers.{layer}.{name}"].T
+            for name in ("mixer.qkv", "mixer.out", "mixer.gate_down", "mixer.gate_up", "mlp.up", "mlp.down")
+        )
+        q, k, v = (y.unflatten(-1, (2, 32)) for y in F.silu(norm(x) @ qkv).chunk(3, -1))
+        if layer == 0:
+            angle = torch.arange(ids.shape[1])[:, None, None] * 10000 ** (-2 * torch.arange(64.0).double() / 64).view(2, 32)
+            q, k = (torch.cat([y * angle.cos(), y * angle.sin()], -1) for y in (q, k))
+        o, _ = recurrent_attention(q, k, v, -torch.tensor([2.0**-4, 2.0**-8]) * (1 - layer + 1e-5))
+        x = x + (norm(o.flatten(2)) * torch.sigmoid(norm(x) @ down @ up)) @ out
+        a, b = (norm(x) @ w12).chunk(2, -1)
+        x = x + (a * b) @ w3
+    return norm(x) @ w["embed_tokens"].T
+
+
+@pytest.mark.parametrize("kernel", ["lightning2", "lightning1"])
+def test_logits_loss_and_gradients_follow_the_formulas(kernel):
+    model, ids = small_model(f"model.linear_kernel={kernel}"), torch.randint(384, (2, 81))
+    inputs, targets = ids[:, :-1], ids[:, 1:]
+    logits = transnormer(dict(model.named_parameters()), inputs)
+    expected, loss = F.cross_entropy(logits.mT, targets), model(inputs, targets=targets).loss
+    assert error(model(inputs).logits, logits) < 1e-5
+    assert error(loss, expected) < 1e-6
+    assert error(model(ids, labels=ids).loss, expected) < 1e-6
+    assert worst_error(gradients(model, loss), gradients(model, expected)) < 1e-5
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_llama_weights_give_the_same_logits_in_transformers(tied):
+    model, ids = small_model("model=llama_tiny", f"model.tie_word_embeddings={tied}"), torch.randint(384, (2, 70))
+    assert is_llama(model.config.architecture)
+    theirs = LlamaForCausalLM(llama_config(model.config.architecture))
+    theirs.load_state_dict(to_llama_weights(model.state_dict()))
+    assert error(model(ids).logits, theirs(ids).logits) < 1e-5
+
+
+@pytest.mark.parametrize(("size", "millions"), [("0.4b", 380), ("1b", 962), ("3b", 2910)])
+def test_presets_have_their_sizes(size, millions):
+    ours, llama = (empty_model(compose([f"model={name}_{size}", "model.vocab_size=64000"])) for name in ("tnl", "llama"))
+    assert ours.num_parameters() == pytest.approx(millions * 1e6, rel=2e-3)
+    assert llama.num_parameters() == pytest.approx(ours.num_parameters(), rel=0.02)
+
+
+def test_decay_schedules():
+    twelve = [2.0**-h for h in (1, 2, 3, 4, 5, 6, 7, 8, 0.5, 1.5, 2.5, 3.5)]
+    assert slopes("alibi", 12, 1, 5) == pytest.approx([s * 0.75001 for s in twelve])
+    assert slopes("fla", 4, 1, 2) == [0, 1, 2, 3]
+    assert [math.exp(-s) for s in slopes("retnet", 2, 3, 4)] == pytest.approx([31 / 32, 63 / 64])
+
+
+def test_slopes_and_positions_keep_their_precision_in_bf16():
+    model = small_model("model.hidden_size=96", "model.num_attention_heads=12", "model.learn_lrpe=true").bfloat16()
+    mixer = model.model.layers[0].mixer
+    assert mixer.slopes().tolist() == slopes("alibi", 12, 0, 2)
+    mixer.lrpe.relative_offset.data.zero_()
+    x = torch.ones(1, 2, 12, 8, dtype=torch.bfloat16)
+    q, _ = mixer.lrpe(x, x, torch.tensor([92_000, 92_001]))
+    assert q[0, :, 0, 0].tolist() == pytest.approx([math.cos(92_000), math.cos(92_001)], abs=4e-3)
+
+
+def test_angles_are_accurate_at_a_hundred_million():
+    cos, sin = cos_sin(torch.tensor([10**8 + 1]), torch.tensor([0.9], dtype=torch.float64))
+    assert (cos.item(), sin.item()) == pytest.approx((math.cos(0.9 * (10**8 + 1)), math.sin(0.9 * (10**8 + 1))), abs=1e-6)
+
+
+def test_a_learned_theta_gets_a_gradient():
+    model, ids = small_model("model.learn_lrpe=true"), torch.randint(384, (1, 20))
+    assert gradients(model, model(ids, targets=ids).loss)["model.layers.0.mixer.lrpe.relative_offset"].any()
+
+
+def test_flops_count_linear_attention_at_any_length_and_softmax_by_its_context():
+    ours, llama = small_model(), small_model("model=llama_tiny")
+    attention = 3 * 2 * (4 * 64 * 32 + 4 * 32 * 32)  # two heads in the LRPE layer, and two in the other
+    assert ours.flops_per_token(10) == ours.flops_per_token(10**6) == 6 * ours.num_parameters() + attention
+    assert llama.flops_per_token(110) - llama.flops_per_token(10) == 3 * 2 * 4 * 100 * 64
+
+
+def test_a_newer_format_is_refused():
+    with pytest.raises(ValueError, match="Upgrade tnl"):
+        TnlConfig(format_version=2)

@@ -1,0 +1,30 @@
+"""Trains a model: `python train.py model=tnl_0.4b data.path=corpus/`. docs/training.md lists the keys."""
+
+import sys
+
+import hydra
+from omegaconf import DictConfig
+
+from tnl.configs.load import check_overrides, to_config
+from tnl.scripts.errors import plain_errors
+
+
+@hydra.main(config_path="pkg://tnl.configs", config_name="train", version_base="1.3")
+def run(composed: DictConfig) -> None:
+    with plain_errors():
+        config = to_config(composed)
+        from tnl.training.loop import train  # after the checks, which need not wait for PyTorch
+
+        train(config)
+
+
+def main() -> None:
+    sys.argv = [word for word in sys.argv if not word.startswith(("--local_rank=", "--local-rank="))]  # from launchers
+    own_presets = any(word.startswith(("--config-", "-cd", "-cp", "hydra.searchpath")) for word in sys.argv)
+    with plain_errors():
+        check_overrides([word for word in sys.argv[1:] if "=" in word and not word.startswith("-")], own_presets)
+    run()
+
+
+if __name__ == "__main__":
+    main()

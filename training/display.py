@@ -1,0 +1,39 @@
+"""Progress in the terminal: a line now and then, above a live bar if someone is watching."""
+
+import time
+from collections import deque
+from datetime import timedelta
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+LINE_SECONDS = 5.0
+
+
+class Display:
+    def __init__(self, steps: int) -> None:
+        self._steps, self._last_line = steps, -float("inf")
+        self._times: deque[float] = deque(maxlen=50)
+        self._console = Console(highlight=False, soft_wrap=True)
+        columns = BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}")
+        self._bar = Progress(*columns, console=self._console, transient=True, disable=not self._console.is_terminal)
+        self._task = self._bar.add_task("", total=steps)
+        self._bar.start()
+
+    def show(self, metrics: dict[str, Any]) -> None:
+        now, step = time.monotonic(), metrics["step"]
+        self._times.append(now)
+        status = f"loss {metrics['loss']:.4f}  {metrics['tgs']:,.0f} TGS  MFU {metrics['mfu']:.0%}"
+        if len(self._times) > 1:
+            pace = (now - self._times[0]) / (len(self._times) - 1)
+            status += f"  {timedelta(seconds=round(pace * (self._steps - step)))} left"
+        self._bar.update(self._task, completed=step, description=status)
+        if now - self._last_line >= LINE_SECONDS or "val_loss" in metrics or step == self._steps:
+            validation = f"  val_loss {metrics['val_loss']:.4f}" if "val_loss" in metrics else ""
+            self._console.print(f"step {step:>{len(str(self._steps))}}/{self._steps}  {status}{validation}")
+            self._last_line = now
+
+    def close(self) -> None:
+        if self._console.is_terminal:
+            self._bar.stop()

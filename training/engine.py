@@ -1,0 +1,162 @@
+"""A model and its optimizer under DeepSpeed, and one training step."""
+
+import logging
+import math
+import os
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..configs.schema import Config
+from ..data.stream import Batch
+from ..model.configuration import TnlConfig
+from ..model.modeling import TnlForCausalLM
+from .hardware import limit_memory
+from .plan import DTYPES
+from .world import World
+
+
+class StepResult(NamedTuple):
+    loss: float  # the mean over all ranks
+    grad_norm: float  # before clipping
+    skipped: bool  # the gradient was not finite, and nothing changed
+
+
+class Engine:
+    """Built from a config in which `plan` has made every choice."""
+
+    def __init__(self, config: Config, world: World) -> None:
+        self.config, self.world = config, world
+        self.dtype = DTYPES[config.train.precision]
+        limit_memory(world.device, config.train.memory_limit_gib)
+        torch.manual_seed(config.run.seed)
+        with world.device:
+            self.model = TnlForCausalLM(TnlConfig(**asdict(config.model)))
+        self.parameter_count = self.model.num_parameters()
+        self.model.set_recompute(config.train.recompute)
+        if config.train.compile:
+            self.model.compile_blocks()
+        self.optimizer = torch.optim.AdamW(self._parameter_groups(), fused=True)
+        self.apply_settings()
+        self.deepspeed = import_deepspeed(world).initialize(
+            model=self.model, optimizer=self.optimizer, config=deepspeed_config(config, world), dist_init_required=False
+        )[0]
+
+    def step(self, batches: Sequence[Batch], lr: float) -> StepResult:
+        """One optimizer step on this rank's micro-batches."""
+        loss = self.accumulate(batches)
+        for group in self.optimizer.param_groups:
+            group["lr"] = lr
+        grad_norm = self._plain_update() if _is_plain(self.config) else self._update()
+        return StepResult(loss.item(), grad_norm, not math.isfinite(grad_norm))
+
+    def accumulate(self, batches: Sequence[Batch]) -> Tensor:
+        """Forward and backward passes. They only queue work: the host waits for nothing."""
+        total = torch.zeros((), device=self.world.device)
+        for batch in batches:
+            loss = self._loss(batch) / len(batches)
+            self.deepspeed.backward(loss)
+            total += loss.detach()
+        return self.world.sum(total) / self.world.size
+
+    @torch.no_grad()
+    def evaluate(self, batches: Sequence[Batch]) -> float:
+        """The mean loss over all ranks' targets. Every rank must pass equally many batches."""
+        sums = torch.zeros(2, dtype=torch.float64, device=self.world.device)
+        self.deepspeed.eval()
+        with torch.compiler.set_stance("force_eager"):  # too short to repay a second compilation
+            for batch in batches:
+                count = int((batch.labels >= 0).sum())
+                sums[0] += self._loss(batch).double() * count
+                sums[1] += count
+        self.deepspeed.train()
+        total, counted = self.world.sum(sums).tolist()
+        return total / counted
+
+    def flops_per_token(self, batches: Sequence[Batch]) -> float:
+        lengths = torch.cat([batch.cu_seqlens.diff() for batch in batches]).double()
+        longest = batches[0].input_ids.shape[1]
+        length = float(lengths.square().sum() / lengths.sum()) if self.config.data.reset_documents else longest
+        return self.model.flops_per_token(length / 2)
+
+    def kernel_names(self) -> list[str]:
+        return sorted({block.mixer.kernel_name(self.world.device, self.dtype) for block in self.model.model.layers})
+
+    def apply_settings(self) -> None:
+        """Sets the optimizer as the config says, which loading a checkpoint undoes."""
+        settings = self.config.optimizer
+        for group in self.optimizer.param_groups:
+            decay = settings.weight_decay if group["matrices"] else 0.0
+            group.update(betas=tuple(settings.betas), eps=settings.eps, weight_decay=decay)
+        if hasattr(self, "deepspeed") and not _is_plain(self.config):
+            self.deepspeed.optimizer.clip_grad = settings.clip
+
+    def close(self) -> None:
+        self.deepspeed.destroy()
+
+    def _loss(self, batch: Batch) -> Tensor:
+        input_ids, targets, cu_seqlens = (x.to(self.world.device, non_blocking=True) for x in batch)
+        packing = cu_seqlens if self.config.data.reset_documents else None
+        return self.deepspeed(input_ids, targets=targets, cu_seqlens=packing).loss
+
+    def _parameter_groups(self) -> list[dict[str, Any]]:
+        groups = [
+            {"params": [p for p in self.model.parameters() if (p.ndim > 1) == matrices], "matrices": matrices}
+            for matrices in (True, False)
+        ]
+        return [group for group in groups if group["params"]]
+
+    def _update(self) -> float:
+        self.deepspeed.step()
+        return float(self.deepspeed.get_global_grad_norm()) if self.deepspeed.was_step_applied() else math.inf
+
+    def _plain_update(self) -> float:
+        """With no optimizer wrapper, DeepSpeed neither reports the norm nor skips a non-finite step."""
+        norms = []
+
+        def clip_or_skip(*_: Any) -> None:
+            norms.append(float(torch.nn.utils.clip_grad_norm_(self.model.parameters(), self.config.optimizer.clip or math.inf)))
+            if not math.isfinite(norms[0]):
+                self.optimizer.zero_grad()
+
+        with self.optimizer.register_step_pre_hook(clip_or_skip):
+            self.deepspeed.step()
+        return norms[0]
+
+
+def _is_plain(config: Config) -> bool:
+    return config.parallel.zero_stage == 0 and config.train.precision == "fp32"
+
+
+def deepspeed_config(config: Config, world: World) -> dict[str, Any]:
+    stage, bf16 = config.parallel.zero_stage, config.train.precision == "bf16"
+    settings: dict[str, Any] = {
+        "train_micro_batch_size_per_gpu": config.train.micro_batch_size,
+        "managed_gradient_accumulation": False,  # a step is as many backward passes as we run
+        "gradient_clipping": 0.0 if _is_plain(config) else config.optimizer.clip,
+        "bf16": {"enabled": bf16, "immediate_grad_update": True},
+        "zero_optimization": {
+            "stage": stage,
+            "overlap_comm": config.parallel.overlap_communication,
+            "reduce_bucket_size": 50_000_000 if world.on_gpu else 1_000_000,
+            "leaf_module": {"classes": ["Block"]},  # ZeRO-3 gathers a block's weights at once
+        },
+        "timers": {"throughput": {"enabled": False}},  # it would synchronise the device
+    }
+    if bf16 and stage > 0:
+        settings |= {"data_types": {"grad_accum_dtype": "fp32"}, "communication_data_type": "fp32"}
+    return settings
+
+
+def import_deepspeed(world: World) -> Any:
+    os.environ.setdefault("DS_ACCELERATOR", world.device.type)
+    import deepspeed
+
+    logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
+    # On a CPU it would compile a shared-memory op, which takes a minute and a compiler. The switch is private.
+    getattr(deepspeed.ops, "__compatible_ops__", {})["deepspeed_shm_comm"] = False
+    deepspeed.init_distributed(dist_init_required=False)
+    return deepspeed

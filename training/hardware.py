@@ -1,0 +1,53 @@
+"""What the device can do, and how much of it a run has used."""
+
+import functools
+import os
+import resource
+import sys
+import time
+
+import torch
+
+GIB = 2**30
+# Dense bf16 rates from the datasheets, in TFLOP/s. The first name that the card's contains applies.
+PEAK_BF16 = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312}
+
+
+def device_name(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
+
+
+@functools.cache
+def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
+    """The denominator of MFU: the datasheet's rate if it is known, else that of a large matrix product."""
+    for name, rate in PEAK_BF16.items():
+        if name in device_name(device) and dtype == torch.bfloat16:
+            return rate * 1e12
+    n = 8192 if device.type == "cuda" else 768
+    x = torch.randn(n, n, device=device, dtype=dtype, generator=torch.Generator(device))
+    seconds = []
+    for _ in range(6):
+        start = time.perf_counter()
+        (x @ x)[0, 0].item()
+        seconds.append(time.perf_counter() - start)
+    return 2 * n**3 / min(seconds)
+
+
+def memory_gib(device: torch.device) -> float:
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory / GIB
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / GIB
+
+
+def limit_memory(device: torch.device, gib: float | None) -> None:
+    if device.type == "cuda":
+        torch.cuda.set_per_process_memory_fraction(min(1.0, gib / memory_gib(device)) if gib else 1.0, device)
+
+
+def take_peak_memory_gib(device: torch.device) -> float:
+    """On a GPU, the most that tensors took since the last call. On a CPU, the most that the process ever held."""
+    if device.type != "cuda":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / GIB
+    peak = torch.cuda.max_memory_allocated(device)
+    torch.cuda.reset_peak_memory_stats(device)
+    return peak / GIB

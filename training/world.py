@@ -1,0 +1,80 @@
+"""The ranks of a run: finding each other, and agreeing on things."""
+
+import atexit
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from .errors import RunError
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class World:
+    """Known from the launcher's variables alone, before any rank has connected."""
+
+    rank: int
+    size: int
+    device: torch.device
+
+    @classmethod
+    def find(cls) -> "World":
+        if "PYTORCH_ALLOC_CONF" not in os.environ:  # at long lengths, fragmentation would cost several GiB
+            os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+        local_rank = int(os.environ.setdefault("LOCAL_RANK", "0"))
+        gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+        if 0 < gpus <= local_rank:
+            raise RunError(f"This node has {gpus} GPUs, too few for local rank {local_rank}. Start one rank per GPU.")
+        device = torch.device("cuda", local_rank) if gpus else torch.device("cpu")
+        return cls(int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1)), device)
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.device.type == "cuda"
+
+    def connect(self, timeout_minutes: float) -> None:
+        if dist.is_initialized():
+            return
+        options: dict[str, Any] = {"timeout": timedelta(minutes=timeout_minutes)}
+        if self.size == 1:  # needs no port
+            options |= {"store": dist.HashStore(), "rank": 0, "world_size": 1}
+        if self.on_gpu:
+            torch.cuda.set_device(self.device)
+            options["device_id"] = self.device
+        dist.init_process_group("nccl" if self.on_gpu else "gloo", **options)
+        atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+
+    def sum(self, x: torch.Tensor) -> torch.Tensor:
+        if self.size > 1:
+            dist.all_reduce(x)
+        return x
+
+    def on_all(self, function: Callable[[], T]) -> list[T]:
+        """Every rank's result. If one raises a `RunError` or an `OSError`, all do, and none is left waiting."""
+        outcome: Any
+        try:
+            outcome = function()
+        except (RunError, OSError) as error:
+            outcome = error
+        outcomes = [outcome] * self.size
+        if self.size > 1:
+            dist.all_gather_object(outcomes, outcome)
+        for outcome in outcomes:
+            if isinstance(outcome, Exception):
+                raise RunError(str(outcome)) from None
+        return outcomes
+
+    def on_main(self, function: Callable[[], T]) -> T:
+        """Rank 0's result, on every rank."""
+        results: list[Any] = self.on_all(function if self.is_main else lambda: None)
+        return results[0]
