@@ -16,7 +16,6 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-import zstandard
 
 from .errors import DataError
 
@@ -39,7 +38,7 @@ def read_file(path: Path, text_column: str | None) -> Iterator[str]:
         yield from TABLE_READERS.get(format_suffix(path), _read_text)(path, text_column)
     except UnicodeError as error:
         raise DataError(f"{path} is not valid Unicode ({error}). Save it as UTF-8.") from error
-    except (OSError, EOFError, zlib.error, lzma.LZMAError, zstandard.ZstdError) as error:
+    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
         raise DataError(f"Cannot read {path}: {error}. Check that it is readable, or copy it again.") from error
 
 
@@ -109,7 +108,10 @@ class _ZstdReader(io.RawIOBase):
     """Reads all frames of a zstd file. zstandard's own reader takes a truncated file for a complete one."""
 
     def __init__(self, file: io.BufferedReader) -> None:
+        import zstandard  # here, so that an environment without it still reads every other format
+
         self._file, self._pending, self._output = file, b"", memoryview(b"")
+        self._corrupt = zstandard.ZstdError
         self._decompressor = zstandard.ZstdDecompressor(max_window_size=1 << 31)
         self._frame: Any = None
 
@@ -124,7 +126,10 @@ class _ZstdReader(io.RawIOBase):
                     raise EOFError("the compressed data ends early")
                 return 0
             self._frame = self._frame or self._decompressor.decompressobj()
-            self._output = memoryview(self._frame.decompress(data))
+            try:
+                self._output = memoryview(self._frame.decompress(data))
+            except self._corrupt as error:
+                raise OSError(str(error)) from error
             if self._frame.eof:
                 self._pending, self._frame = self._frame.unused_data, None
         count = min(len(buffer), len(self._output))
