@@ -1,10 +1,12 @@
-"""Lightning Attention-2: causal linear attention with a decay per head, in time and memory linear in the length."""
+"""Lightning Attention-2: causal linear attention with decay, in time and memory linear in the length."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from .attention_op import attention
 from .attention_settings import MAX_HEAD_SIZE
+from .attention_split import Split
 from .backend import resolve_backend
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
@@ -20,29 +22,29 @@ def lightning_attention(
     output_final_state: bool = False,
     cu_seqlens: Tensor | None = None,
     backend: str = "auto",
+    *,
+    split: Split | None = None,
 ) -> tuple[Tensor, Tensor | None]:
-    """`S_t = a S_{t-1} + k_t^T v_t` and `o_t = scale q_t S_t`, where `a = exp(log_decay)`.
+    """`S_t = a_t S_{t-1} + k_t^T v_t` and `o_t = scale q_t S_t`, where `a = exp(log_decay)`.
 
-    Gradients flow to q, k, v and the initial state, from the outputs and the final state.
+    Gradients flow to q, k, v, the decay and the initial state, from the outputs and the final state.
 
     Args:
         q, k: `[B, T, H, K]`.
         v: `[B, T, H, V]`.
-        log_decay: `[H]`, at most 0.
+        log_decay: `[H]` or, per token, `[B, T, H]`. At most 0; `-inf` resets the state.
         scale: the factor on q.
         initial_state: `[N, H, K, V]`, where N is B or the number of documents. Zero if absent.
         output_final_state: whether to compute the final states.
         cu_seqlens: `[N + 1]` integers that rise from 0 to T and cut one row (B = 1) into independent documents.
         backend: `"triton"`, `"torch"`, or `"auto"`: Triton on an NVIDIA GPU, else PyTorch.
+        split: for sequence parallelism, how these tokens join those of other ranks.
 
     Returns:
         The outputs `[B, T, H, V]`, and the final states `[N, H, K, V]` in fp32, or None.
     """
     check_qkv(q, k, v)
-    cu_seqlens = document_bounds(q, cu_seqlens)
-    inputs = [x.flatten(0, 1) for x in (q, k, v)]
-    o, state = _run(inputs, k.shape[2:], v.shape[3], log_decay, scale, initial_state, output_final_state, cu_seqlens, backend)
-    return o.view(v.shape), state
+    return _run([q, k, v], log_decay, scale, initial_state, output_final_state, cu_seqlens, backend, split)
 
 
 def silu_lightning_attention(
@@ -52,36 +54,38 @@ def silu_lightning_attention(
     output_final_state: bool = False,
     cu_seqlens: Tensor | None = None,
     backend: str = "auto",
+    *,
+    split: Split | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """`lightning_attention(*silu(qkv).chunk(3, dim=2), ...)` for a fused projection `[B, T, 3 H, K]`.
 
-    The kernels apply SiLU and its derivative on chip, so neither the activations nor their gradients reach memory.
+    With a fixed decay per head, the kernels apply SiLU and its derivative on chip, so neither result reaches memory.
     """
     if qkv.ndim != 4 or qkv.shape[2] % 3:
         raise ValueError(f"qkv must be [B, T, 3 H, K], but is {list(qkv.shape)}")
-    B, T, H, K = qkv.shape[0], qkv.shape[1], qkv.shape[2] // 3, qkv.shape[3]
-    cu_seqlens = document_bounds(qkv, cu_seqlens)
-    o, state = _run([qkv.flatten(0, 1)], (H, K), K, log_decay, 1.0, initial_state, output_final_state, cu_seqlens, backend)
-    return o.view(B, T, H, K), state
+    check_qkv(*qkv.chunk(3, 2))
+    inputs = [F.silu(x) for x in qkv.chunk(3, 2)] if _per_token(log_decay) else [qkv]
+    return _run(inputs, log_decay, 1.0, initial_state, output_final_state, cu_seqlens, backend, split)
 
 
 def check_qkv(q: Tensor, k: Tensor, v: Tensor) -> None:
-    if q.ndim != 4 or v.ndim != 4 or q.shape != k.shape or q.shape[:3] != v.shape[:3] or 0 in (*k.shape[2:], v.shape[3]):
+    if q.ndim != 4 or v.ndim != 4 or q.shape != k.shape or q.shape[:3] != v.shape[:3]:
         shapes = f"{list(q.shape)}, {list(k.shape)} and {list(v.shape)}"
         raise ValueError(f"q and k must be [B, T, H, K] and v [B, T, H, V], but they are {shapes}")
+    if k.shape[2] * k.shape[3] * v.shape[3] == 0:
+        raise ValueError(f"H, K and V must be positive, but k is {list(k.shape)} and v is {list(v.shape)}")
     if not q.dtype == k.dtype == v.dtype or q.dtype not in DTYPES:
         raise ValueError(f"q, k and v must share one of {DTYPES}, but are {q.dtype}, {k.dtype} and {v.dtype}")
     if not q.device == k.device == v.device:
         raise ValueError(f"q, k and v must be on one device, but are on {q.device}, {k.device} and {v.device}")
 
 
-def check_decay(log_decay: Tensor, H: int, device: torch.device) -> None:
-    if log_decay.shape != (H,):
-        raise ValueError(f"log_decay must be [H] = [{H}], one value per head, but is {list(log_decay.shape)}")
-    if log_decay.device != device:
-        raise ValueError(f"log_decay is on {log_decay.device}: move it to {device}, where q is")
-    if log_decay.requires_grad and torch.is_grad_enabled():
-        raise ValueError("log_decay gets no gradient: pass log_decay.detach()")
+def check_decay(log_decay: Tensor, q: Tensor) -> None:
+    if log_decay.shape != (q.shape[2:3] if log_decay.ndim == 1 else q.shape[:3]):
+        shapes = f"[H] = {list(q.shape[2:3])} or [B, T, H] = {list(q.shape[:3])}"
+        raise ValueError(f"log_decay must be {shapes}, but is {list(log_decay.shape)}")
+    if log_decay.device != q.device:
+        raise ValueError(f"log_decay is on {log_decay.device}: move it to {q.device}, where q is")
 
 
 def document_bounds(x: Tensor, cu_seqlens: Tensor | None) -> Tensor:
@@ -101,28 +105,38 @@ def document_bounds(x: Tensor, cu_seqlens: Tensor | None) -> Tensor:
     return cu_seqlens.int()
 
 
+def _per_token(log_decay: Tensor) -> bool:
+    """A head's learned decay takes the same path: its gradient is the sum of its tokens'."""
+    return log_decay.ndim != 1 or (log_decay.requires_grad and torch.is_grad_enabled())
+
+
 def _run(
     inputs: list[Tensor],
-    key_shape: tuple[int, ...],
-    V: int,
     log_decay: Tensor,
     scale: float,
     initial: Tensor | None,
     want_final: bool,
-    cu_seqlens: Tensor,
+    cu_seqlens: Tensor | None,
     backend: str,
+    split: Split | None,
 ) -> tuple[Tensor, Tensor | None]:
-    (H, K), device, dtype = key_shape, inputs[0].device, inputs[0].dtype
-    check_decay(log_decay, H, device)
-    backend = resolve_backend(backend, device, dtype)
+    q, _, v = inputs if len(inputs) == 3 else inputs[0].chunk(3, 2)
+    (B, T, H, K), V, wide = q.shape, v.shape[3], torch.promote_types(q.dtype, torch.float32)
+    check_decay(log_decay, q)
+    cu_seqlens, backend = document_bounds(q, cu_seqlens), resolve_backend(backend, q.device, q.dtype)
     if backend == "triton" and max(K, V) > MAX_HEAD_SIZE:
-        raise ValueError(f"The Triton kernels take K and V up to {MAX_HEAD_SIZE}, not {K} and {V}. Use backend='torch'.")
-    wide = torch.promote_types(dtype, torch.float32)
+        raise ValueError(f"Triton takes K and V up to {MAX_HEAD_SIZE}, not {K} and {V}. Use backend='torch'.")
     if initial is not None:
         shape = (cu_seqlens.shape[0] - 1, H, K, V)
-        if initial.shape != shape or initial.device != device:
+        if initial.shape != shape or initial.device != q.device:
             found = f"{list(initial.shape)} on {initial.device}"
-            raise ValueError(f"initial_state must be [N, H, K, V] = {list(shape)} on {device}, but is {found}")
+            raise ValueError(f"initial_state must be [N, H, K, V] = {list(shape)} on {q.device}, but is {found}")
         initial = initial.to(wide)
-    o, final, _ = attention(inputs, log_decay.to(wide), initial, cu_seqlens, float(scale), want_final, backend)
-    return o, final if want_final else None
+    log_decay = log_decay.to(wide).expand(B, T, H).flatten(0, 1) if _per_token(log_decay) else log_decay.to(wide)
+    flat = [x.flatten(0, 1) for x in inputs]
+    if split is not None:
+        if initial is not None or want_final:
+            raise ValueError("Rows that are split between ranks take no initial state and give no final one")
+        return split_attention(flat, log_decay, cu_seqlens, float(scale), backend, split).view(v.shape), None
+    o, final, _ = attention(flat, log_decay, initial, cu_seqlens, float(scale), want_final, backend)
+    return o.view(v.shape), final if want_final else None

@@ -1,6 +1,7 @@
 """Lightning Attention as a pair of `torch.library` ops, which `torch.compile` keeps whole.
 
 `inputs` is `[q, k, v]`, each `[N, H, D]`, or `[qkv]`: one `[N, 3 H, D]` projection that has yet to pass through SiLU.
+`log_decay` is `[H]`, which gets no gradient, or `[N, H]`, which does and needs `[q, k, v]`.
 A result that was not asked for is an empty tensor.
 """
 
@@ -17,13 +18,13 @@ from .attention_torch import forward as torch_forward
 from .backend import NAMESPACE
 
 
-def _qkv(inputs: Sequence[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
+def split_qkv(inputs: Sequence[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
     q, k, v = inputs if len(inputs) == 3 else inputs[0].unflatten(1, (3, -1)).unbind(1)
     return q, k, v
 
 
-def _activated(inputs: list[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
-    return _qkv(inputs if len(inputs) == 3 else [F.silu(inputs[0])])
+def activated(inputs: list[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
+    return split_qkv(inputs if len(inputs) == 3 else [F.silu(inputs[0])])
 
 
 def _check_values(log_decay: Tensor, cu_seqlens: Tensor, total: int) -> None:
@@ -52,10 +53,10 @@ def attention(
     if backend == "triton":
         from .attention_launch import forward
 
-        o, final, carry = forward(*_qkv(inputs), log_decay, initial, cu_seqlens, scale, want_final, len(inputs) == 1)
+        o, final, carry = forward(*split_qkv(inputs), log_decay, initial, cu_seqlens, scale, want_final, len(inputs) == 1)
     else:
         with torch.autocast(log_decay.device.type, enabled=False):
-            o, final = torch_forward(*_activated(inputs), log_decay, initial, cu_seqlens, scale)
+            o, final = torch_forward(*activated(inputs), log_decay, initial, cu_seqlens, scale)
         carry = log_decay.new_empty(0)
     return o, final if want_final and final is not None else log_decay.new_empty(0), carry
 
@@ -70,10 +71,10 @@ def _(
     want_final: bool,
     backend: str,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    _, k, v = _qkv(inputs)
+    _, k, v = split_qkv(inputs)
     H, K, V = *k.shape[1:], v.shape[2]
     final = (cu_seqlens.shape[0] - 1, H, K, V) if want_final else (0,)
-    carry = (span_count(int(H), int(K), int(V), k.device), H, K, V) if backend == "triton" else (0,)
+    carry = (span_count(int(H), k.device), H, K, V) if backend == "triton" else (0,)
     return v.new_empty(v.shape), log_decay.new_empty(final), log_decay.new_empty(carry)
 
 
@@ -89,30 +90,33 @@ def attention_backward(
     scale: float,
     backend: str,
 ) -> list[Tensor]:
-    """The gradients of `inputs`, and then that of `initial`."""
+    """The gradients of `inputs`, `log_decay` and `initial`."""
     log_decay, cu_seqlens = log_decay.contiguous(), cu_seqlens.contiguous()
     initial, d_final = (None if x is None else x.contiguous() for x in (initial, d_final))
     silu = len(inputs) == 1
+    d_log_decay: Tensor | None
     d_initial: Tensor | None
     if backend == "triton":
         from .attention_launch import backward
 
         gradients = [x.new_empty(x.shape) for x in inputs]
-        qkv = _qkv([inputs[0].contiguous()] if silu else inputs)
-        d_initial = backward(qkv, _qkv(gradients), log_decay, initial, cu_seqlens, scale, carry, do, d_final, silu)
+        qkv = split_qkv([inputs[0].contiguous()] if silu else inputs)
+        d_log_decay, d_initial = backward(qkv, split_qkv(gradients), log_decay, initial, cu_seqlens, scale, carry, do, d_final, silu)
     else:
         with torch.autocast(log_decay.device.type, enabled=False):
-            *gradients, d_initial = torch_backward(
-                *_activated(inputs), log_decay, initial, cu_seqlens, scale, do, d_final
+            *gradients, d_log_decay, d_initial = torch_backward(
+                *activated(inputs), log_decay, initial, cu_seqlens, scale, do, d_final
             )
         if silu:
             gradients = [torch.ops.aten.silu_backward(torch.cat(gradients, 1), inputs[0]).contiguous()]
-    return [*gradients, log_decay.new_empty(0) if initial is None or d_initial is None else d_initial]
+    optional = (d_log_decay, None if initial is None else d_initial)
+    return [*gradients, *(log_decay.new_empty(0) if x is None else x for x in optional)]
 
 
 @attention_backward.register_fake
 def _(inputs: list[Tensor], log_decay: Tensor, initial: Tensor | None, *_: Any) -> list[Tensor]:
-    return [*(x.new_empty(x.shape) for x in inputs), log_decay.new_empty(0 if initial is None else initial.shape)]
+    optional = (log_decay.shape if log_decay.ndim == 2 else (0,), (0,) if initial is None else initial.shape)
+    return [*(x.new_empty(x.shape) for x in inputs), *map(log_decay.new_empty, optional)]
 
 
 def _save(ctx: Any, inputs: tuple, output: tuple[Tensor, Tensor, Tensor]) -> None:
@@ -124,12 +128,13 @@ def _save(ctx: Any, inputs: tuple, output: tuple[Tensor, Tensor, Tensor]) -> Non
 
 def _backward(ctx: Any, do: Tensor | None, d_final: Tensor | None, _: Tensor | None) -> tuple:
     *inputs, log_decay, initial, cu_seqlens, carry = ctx.saved_tensors
-    do = torch.zeros_like(_qkv(inputs)[2]) if do is None else do
+    do = torch.zeros_like(split_qkv(inputs)[2]) if do is None else do
     d_final = d_final if ctx.want_final else None
-    *gradients, d_initial = attention_backward(
+    *gradients, d_log_decay, d_initial = attention_backward(
         inputs, log_decay, initial, cu_seqlens, carry, do, d_final, ctx.scale, ctx.backend
     )
-    return gradients, None, None if initial is None else d_initial, None, None, None, None
+    d_log_decay = d_log_decay if log_decay.ndim == 2 else None
+    return gradients, d_log_decay, None if initial is None else d_initial, None, None, None, None
 
 
 attention.register_autograd(_backward, setup_context=_save)

@@ -13,17 +13,17 @@ def recurrent_attention(
     initial_state: Tensor | None = None,
     cu_seqlens: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """`S_t = a S_{t-1} + k_t^T v_t`, `o_t = scale q_t S_t`, with the arguments of `lightning_attention`."""
+    """`S_t = a_t S_{t-1} + k_t^T v_t`, `o_t = scale q_t S_t`, with the arguments of `lightning_attention`."""
     B, T, H, K = q.shape
     q, k, v = (x.double().flatten(0, 1) for x in (q, k, v))
-    a = log_decay.double().exp()[:, None, None]
+    a = log_decay.double().exp().expand(B, T, H).reshape(B * T, H, 1, 1)
     bounds = [b * T for b in range(B + 1)] if cu_seqlens is None else cu_seqlens.tolist()
-    tokens = list(zip(q.unbind(), k.unbind(), v.unbind()))
+    tokens = list(zip(q.unbind(), k.unbind(), v.unbind(), a.unbind()))
     outputs, states = [], []
     for n in range(len(bounds) - 1):
         S = q.new_zeros(H, K, v.shape[-1]) if initial_state is None else initial_state[n].double()
-        for q_t, k_t, v_t in tokens[bounds[n] : bounds[n + 1]]:
-            S = a * S + k_t[:, :, None] * v_t[:, None, :]
+        for q_t, k_t, v_t, a_t in tokens[bounds[n] : bounds[n + 1]]:
+            S = a_t * S + k_t[:, :, None] * v_t[:, None, :]
             outputs.append(scale * (q_t[:, :, None] * S).sum(1))
         states.append(S)
     return torch.stack(outputs).unflatten(0, (B, T)), torch.stack(states)

@@ -25,7 +25,7 @@ class Card(NamedTuple):
 @functools.cache
 def card(device: torch.device) -> Card:
     if device.type != "cuda":  # the interpreter: few programs, but enough to carry states between them
-        return Card(8, HOPPER_SHARED_BYTES)
+        return Card(3, HOPPER_SHARED_BYTES)
     properties = torch.cuda.get_device_properties(device)
     return Card(properties.multi_processor_count, properties.shared_memory_per_block_optin)
 
@@ -34,31 +34,45 @@ def padded(size: int) -> int:
     return max(16, 1 << (size - 1).bit_length())
 
 
-def sweep_setting(K: int, V: int, dtype: torch.dtype, shared_bytes: int, silu: bool) -> Setting:
+def sweep_setting(K: int, V: int, dtype: torch.dtype, shared_bytes: int) -> Setting:
     """A program holds all K rows of the state and `value_tile` of its columns."""
     BK, BV = padded(K), padded(V)
     if dtype != torch.bfloat16:  # fp32 operands
         return Setting(BK, min(BV, 32), 16 if BK > 64 else 32, 4, 1)
     if shared_bytes < HOPPER_SHARED_BYTES:
         return Setting(BK, min(BV, 64), 32 if BK > 64 else 64, 8 if BK > 128 else 4, 2)
-    if BK > 128:
-        return Setting(BK, min(BV, 128), 32, 8, 3)
     BV = min(BV, 128)
-    return Setting(BK, BV, 64, 8 if BV == 128 else 4, 3)
+    return Setting(BK, BV, 32 if BK > 128 else 64, 8 if BV == 128 or BK > 128 else 4, 3)
 
 
-def fold_setting(K: int, V: int, dtype: torch.dtype) -> Setting:
+def fold_setting(K: int, V: int, dtype: torch.dtype, silu: bool) -> Setting:
     if dtype != torch.bfloat16:
         return Setting(min(padded(K), 64), min(padded(V), 32), 32, 4, 2)
-    return Setting(min(padded(K), 128), min(padded(V), 64), 64, 4, 3)
+    BK, BV = min(padded(K), 128), min(padded(V), 128)
+    return Setting(BK, BV, 32, 8, 4) if silu and BK == BV == 128 else Setting(BK, BV, 64, 4, 3)
+
+
+def chunk_settings(K: int, V: int, dtype: torch.dtype) -> tuple[Setting, Setting]:
+    """For a decay per token: the sweeps that store each chunk's states, and the kernel that reads them."""
+    BK, BV = padded(K), padded(V)
+    if dtype != torch.bfloat16:
+        return Setting(BK, min(BV, 32), 32, 4, 1), Setting(min(BK, 32), min(BV, 32), 32, 4, 1)
+    return Setting(BK, min(BV, 64), 64, 4, 2 if BK > 128 else 3), Setting(min(BK, 64), min(BV, 64), 64, 4, 2)
 
 
 @functools.cache
-def span_count(H: int, K: int, V: int, device: torch.device) -> int:
-    """Into how many spans to cut the tokens: the fewest that leave at most a tenth of the card idle."""
-    slots = card(device).multiprocessors * (2 if max(K, V) <= 64 and device.type == "cuda" else 1)
-    for waves in range(1, 5):
+def span_count(H: int, device: torch.device) -> int:
+    """Into how many spans to cut the tokens: two waves of programs, or more if a tenth of the card would be idle."""
+    slots = card(device).multiprocessors
+    for waves in range(2, 6):
         spans = waves * slots // H
         if spans * H >= 0.9 * waves * slots:
             break
     return max(spans, 1)
+
+
+def span_length(total: int, spans: int) -> int:
+    """A multiple of every chunk size. Short spans would mostly move states, so then half as many are used."""
+    if total < spans * 1024:
+        spans = max(1, spans // 2)
+    return max(1, -(-total // (spans * 64))) * 64

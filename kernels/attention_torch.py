@@ -1,6 +1,6 @@
 """Lightning Attention in plain PyTorch: chunked, linear in the number of tokens, on any device.
 
-Tokens lie on one axis, `[N, H, D]`, and `cu_seqlens` cuts it into documents.
+Tokens lie on one axis, `[N, H, D]`, and `cu_seqlens` cuts it into documents. `log_decay` is `[H]` or `[N, H]`.
 """
 
 import torch
@@ -32,18 +32,31 @@ def backward(
     scale: float,
     do: Tensor,
     d_final: Tensor | None,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The gradients of q, k, v and the initial states."""
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor]:
+    """The gradients of q, k, v, a decay per token, and the initial states."""
     chunks = _Chunks(cu_seqlens, log_decay, scale, torch.promote_types(q.dtype, torch.float32))
     Q, K, V, dO = map(chunks.split, (q, k, v, do))
     written = K * chunks.to_end
     S, _ = chunks.states(written, V, initial, reverse=False)
     dS, d_initial = chunks.states(Q * chunks.from_start, dO, d_final, reverse=True)
-    A, dA = (Q @ K.mT).mul_(chunks.M), (dO @ V.mT).mul_(chunks.M)
-    dQ = dA @ K + (dO @ S.mT).mul_(chunks.from_start)
-    dK = dA.mT @ Q + (V @ dS.mT).mul_(chunks.to_end)
-    dV = A.mT @ dO + written @ dS
-    return chunks.join(dQ, q.dtype), chunks.join(dK, k.dtype), chunks.join(dV, v.dtype), d_initial
+    scores, dA = Q @ K.mT, (dO @ V.mT).mul_(chunks.M)
+    dQ, dK = (dO @ S.mT).mul_(chunks.from_start), (V @ dS.mT).mul_(chunks.to_end)  # so far, through the states
+    d_log_decay = None
+    if log_decay.ndim == 2:  # `chunk_backward_kernel` explains the terms
+        P = (scores * dA).tril_(-1)
+        from_t_on = (P.sum(-1) - P.sum(-2) + (Q * dQ).sum(-1)).flip(-1).cumsum(-1).flip(-1)
+        before_t = F.pad((K * dK).sum(-1), (1, -1)).cumsum(-1)
+        outside = (S * dS).sum((-1, -2))[..., None] * chunks.log_total[..., 0].exp()
+        d_log_decay = chunks.join(from_t_on + before_t + outside, log_decay.dtype)
+    dQ, dK, dV = dQ.add_(dA @ K), dK.add_(dA.mT @ Q), scores.mul_(chunks.M).mT @ dO + written @ dS
+    return chunks.join(dQ, q.dtype), chunks.join(dK, k.dtype), chunks.join(dV, v.dtype), d_log_decay, d_initial
+
+
+def own_states(k: Tensor, v: Tensor, log_decay: Tensor, cu_seqlens: Tensor, scale: float, reverse: bool) -> Tensor:
+    """The final states from a start of zero. With `reverse`, q and do give dS at the start."""
+    chunks = _Chunks(cu_seqlens, log_decay, scale, torch.promote_types(k.dtype, torch.float32))
+    weight = chunks.from_start if reverse else chunks.to_end
+    return chunks.states(chunks.split(k) * weight, chunks.split(v), None, reverse)[1]
 
 
 class _Chunks:
@@ -63,12 +76,17 @@ class _Chunks:
         self.tokens = torch.where(real, (starts[document] + offset)[:, None] + r, cu_seqlens[-1])
         self.real_rows = real.flatten().nonzero()[:, 0]
 
-        g = log_decay.double().clamp(min=LOG_ZERO)[:, None, None]
-        m = m[:, None, None, None]
-        self.M = (scale * (g * (r[:, None] - r).clamp(min=0)).exp()).tril().to(dtype)
-        self.from_start = (scale * (g * (r[:, None] + 1)).exp()).to(dtype)
-        self.to_end = (g * (m - 1 - r[:, None]).clamp(min=0)).exp().to(dtype)
-        self.loss = torch.expm1(g * m).to(dtype)  # a^m - 1 keeps its digits where a^m is close to 1
+        g = log_decay.double().clamp(min=LOG_ZERO)
+        if g.ndim == 1:  # b is the sum of the logs up to each row: one mask serves all chunks
+            b, total = g[:, None, None] * (r[:, None] + 1), g[:, None, None] * m[:, None, None, None]
+        else:
+            b = F.pad(g, (0, 0, 0, 1))[self.tokens].mT.cumsum(-1)[..., None]
+            total = b[:, :, -1:]
+        self.M = (scale * (b - b.mT).clamp(max=0).to(dtype).exp()).tril()
+        self.from_start = scale * b.to(dtype).exp()
+        self.to_end = (total - b).clamp(max=0).to(dtype).exp()
+        self.log_total = total.to(dtype)
+        self.loss = self.log_total.expm1()  # a^m - 1 keeps its digits where a^m is close to 1
 
     def split(self, x: Tensor) -> Tensor:
         padded = F.pad(x, (0, 0, 0, 0, 0, 1)).index_select(0, self.tokens.flatten())

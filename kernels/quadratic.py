@@ -20,7 +20,9 @@ def quadratic_attention(
 ) -> Tensor:
     """The outputs `[B, T, H, V]`, for the arguments of `lightning_attention`."""
     check_qkv(q, k, v)
-    check_decay(log_decay, q.shape[2], q.device)
+    check_decay(log_decay, q)
+    if log_decay.ndim != 1 or log_decay.requires_grad:
+        raise ValueError("Lightning Attention-1 takes only a fixed decay per head. Use lightning_attention.")
     backend = resolve_backend(backend, q.device, q.dtype)
     flat = (x.flatten(0, 1) for x in (q, k, v))
     return left_product(*flat, log_decay.float(), document_bounds(q, cu_seqlens), False, backend).view(v.shape)
@@ -30,7 +32,7 @@ def quadratic_attention(
 def left_product(
     q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, cu_seqlens: Tensor, reverse: bool, backend: str
 ) -> Tensor:
-    """`o_i = sum_j a^|i - j| (q_i . k_j) v_j` over the tokens j of i's document up to i, or with `reverse` from i on."""
+    """`o_i = sum_j a^|i - j| (q_i . k_j) v_j` over the j of i's document up to i, or with `reverse` from i on."""
     total = len(q)
     bounds = total - cu_seqlens.flip(0) if reverse else cu_seqlens.contiguous()
     tokens = torch.arange(total, dtype=bounds.dtype, device=q.device)

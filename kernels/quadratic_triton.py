@@ -6,8 +6,8 @@ import triton.language as tl
 from torch import Tensor
 
 from .attention_settings import HOPPER_SHARED_BYTES, card, padded
-from .attention_triton import load_tile, log2_decay
 from .backend import addressable, dot_precision, on_device_of
+from .tiles_triton import load_tile, log2_decay, store_tile
 
 
 @triton.jit
@@ -51,8 +51,7 @@ def left_product_kernel(
         A = tl.dot(q, tl.trans(k), input_precision=PRECISION) * tl.exp2(g * tl.maximum(gap, 0))
         A = tl.where((gap >= 0) & ((j + rn)[None, :] >= first[:, None]), A, 0.0)
         o = tl.dot(A.to(v.dtype), v, o, input_precision=PRECISION)
-    out = O + start.to(tl.int64) * o_token + h * DV + (rm[:, None] * o_token + cv[None, :])
-    tl.store(out, o.to(O.dtype.element_ty), (i < total)[:, None] & (cv < DV)[None, :])
+    store_tile(O + start.to(tl.int64) * o_token + h * DV, rm, o_token, i < total, cv, DV, o)
 
 
 def setting(K: int, V: int, dtype: torch.dtype, shared_bytes: int) -> tuple[int, int, int, int, int]:
@@ -61,7 +60,7 @@ def setting(K: int, V: int, dtype: torch.dtype, shared_bytes: int) -> tuple[int,
         return 32, 16, min(padded(V), 32), 4, 1
     if shared_bytes < HOPPER_SHARED_BYTES:
         return 64, 32, min(padded(V), 128), 4, 2
-    return 128, 64 if K > 128 else 128, min(padded(V), 128), 8, 3
+    return 128, 64, min(padded(V), 128), 8, 3 if K > 128 else 4
 
 
 def launch(q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, first: Tensor, reverse: bool) -> Tensor:

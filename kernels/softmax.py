@@ -20,7 +20,9 @@ def softmax_kernel_name(kernel: str, device: torch.device) -> str:
     return "FlashAttention-2 (PyTorch)" if flash_attn is None else "FlashAttention-2 (flash-attn)"
 
 
-def softmax_attention(q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, longest: int, equal: bool, kernel: str) -> Tensor:
+def softmax_attention(
+    q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, longest: int, equal: bool, kernel: str
+) -> Tensor:
     """`[N, H, D]` in and out. No document is longer than `longest`; with `equal`, each has just that length."""
     if equal:
         rows = [x.unflatten(0, (-1, longest)) for x in (q, k, v)]

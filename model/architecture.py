@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 CHOICES = {
     "norm": ("simple", "rms"),
     "glu_activation": ("none", "silu"),
+    "decay": ("fixed", "learned", "per_token"),
     "decay_schedule": ("alibi", "fla", "retnet"),
     "linear_kernel": ("lightning2", "lightning1"),
     "softmax_kernel": ("flash", "cudnn"),
@@ -31,6 +32,7 @@ class Architecture:
     initializer_range: float = 0.02
 
     # Linear attention
+    decay: str = "fixed"  # learned and per_token start from the schedule
     decay_schedule: str = "alibi"
     gate_rank: int | None = None  # None: the head size
     lrpe_layers: list[int] = field(default_factory=lambda: [0])
@@ -66,7 +68,11 @@ class Architecture:
                 f"model.num_attention_heads={self.num_attention_heads} must divide model.hidden_size={self.hidden_size}"
             )
         if "softmax" in self.layer_mixers and self.head_size % 2:
-            raise ValueError(f"Rotary embeddings need an even head size, not {self.head_size}: change model.hidden_size")
+            raise ValueError(
+                f"Rotary embeddings need an even head size, not {self.head_size}: change model.hidden_size"
+            )
+        if self.linear_kernel == "lightning1" and self.decay != "fixed":
+            raise ValueError(f"model.linear_kernel=lightning1 needs model.decay=fixed, not {self.decay}")
         linear = [layer for layer, mixer in enumerate(self.layer_mixers) if mixer == "linear"]
         if not set(self.lrpe_layers) <= set(linear):
             raise ValueError(

@@ -14,7 +14,10 @@ from .layout import Layout
 from .linear_attention import LinearAttention
 from .softmax_attention import SoftmaxAttention
 
-MIXER_CLASSES: dict[str, Callable[[Architecture, int], Mixer]] = {"linear": LinearAttention, "softmax": SoftmaxAttention}
+MIXER_CLASSES: dict[str, Callable[[Architecture, int], Mixer]] = {
+    "linear": LinearAttention,
+    "softmax": SoftmaxAttention,
+}
 
 
 class Block(nn.Module):

@@ -68,8 +68,8 @@ def norm(architecture: Architecture) -> nn.RMSNorm:
     return nn.RMSNorm(architecture.hidden_size, architecture.norm_eps, elementwise_affine=architecture.norm == "rms")
 
 
-def cos_sin(positions: Tensor, theta: Tensor) -> tuple[Tensor, Tensor]:
-    """Of the angles `[N, len(theta)]`. Whole turns come off in fp64: fp32 would be 0.06 radians out at position 1e6."""
-    turns = positions[:, None] * (theta / math.tau)
+def cos_sin(positions: Tensor, frequencies: Tensor) -> tuple[Tensor, Tensor]:
+    """`[N, F]`, for F frequencies in turns per token. Whole turns come off in fp64: fp32 is 0.06 radians out at 1e6."""
+    turns = positions[:, None] * frequencies
     angles = (turns - turns.floor()).float() * math.tau
     return angles.cos(), angles.sin()

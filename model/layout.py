@@ -3,7 +3,10 @@
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+
+from ..kernels.attention_split import Split
 
 
 class Layout(NamedTuple):
@@ -11,6 +14,8 @@ class Layout(NamedTuple):
     positions: Tensor  # int64 [N], counting what came before in a cache
     longest: int  # no document has more tokens here
     equal: bool  # every document has exactly `longest` tokens
+    rotary: tuple[Tensor, Tensor] | None = None  # cos and sin of the positions, which all softmax layers share
+    split: Split | None = None  # the rows go on in other ranks
 
     @classmethod
     def of_rows(cls, rows: int, length: int, offsets: Tensor | None, device: torch.device) -> "Layout":
@@ -28,3 +33,26 @@ class Layout(NamedTuple):
 
 def document_of(tokens: Tensor, cu_seqlens: Tensor) -> Tensor:
     return torch.searchsorted(cu_seqlens[1:-1].long().contiguous(), tokens, right=True)
+
+
+def lay_out(
+    x: Tensor, mask: Tensor | None, cu_seqlens: Tensor | None, offsets: Tensor | None
+) -> tuple[Layout, Tensor | None]:
+    """Also returns which tokens are real, if some are padding. Padding is left out, so it cannot reach a state."""
+    B, T = x.shape[:2]
+    documents = B if cu_seqlens is None else len(cu_seqlens) - 1
+    if offsets is not None and len(offsets) != documents:
+        raise ValueError(f"The cache holds {len(offsets)} sequences, but the input has {documents}")
+    if mask is not None and (mask.ndim != 2 or mask.shape[0] != B or mask.shape[1] < T):
+        raise ValueError(
+            f"attention_mask must be [B, T] = [{B}, {T}], after any cached columns, not {list(mask.shape)}"
+        )
+    real = None if mask is None or mask[:, -T:].all() else mask[:, -T:].bool()
+    if real is not None:
+        if cu_seqlens is not None:
+            raise ValueError("Packed documents take no padding: pass cu_seqlens or attention_mask, not both")
+        cu_seqlens = F.pad(real.sum(1).cumsum(0), (1, 0))
+        return Layout.of_documents(cu_seqlens, int(cu_seqlens[-1]), T, offsets), real
+    if cu_seqlens is not None:
+        return Layout.of_documents(cu_seqlens, B * T, T, offsets), None
+    return Layout.of_rows(B, T, offsets, x.device), None

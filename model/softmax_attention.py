@@ -1,13 +1,20 @@
 """LLaMA's token mixer: softmax attention with rotary embeddings."""
 
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from ..kernels.softmax import softmax_attention, softmax_kernel_name
 from .architecture import Architecture
-from .layers import Constant, Mixer, State, cos_sin, linear
+from .layers import Mixer, State, linear
 from .layout import Layout, document_of
+
+
+def rotary_frequencies(architecture: Architecture) -> list[float]:
+    size = architecture.head_size
+    return [architecture.rope_base ** (-i / size) / math.tau for i in range(0, size, 2)]
 
 
 class SoftmaxAttention(Mixer):
@@ -15,14 +22,14 @@ class SoftmaxAttention(Mixer):
 
     def __init__(self, architecture: Architecture, layer: int) -> None:
         super().__init__()
-        d, self.heads, self.head_size = architecture.hidden_size, architecture.num_attention_heads, architecture.head_size
-        self.kernel = architecture.softmax_kernel
+        d, self.heads = architecture.hidden_size, architecture.num_attention_heads
+        self.head_size, self.kernel = architecture.head_size, architecture.softmax_kernel
         self.qkv, self.out = linear(d, 3 * d), linear(d, d)
-        self.theta = Constant([architecture.rope_base ** (-i / self.head_size) for i in range(0, self.head_size, 2)])
 
     def forward(self, x: Tensor, layout: Layout, state: State | None, want_state: bool) -> tuple[Tensor, State | None]:
         q, k, v = self.qkv(x).view(-1, 3 * self.heads, self.head_size).chunk(3, 1)
-        cos, sin = (part[:, None] for part in cos_sin(layout.positions, self.theta()))
+        assert layout.rotary is not None
+        cos, sin = (part[:, None] for part in layout.rotary)
         q, k = _rotate(q, cos, sin), _rotate(k, cos, sin)
         history = _append(state, (k, v), layout) if want_state or state is not None else None
         if state is None or history is None:

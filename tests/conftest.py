@@ -24,3 +24,10 @@ def private_cache(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def text(tmp_path_factory):
+    from runs import write_text
+
+    return write_text(tmp_path_factory.mktemp("text") / "text.jsonl")

@@ -1,4 +1,4 @@
-"""Compiles kernel launches for a GPU that is not there. Run as a script, it prints the shared memory of each.
+"""Compiles kernel launches for a GPU that is not there. Run as a script, it prints the most shared memory that each takes.
 
 usage: ahead_of_time.py CAPABILITY SHARED_BYTES
 """
@@ -13,10 +13,16 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime.jit import JITFunction
 
-from tnl.kernels import attention_launch
+from tnl.kernels import attention_launch, quadratic_triton
 from tnl.kernels.attention_settings import Card
 
-POINTERS = {torch.bfloat16: "*bf16", torch.float16: "*fp16", torch.float32: "*fp32", torch.int32: "*i32", torch.int64: "*i64"}
+POINTERS = {
+    torch.bfloat16: "*bf16",
+    torch.float16: "*fp16",
+    torch.float32: "*fp32",
+    torch.int32: "*i32",
+    torch.int64: "*i64",
+}
 
 
 def compile_launches(launch, capability, shared_bytes):
@@ -37,16 +43,16 @@ def compile_launches(launch, capability, shared_bytes):
         source = ASTSource(kernel, signature, constants, attributes)
         compiled.append(triton.compile(source, GPUTarget("cuda", capability, 32), options))
 
-    card = mock.patch.object(attention_launch, "card", return_value=Card(132, shared_bytes))
-    with mock.patch.object(JITFunction, "run", run), card:
+    cards = [mock.patch.object(m, "card", lambda _: Card(132, shared_bytes)) for m in (attention_launch, quadratic_triton)]
+    with mock.patch.object(JITFunction, "run", run), cards[0], cards[1]:
         launch()
     return compiled
 
 
-def forward_and_backward(K, V, dtype, silu=False, states=False):
+def forward_and_backward(K, V, dtype, silu=False, states=False, per_token=False):
     q, v = torch.empty(64, 8, K, dtype=dtype), torch.empty(64, 8, V, dtype=dtype)
     state = torch.empty(1, 8, K, V) if states else None
-    shared = (torch.zeros(8), state, torch.tensor([0, 64]).int(), 1.0)
+    shared = (torch.zeros((64, 8) if per_token else 8), state, torch.tensor([0, 64]).int(), 1.0)
     _, _, carry = attention_launch.forward(q, q, v, *shared, states, silu)
     attention_launch.backward((q, q, v), (q, q, v), *shared, carry, v, state, silu)
 
@@ -54,8 +60,11 @@ def forward_and_backward(K, V, dtype, silu=False, states=False):
 def largest_shapes():
     forward_and_backward(128, 128, torch.bfloat16, silu=True, states=True)
     forward_and_backward(256, 128, torch.bfloat16)
+    forward_and_backward(256, 128, torch.bfloat16, per_token=True)
+    q = torch.empty(64, 8, 256, dtype=torch.bfloat16)
+    quadratic_triton.launch(q, q, q, torch.zeros(8), torch.zeros(64).int(), False)
 
 
 if __name__ == "__main__":
     kernels = compile_launches(largest_shapes, *map(int, sys.argv[1:]))
-    print(json.dumps([(kernel.name, kernel.metadata.shared) for kernel in kernels]))
+    print(json.dumps({k.name: k.metadata.shared for k in sorted(kernels, key=lambda k: k.metadata.shared)}))

@@ -9,24 +9,29 @@ from tnl.kernels.attention import lightning_attention, silu_lightning_attention
 from tnl.kernels.attention_reference import recurrent_attention
 
 SLOPES = (0.0, 1e-4, 1.0, 8.0)
+DECAYS = ["fixed", "per_token"]
 
 
-def check(backend, dtype, B=1, T=None, K=32, V=32, slopes=SLOPES, lengths=None, states=True, scale=1.0, silu=False):
+def check(backend, dtype, decay="fixed", B=1, T=None, K=32, V=32, slopes=SLOPES, lengths=None, states=True, scale=1.0,
+          silu=False, resets=0.0):  # fmt: skip
     """Compares every output and every gradient, one by one, with the fp64 recurrence."""
     H, cu_seqlens = len(slopes), bounds(*lengths) if lengths else None
     T, N = (sum(lengths), len(lengths)) if lengths else (T, B)
-    log_decay = -torch.tensor(slopes, device=DEVICE)
     shapes = {"qkv": (3 * H, K)} if silu else {"q": (H, K), "k": (H, K), "v": (H, V)}
     ours = {name: surrounded_by_nan(B, T, *shape, dtype=dtype).requires_grad_() for name, shape in shapes.items()}
     if states:
         ours["initial_state"] = torch.randn(N, H, K, V, device=DEVICE, requires_grad=True)
+    log_decay, options = -torch.tensor(slopes, device=DEVICE), {"cu_seqlens": cu_seqlens}
+    if decay == "per_token":
+        log_decay = log_decay * (0.5 + torch.rand(B, T, H, device=DEVICE))
+        log_decay[torch.rand_like(log_decay) < resets] = -torch.inf
+    (options if decay == "fixed" else ours)["log_decay"] = log_decay.requires_grad_(decay != "fixed")
     exact = {name: x.detach().double().requires_grad_() for name, x in ours.items()}
-    options = {"log_decay": log_decay, "cu_seqlens": cu_seqlens}
 
     if silu:
         actual = silu_lightning_attention(**ours, **options, output_final_state=states, backend=backend)
-        qkv = F.silu(exact["qkv"]).chunk(3, 2)
-        expected = recurrent_attention(*qkv, **options, initial_state=exact.get("initial_state"))
+        rest = {name: x for name, x in exact.items() if name != "qkv"}
+        expected = recurrent_attention(*F.silu(exact["qkv"]).chunk(3, 2), **rest, **options)
     else:
         actual = lightning_attention(**ours, **options, scale=scale, output_final_state=states, backend=backend)
         expected = recurrent_attention(**exact, **options, scale=scale)
@@ -46,27 +51,45 @@ def check(backend, dtype, B=1, T=None, K=32, V=32, slopes=SLOPES, lengths=None, 
 
 @pytest.mark.parametrize("T", [1, 63, 64, 65, 257])
 @pytest.mark.parametrize(("backend", "dtype"), PATHS)
-def test_partial_chunks_match_the_recurrence(backend, dtype, T):
-    check(backend, dtype, B=2, T=T, scale=0.5)
+@pytest.mark.parametrize("decay", DECAYS)
+def test_partial_chunks_match_the_recurrence(backend, dtype, decay, T):
+    check(backend, dtype, decay, B=2 if T < 100 else 1, T=T, scale=0.5)
 
 
-@pytest.mark.parametrize("slope", [*SLOPES, torch.inf])
+@pytest.mark.parametrize("slope", SLOPES)
 @pytest.mark.parametrize(("backend", "dtype"), PATHS)
-def test_states_carry_over_many_spans_at_every_decay(backend, dtype, slope):
-    check(backend, dtype, T=400, slopes=[slope])
+@pytest.mark.parametrize("decay", DECAYS)
+def test_states_carry_over_many_spans_at_every_decay(backend, dtype, decay, slope):
+    check(backend, dtype, decay, T=200 if DEVICE.type == "cpu" else 2048, slopes=[slope])
 
 
-@pytest.mark.parametrize(("K", "V"), [(8, 8), (96, 96), (192, 192), (256, 128), (128, 64), (128, 128), (64, 64), (5, 19)])
+@pytest.mark.parametrize("resets", [0.02, 0.7])
 @pytest.mark.parametrize(("backend", "dtype"), PATHS)
-def test_ordinary_head_sizes_match_the_recurrence(backend, dtype, K, V):
-    check(backend, dtype, T=70 if DEVICE.type == "cpu" else 700, K=K, V=V, slopes=[0.01])
+def test_resets_leave_the_small_decays_beside_them_exact(backend, dtype, resets):
+    check(backend, dtype, "per_token", T=200, slopes=[1e-3], resets=resets)
+
+
+@pytest.mark.parametrize("silu", [False, True])
+@pytest.mark.parametrize("backend", ["torch", "triton"])
+def test_a_decay_per_head_can_be_learned(backend, silu):
+    check(backend, torch.float32, "learned", lengths=(90, 40), slopes=[0.01, 0.5], silu=silu)
+
+
+@pytest.mark.parametrize(
+    ("K", "V"), [(8, 8), (96, 96), (192, 192), (256, 128), (128, 64), (128, 128), (64, 64), (5, 19)]
+)
+@pytest.mark.parametrize(("backend", "dtype"), PATHS)
+@pytest.mark.parametrize("decay", DECAYS)
+def test_ordinary_head_sizes_match_the_recurrence(backend, dtype, decay, K, V):
+    check(backend, dtype, decay, T=34 if DEVICE.type == "cpu" else 700, K=K, V=V, slopes=[0.01])
 
 
 @pytest.mark.parametrize("states", [False, True])
 @pytest.mark.parametrize("lengths", [(1, 63, 65, 7), (0, 64, 0, 0, 200, 3, 0)])
 @pytest.mark.parametrize(("backend", "dtype"), PATHS)
-def test_packed_documents_match_the_recurrence(backend, dtype, lengths, states):
-    check(backend, dtype, lengths=lengths, slopes=[0.0, 0.05], states=states)
+@pytest.mark.parametrize("decay", DECAYS)
+def test_packed_documents_match_the_recurrence(backend, dtype, decay, lengths, states):
+    check(backend, dtype, decay, lengths=lengths, slopes=[0.0, 0.05], states=states)
 
 
 @pytest.mark.parametrize("states", [False, True])
@@ -83,20 +106,29 @@ def test_fused_silu_matches_the_recurrence(backend, dtype, states):
     slope=st.sampled_from([0.0, 1e-3, 0.1, 3.0]),
     states=st.booleans(),
     scale=st.sampled_from([1.0, 0.3]),
+    decay=st.sampled_from(DECAYS),
+    shape=st.sampled_from([(32, 32), (5, 19)]),
 )
-def test_any_packing_matches_the_recurrence(backend, lengths, slope, states, scale):
-    check(backend, torch.float32, lengths=lengths, slopes=[slope], states=states, scale=scale)
+def test_any_packing_matches_the_recurrence(backend, lengths, slope, states, scale, decay, shape):
+    check(backend, torch.float32, decay, K=shape[0], V=shape[1], lengths=lengths, slopes=[slope], states=states, scale=scale)
 
 
+@pytest.mark.parametrize("decay", DECAYS)
 @pytest.mark.parametrize(("backend", "dtype"), PATHS)
-def test_nothing_crosses_between_packed_documents(backend, dtype):
-    lengths, log_decay = (1, 63, 65, 7), torch.zeros(1, device=DEVICE)
+def test_nothing_crosses_between_packed_documents(backend, dtype, decay):
+    lengths, head = (1, 63, 65, 7), torch.zeros(1, device=DEVICE)
+    log_decay = head if decay == "fixed" else head.expand(1, 136, 1)
     qkv = [torch.randn(1, sum(lengths), 1, 32, device=DEVICE, dtype=dtype, requires_grad=True) for _ in range(3)]
     o, _ = lightning_attention(*qkv, log_decay, cu_seqlens=bounds(*lengths), backend=backend)
     for packed, *alone in zip(*(x.split(lengths, 1) for x in (o, *qkv))):
-        assert error(packed, lightning_attention(*alone, log_decay, backend=backend)[0]) < BOUND[dtype]
+        assert error(packed, lightning_attention(*alone, head, backend=backend)[0]) < BOUND[dtype]
     for gradient in torch.autograd.grad(o[:, 64:129].sum(), qkv):
         assert [bool(part.any()) for part in gradient.split(lengths, 1)] == [False, False, True, False]
+
+
+@pytest.mark.parametrize("backend", ["torch", "triton"])
+def test_a_head_with_no_memory_sees_only_its_own_token(backend):
+    check(backend, torch.float32, T=100, slopes=[torch.inf])
 
 
 @pytest.mark.parametrize("backend", ["torch", "triton"])
@@ -135,10 +167,9 @@ def test_autocast_does_not_lower_the_precision():
         ({"k": torch.zeros(1, 8, 2, 5)}, "q and k must be"),
         ({"v": torch.zeros(1, 8, 2, 4).half()}, "must share one of"),
         ({"v": torch.zeros(1, 8, 2, 4, device="meta")}, "on one device"),
-        ({"log_decay": torch.zeros(3)}, "one value per head"),
+        ({"log_decay": torch.zeros(3)}, r"must be \[H\] = \[2\] or \[B, T, H\]"),
         ({"log_decay": torch.tensor([0.5, -1])}, "pass -s"),
         ({"log_decay": torch.tensor([torch.nan, -1])}, "not NaN"),
-        ({"log_decay": torch.zeros(2, requires_grad=True)}, "no gradient"),
         ({"initial_state": torch.zeros(2, 2, 4, 4)}, r"\[1, 2, 4, 4\]"),
         ({"cu_seqlens": torch.tensor([0, 5])}, "rise from 0 to the number of tokens, 8"),
         ({"cu_seqlens": torch.tensor([0, 6, 4, 8])}, "must rise"),

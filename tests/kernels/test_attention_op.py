@@ -1,5 +1,7 @@
 """The op's contract with PyTorch and with the GPU."""
 
+import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -8,7 +10,7 @@ import pytest
 import torch
 from helpers import DEVICE, bounds, error
 
-from tnl.kernels import attention_launch, attention_triton
+from tnl.kernels import attention_launch
 from tnl.kernels.attention import lightning_attention
 from tnl.kernels.attention_op import attention
 from tnl.kernels.attention_reference import recurrent_attention
@@ -18,12 +20,13 @@ def random(*shape, dtype=torch.float32):
     return torch.randn(*shape, device=DEVICE, dtype=dtype, requires_grad=True)
 
 
-@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("kind", ["plain", "fused", "per_token"])
 @pytest.mark.parametrize("backend", ["torch", "triton"])
-def test_opcheck_passes(backend, fused):
+def test_opcheck_passes(backend, kind):
+    fused, log_decay = kind == "fused", -torch.rand((20, 1) if kind == "per_token" else 1, device=DEVICE)
     inputs = [random(20, 3, 16)] if fused else [random(20, 1, 16), random(20, 1, 16), random(20, 1, 8)]
     state = None if fused else random(2, 1, 16, 8)
-    arguments = (inputs, -torch.ones(1, device=DEVICE), state, bounds(7, 13), 1.0, not fused, backend)
+    arguments = (inputs, log_decay.requires_grad_(kind == "per_token"), state, bounds(7, 13), 1.0, not fused, backend)
     assert set(torch.library.opcheck(attention, arguments).values()) == {"SUCCESS"}
 
 
@@ -103,32 +106,43 @@ def test_the_kernels_folder_does_not_hide_the_package_of_that_name_from_transfor
     assert [path.name for path in root.glob("*.py")] == ["train.py"]
 
 
+def decay_for(x, per_token):
+    log_decay = -torch.logspace(-3, 0, x.shape[2], device=DEVICE)
+    return log_decay.expand(x.shape[:3]) if per_token else log_decay
+
+
+BOTH_DECAYS = pytest.mark.parametrize("per_token", [False, True])
+
+
 @pytest.mark.gpu
-def test_offsets_beyond_32_bits_do_not_wrap():
+@BOTH_DECAYS
+def test_offsets_beyond_32_bits_do_not_wrap(per_token):
     B, T, H, D = 33, 65_536, 8, 128
     assert B * T * H * D > 2**31
-    x, log_decay = torch.randn(B, T, H, D, device=DEVICE, dtype=torch.bfloat16), -torch.logspace(-3, 0, H, device=DEVICE)
+    x = torch.randn(B, T, H, D, device=DEVICE, dtype=torch.bfloat16)
     results = []
     for rows in (x, x[-1:].clone()):
         q, k, v = (rows.detach().requires_grad_() for _ in range(3))
-        o, _ = lightning_attention(q, k, v, log_decay)
+        o, _ = lightning_attention(q, k, v, decay_for(q, per_token))
         results.append([y[-1].clone() for y in (o, *torch.autograd.grad(o, (q, k, v), rows))])
     assert max(map(error, *results)) < 5e-3
 
 
 @pytest.mark.gpu
-def test_more_than_65535_sequences_times_heads():
+@BOTH_DECAYS
+def test_more_than_65535_sequences_times_heads(per_token):
     q, k, v = (random(20_000, 3, 4, 32) for _ in range(3))
-    log_decay = -torch.rand(4, device=DEVICE)
-    actual = lightning_attention(q, k, v, log_decay, output_final_state=True)
-    expected = recurrent_attention(q[-9:], k[-9:], v[-9:], log_decay)
+    actual = lightning_attention(q, k, v, decay_for(q, per_token), output_final_state=True)
+    expected = recurrent_attention(q[-9:], k[-9:], v[-9:], decay_for(q, False))
     assert max(error(a[-9:], b) for a, b in zip(actual, expected)) < 1e-5
+    assert error(*(torch.autograd.grad(o.sum(), k)[0][-9:] for o in (actual[0], expected[0]))) < 1e-5
 
 
 @pytest.mark.gpu
-def test_fp32_uses_tf32_only_when_allowed(monkeypatch):
+@BOTH_DECAYS
+def test_fp32_uses_tf32_only_when_allowed(monkeypatch, per_token):
     q, k, v = (random(1, 20_000, 2, 32) for _ in range(3))
-    log_decay = torch.tensor([0, -1e-4], device=DEVICE)
+    log_decay = decay_for(q, per_token) * 1e-4
     exact, _ = lightning_attention(q.double(), k.double(), v.double(), log_decay, backend="torch")
     assert error(lightning_attention(q, k, v, log_decay)[0], exact) < 1e-5
     monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
@@ -136,12 +150,14 @@ def test_fp32_uses_tf32_only_when_allowed(monkeypatch):
 
 
 @pytest.mark.gpu
-def test_new_lengths_compile_nothing_and_results_repeat_exactly():
-    kernels = [attention_triton.fold_kernel, attention_triton.carry_kernel, attention_triton.sweep_kernel]
-    log_decay, counts = -torch.rand(8, device=DEVICE), []
+@BOTH_DECAYS
+def test_new_lengths_compile_nothing_and_results_repeat_exactly(per_token):
+    kernels, counts = [getattr(attention_launch, name) for name in dir(attention_launch) if "_kernel" in name], []
     for T in (2, 1, *range(16, 16 + 97 * 48, 97)):
         qkv = [random(1, T, 8, 128, dtype=torch.bfloat16) for _ in range(3)]
-        first, second = (torch.autograd.grad(lightning_attention(*qkv, log_decay)[0], qkv, qkv[0]) for _ in range(2))
+        log_decay = decay_for(qkv[0], per_token).clone().requires_grad_(per_token)
+        leaves = qkv + [log_decay] * per_token
+        first, second = (torch.autograd.grad(lightning_attention(*qkv, log_decay)[0], leaves, qkv[0]) for _ in range(2))
         assert all(map(torch.equal, first, second))
         counts.append(sum(len(kernel.device_caches[torch.cuda.current_device()][0]) for kernel in kernels))
     assert counts[-1] == counts[0]
@@ -160,3 +176,15 @@ lightning_attention(x, x, x, torch.tensor([{decay}]), cu_seqlens=torch.tensor([0
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert result.returncode != 0
     assert message in result.stdout + result.stderr
+
+
+@pytest.mark.parametrize(("capability", "limit"), [(80, 166_912), (86, 101_376), (89, 101_376), (90, 232_448)])
+def test_the_launch_settings_fit_in_shared_memory(capability, limit):
+    script = Path(__file__).with_name("ahead_of_time.py")
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, script, str(capability), str(limit)]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    sizes = json.loads(result.stdout)
+    assert {"fold_kernel", "sweep_kernel", "chunk_backward_kernel", "left_product_kernel"} <= set(sizes)
+    assert 0 < max(sizes.values()) <= limit, sizes

@@ -32,7 +32,9 @@ def transnormer(weights, ids):
         )
         q, k, v = (y.unflatten(-1, (2, 32)) for y in F.silu(norm(x) @ qkv).chunk(3, -1))
         if layer == 0:
-            angle = torch.arange(ids.shape[1])[:, None, None] * 10000 ** (-2 * torch.arange(64.0).double() / 64).view(2, 32)
+            angle = torch.arange(ids.shape[1])[:, None, None] * 10000 ** (-2 * torch.arange(64.0).double() / 64).view(
+                2, 32
+            )
             q, k = (torch.cat([y * angle.cos(), y * angle.sin()], -1) for y in (q, k))
         o, _ = recurrent_attention(q, k, v, -torch.tensor([2.0**-4, 2.0**-8]) * (1 - layer + 1e-5))
         x = x + (norm(o.flatten(2)) * torch.sigmoid(norm(x) @ down @ up)) @ out
@@ -64,7 +66,9 @@ def test_llama_weights_give_the_same_logits_in_transformers(tied):
 
 @pytest.mark.parametrize(("size", "millions"), [("0.4b", 380), ("1b", 962), ("3b", 2910)])
 def test_presets_have_their_sizes(size, millions):
-    ours, llama = (empty_model(compose([f"model={name}_{size}", "model.vocab_size=64000"])) for name in ("tnl", "llama"))
+    ours, llama = (
+        empty_model(compose([f"model={name}_{size}", "model.vocab_size=64000"])) for name in ("tnl", "llama")
+    )
     assert ours.num_parameters() == pytest.approx(millions * 1e6, rel=2e-3)
     assert llama.num_parameters() == pytest.approx(ours.num_parameters(), rel=0.02)
 
@@ -79,7 +83,7 @@ def test_decay_schedules():
 def test_slopes_and_positions_keep_their_precision_in_bf16():
     model = small_model("model.hidden_size=96", "model.num_attention_heads=12", "model.learn_lrpe=true").bfloat16()
     mixer = model.model.layers[0].mixer
-    assert mixer.slopes().tolist() == slopes("alibi", 12, 0, 2)
+    assert mixer.decay.slopes().tolist() == slopes("alibi", 12, 0, 2)
     mixer.lrpe.relative_offset.data.zero_()
     x = torch.ones(1, 2, 12, 8, dtype=torch.bfloat16)
     q, _ = mixer.lrpe(x, x, torch.tensor([92_000, 92_001]))
@@ -87,8 +91,10 @@ def test_slopes_and_positions_keep_their_precision_in_bf16():
 
 
 def test_angles_are_accurate_at_a_hundred_million():
-    cos, sin = cos_sin(torch.tensor([10**8 + 1]), torch.tensor([0.9], dtype=torch.float64))
-    assert (cos.item(), sin.item()) == pytest.approx((math.cos(0.9 * (10**8 + 1)), math.sin(0.9 * (10**8 + 1))), abs=1e-6)
+    cos, sin = cos_sin(torch.tensor([10**8 + 1]), torch.tensor([0.9 / math.tau], dtype=torch.float64))
+    assert (cos.item(), sin.item()) == pytest.approx(
+        (math.cos(0.9 * (10**8 + 1)), math.sin(0.9 * (10**8 + 1))), abs=1e-6
+    )
 
 
 def test_a_learned_theta_gets_a_gradient():

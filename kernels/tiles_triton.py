@@ -1,0 +1,108 @@
+"""What the Triton kernels share: reading and writing tiles, SiLU, and the decays within a chunk.
+
+A decay per head comes as `log a`, `[H]`. A decay per token comes as a *clock*, int64 `[H, total + 1]`: the sum of
+`log2 a` before each token, in fixed point. Differences of integers are exact at any position and across any resets,
+where fp32 sums would lose the small decays next to a large one.
+"""
+
+import triton
+import triton.language as tl
+
+LOG2E = tl.constexpr(1.4426950408889634)
+LOG2_ZERO = tl.constexpr(-200.0)  # stands in for -inf: it underflows, and yet a^0 is 1 and not NaN
+CLOCK_BITS = tl.constexpr(32)  # after the binary point
+CHUNK_BITS = tl.constexpr(17)  # as many as leave room for 64 resets in an int32
+SIZES = ["total", "span", "spans", "documents"]  # never specialised on, so that a new length compiles nothing
+
+# silu(x) = h + h tanh(h) with h = x / 2, for a pair of values. One special-function instruction each, where a sigmoid
+# takes two, and its error of 2^-11 is below bf16's rounding.
+SILU_BF16 = tl.constexpr("""{
+    .reg .b32 h, c; .reg .f32 a, b, ta, tb;
+    mov.b32 c, 0x3F003F00; mov.b32 h, 0x80008000; fma.rn.bf16x2 h, $1, c, h;
+    shl.b32 a, h, 16; and.b32 b, h, 0xFFFF0000;
+    tanh.approx.f32 ta, a; tanh.approx.f32 tb, b;
+    fma.rn.f32 a, a, ta, a; fma.rn.f32 b, b, tb, b;
+    cvt.rn.bf16x2.f32 $0, b, a;
+}""")
+
+
+@triton.jit
+def silu(x):
+    if x.dtype == tl.bfloat16:
+        # Marked impure, or Triton repeats the work for every layout in which the result is used.
+        return tl.inline_asm_elementwise(SILU_BF16, "=r,r", [x], tl.bfloat16, is_pure=False, pack=2)
+    else:
+        return x * tl.sigmoid(x)
+
+
+@triton.jit
+def silu_backward(x, dy):
+    if x.dtype == tl.bfloat16:
+        half = 0.5 * x.to(tl.float32)
+        tanh = tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [half], tl.float32, is_pure=True, pack=1)
+        return dy * (0.5 * tanh + 0.5) * (1 + half - half * tanh)
+    else:
+        sigmoid = tl.sigmoid(x)
+        return dy * sigmoid * (1 + x * (1 - sigmoid))
+
+
+@triton.jit
+def load_tile(X, rows, stride, real, columns, D: tl.constexpr, SILU: tl.constexpr):
+    """[rows, columns] of a matrix with D columns, zero outside it, as an operand: bf16 or fp32."""
+    x = tl.load(X + (rows[:, None] * stride + columns[None, :]), real[:, None] & (columns < D)[None, :], other=0.0)
+    if x.dtype == tl.float16:  # states and scores outgrow fp16's range
+        x = x.to(tl.float32)
+    return silu(x) if SILU else x
+
+
+@triton.jit
+def store_tile(X, rows, stride, real, columns, D: tl.constexpr, x):
+    at = X + (rows[:, None] * stride + columns[None, :])
+    tl.store(at, x.to(X.dtype.element_ty), real[:, None] & (columns < D)[None, :])
+
+
+@triton.jit
+def log2_decay(LOG_DECAY, h):
+    return tl.maximum(tl.load(LOG_DECAY + h) * LOG2E, LOG2_ZERO)
+
+
+@triton.jit
+def head_decays(g, scale, C: tl.constexpr, LATER_ROWS: tl.constexpr):
+    """In a chunk with the decay 2^g: scale a^(r + 1), a^(C - 1 - r), the causal mask scale a^|i - j|, and a^C - 1.
+
+    LATER_ROWS: the mask keeps the pairs whose row is the later token.
+    """
+    r = tl.arange(0, C)
+    gap = r[:, None] - r[None, :] if LATER_ROWS else r[None, :] - r[:, None]
+    M = tl.where(gap >= 0, scale * tl.exp2(g * tl.maximum(gap, 0)), 0.0)
+    loss = (tl.exp2(g.to(tl.float64) * C) - 1).to(tl.float32)  # a rounded a^C would drift over many chunks
+    return scale * tl.exp2(g * (r + 1)), tl.exp2(g * (C - 1 - r)), M, loss
+
+
+@triton.jit
+def token_decays(CLOCK, t, lo, hi, scale, C: tl.constexpr, LATER_ROWS: tl.constexpr):
+    """The same four from one head's clock, for the chunk at t. Tokens outside lo to hi do not decay."""
+    r = tl.arange(0, C)
+    start, end = tl.load(CLOCK + tl.maximum(t, lo)), tl.load(CLOCK + tl.minimum(t + C, hi))
+    now = _coarse(tl.load(CLOCK + tl.minimum(tl.maximum(t + r + 1, lo), hi)))
+    gap = now[:, None] - now[None, :] if LATER_ROWS else now[None, :] - now[:, None]
+    causal = r[:, None] >= r[None, :] if LATER_ROWS else r[None, :] >= r[:, None]
+    M = tl.where(causal, scale * _decay(tl.minimum(gap, 0)), 0.0)
+    x = (end - start).to(tl.float32) * (1 / LOG2E / 2**CLOCK_BITS)
+    loss = tl.where(x > -0.1, x + x * x * (1 / 2 + x * (1 / 6 + x * (1 / 24 + x / 120))), tl.exp(x) - 1)
+    return scale * _decay(now - _coarse(start)), _decay(_coarse(end) - now), M, loss
+
+
+@triton.jit
+def decay_between(CLOCK, lo, hi):
+    return tl.exp2((tl.load(CLOCK + hi) - tl.load(CLOCK + lo)).to(tl.float32) * (1 / 2**CLOCK_BITS))
+
+
+@triton.jit
+def _coarse(clock):
+    return (clock >> (CLOCK_BITS - CHUNK_BITS)).to(tl.int32)
+
+
+@triton.jit
+def _decay(ticks):
+    return tl.exp2(ticks.to(tl.float32) * (1 / 2**CHUNK_BITS))

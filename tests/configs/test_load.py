@@ -1,0 +1,60 @@
+import subprocess
+import sys
+
+import pytest
+
+from tnl.configs.load import GROUPS, compose
+from tnl.configs.schema import ConfigError
+
+
+@pytest.mark.parametrize("group", GROUPS)
+def test_every_preset_composes(group):
+    names = {compose([f"{group}={preset}"]).run.name for preset in GROUPS[group]}
+    assert names == set(GROUPS[group]) if group == "model" else names <= set(GROUPS["model"])
+
+
+def test_an_experiment_sets_the_model_and_the_command_line_overrides_it():
+    config = compose(["experiment=tnl_1b", "data=fineweb_edu", "train.steps=7"])
+    assert (config.model.hidden_size, config.train.seq_len, config.train.steps) == (2048, 2048, 7)
+    assert config.data.subset == "sample-10BT"
+    llama = compose(["experiment=tnl_1b", "model=llama_1b"]).model
+    assert (llama.hidden_size, llama.mixers) == (2048, ["softmax"])
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("train.step=5", "Did you mean train.steps"),
+        ("+train.lr=0.1", "Did you mean optimizer.lr"),
+        ("model=tnl_7b", "Choose one of .*tnl_0.4b"),
+        ("train.steps=many", "train.steps"),
+        ("train.steps=0", "train.steps must be positive"),
+        ("optimizer.lr=nan", "optimizer.lr must be 0 or more"),
+        ("train.precision=fp16", "one of auto, bf16, fp32"),
+        ("parallel.zero_stage=4", "one of 0, 1, 2, 3"),
+        ("data.path=a(1).txt", "quote"),
+        ("train.batch_size=6 train.micro_batch_size=4", "Set train.batch_size=8"),
+        ("model.num_attention_heads=5", "must divide model.hidden_size=128"),
+        ("model.mixers=[softmax]", r"model.lrpe_layers=\[\]"),
+        ("model=llama_tiny model.softmax_kernel=cudnn", "Set data.reset_documents=false"),
+    ],
+)
+def test_a_mistake_names_its_fix(overrides, message):
+    with pytest.raises(ConfigError, match=message):
+        compose(overrides.split())
+
+
+def test_the_batch_must_divide_among_the_ranks(monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "3")
+    with pytest.raises(ConfigError, match=r"3 ranks. Set train.batch_size=9"):
+        compose([])
+
+
+@pytest.mark.parametrize("mistake", ["train.step=5", "train.micro_batch_size=5"])
+def test_the_command_fails_before_it_imports_pytorch_and_writes_nothing(tmp_path, mistake):
+    code = "import sys; sys.modules['torch'] = None; from tnl.scripts.cli import main; main()"
+    result = subprocess.run([sys.executable, "-c", code, "train", mistake], cwd=tmp_path, capture_output=True, text=True)
+    assert result.returncode == 1
+    assert result.stderr.startswith("Error: ")
+    assert len(result.stderr.splitlines()) == 1
+    assert not list(tmp_path.iterdir())

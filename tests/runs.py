@@ -1,0 +1,62 @@
+"""Small training runs, for the tests of everything that makes or reads one."""
+
+import json
+import logging
+import random
+
+import torch
+
+from tnl.configs.load import compose
+from tnl.training import loop
+from tnl.training.engine import Engine
+
+SMALL = [
+    "model.num_hidden_layers=2", "model.hidden_size=32", "model.num_attention_heads=2", "model.intermediate_size=64",
+    "train.seq_len=32", "train.batch_size=8", "train.steps=10", "schedule.warmup_steps=2", "optimizer.lr=0.01",
+    "validation.tokens=256", "wandb.mode=disabled",
+]  # fmt: skip
+
+
+def write_text(path, seed=0, documents=300):
+    words, generator = ["state", "decay", "chunk", "head", "token", "linear", "span"], random.Random(seed)
+    texts = (" ".join(generator.choices(words, k=generator.randint(1, 20))) for _ in range(documents))
+    path.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+    return path
+
+
+def small_config(text, run, *overrides):
+    return compose([*SMALL, f"data.path='{text}'", f"run.dir='{run}'", *overrides])
+
+
+def weights(engine):
+    """The whole model, whatever its ZeRO stage."""
+    import deepspeed
+
+    with deepspeed.zero.GatheredParameters(list(engine.model.parameters())):
+        return {name: parameter.detach().clone() for name, parameter in engine.model.named_parameters()}
+
+
+def train(text, run, *overrides):
+    """For `run_ranks`. Returns the last weights and what the run said."""
+    kept, said = {}, []
+
+    class Watched(Engine):
+        def close(self):
+            kept.update(weights(self))
+            super().close()
+
+    handler = logging.Handler()
+    handler.emit = lambda record: said.append(record.getMessage())
+    logging.getLogger("tnl").addHandler(handler)
+    logging.getLogger("tnl").setLevel(logging.INFO)
+    loop.Engine = Watched
+    loop.train(small_config(text, run, *overrides))
+    return kept, "\n".join(said)
+
+
+def column(run, key):
+    return [json.loads(line).get(key) for line in (run / "metrics.jsonl").read_text().splitlines()]
+
+
+def same_weights(a, b):
+    return a.keys() == b.keys() and len(a) > 0 and all(torch.equal(a[name], b[name]) for name in a)

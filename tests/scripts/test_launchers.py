@@ -1,0 +1,60 @@
+"""`train.py` as users start it."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from ranks import CPU_ONLY
+from runs import SMALL, column
+
+TRAIN = Path(__file__).parents[2] / "train.py"
+LATE_RANK = """
+import os, time
+if os.environ.get("RANK") == "1":
+    time.sleep(2)
+"""
+
+
+def launch(folder, *command, **environment):
+    environment = os.environ | CPU_ONLY | environment
+    result = subprocess.run([sys.executable, *command], cwd=folder, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    return result
+
+
+def test_plain_python_learns_the_standard_library_and_reports_it(tmp_path):
+    result = launch(tmp_path, TRAIN, "train.steps=30", "train.seq_len=64", "validation.tokens=2048", "train.profile=true")
+    [run] = (tmp_path / "runs").iterdir()
+    assert [path.name for path in tmp_path.iterdir()] == ["runs"]
+    assert {"config.yaml", "checkpoints", "metrics.jsonl", "trace.json.gz"} <= {path.name for path in run.iterdir()}
+    assert len(list(run.glob("wandb/offline-run-*"))) == 1
+    last = json.loads((run / "metrics.jsonl").read_text().splitlines()[-1])
+    assert list(last) == ["step", "loss", "lr", "grad_norm", "tokens", "tgs", "mfu", "peak_memory_gib", "val_loss"]
+    assert (last["step"], last["tokens"]) == (30, 30 * 8 * 64)
+    assert last["val_loss"] < column(run, "loss")[0] - 2
+    assert "Lightning Attention-2 (PyTorch)" in result.stderr
+    assert all(word in result.stdout for word in ("step 30/30", "TGS", "left", "val_loss"))
+
+
+@pytest.mark.parametrize("launcher", ["torchrun", "deepspeed"])
+def test_a_late_rank_writes_to_the_same_folder(tmp_path, text, launcher):
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        address = ["--master_addr=127.0.0.1", f"--master_port={free.getsockname()[1]}"]
+    commands = {
+        "torchrun": ["-m", "torch.distributed.run", "--nproc_per_node=2"],
+        "deepspeed": [Path(sys.executable).with_name("deepspeed"), "--include=localhost:0,1", "--no_ssh", "--node_rank=0"],
+    }
+    (tmp_path / "hostfile").write_text("localhost slots=2\n")
+    (tmp_path / "sitecustomize.py").write_text(LATE_RANK)
+    hosts = ["--hostfile=hostfile"] * (launcher == "deepspeed")
+    path = os.pathsep.join([str(tmp_path), *sys.path])
+    result = launch(tmp_path, *commands[launcher], *hosts, *address, TRAIN, *SMALL, f"data.path={text}", PYTHONPATH=path)
+    [run] = (tmp_path / "runs").iterdir()
+    assert "2 x CPU" in result.stderr
+    assert column(run, "step") == list(range(1, 11))
+    assert len(list(run.glob("checkpoints/*/*optim_states.pt"))) == 2
