@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from .errors import DataError
+from .jobs import what_remains
 from .shards import MANIFEST, OFFSET, PROGRESS, TOKENIZER, Shard, checksum, digest, map_array, read_record
 
 VERIFY_BYTES = 1 << 28  # a split up to this size has its checksums verified whenever it is opened
@@ -22,7 +23,7 @@ class Corpus:
         self.path = Path(path).expanduser().absolute()
         if not (self.path / MANIFEST).is_file():
             if (self.path / PROGRESS).is_file():
-                raise DataError(f"{path} is unfinished. Run the same `tnl prepare` again: it goes on where it stopped.")
+                raise DataError(f"{path} is unfinished. {what_remains(self.path)}")
             raise DataError(f"{path} has no {MANIFEST}. Copy the whole prepared folder, or run `tnl prepare`.")
         self.manifest = read_record(self.path / MANIFEST)
         splits, tokenizer = self.manifest["splits"], self.manifest["tokenizer"]
@@ -73,6 +74,12 @@ class Corpus:
             inside, first, offsets = slice(edges[index], edges[index + 1]), self._starts[index], self._offsets(index)
             boundaries[inside] = first + offsets[np.searchsorted(offsets, positions[inside] - first)]
         return boundaries
+
+    def to_boundary(self, position: int) -> int:
+        """The distance from one position below `num_tokens` to the first start of a document at or after it."""
+        index = bisect_right(self._starts, position) - 1
+        inside, offsets = position - self._starts[index], self._offsets(index)
+        return int(offsets[offsets.searchsorted(inside)]) - inside
 
     def verify(self, contents: bool = True) -> None:
         """Check the tokenizer's files and the shards' sizes, and with `contents` every byte of the shards."""

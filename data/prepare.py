@@ -1,4 +1,4 @@
-"""Tokenising a source into a prepared folder: streamed, in parallel, and resumable."""
+"""Filling a prepared folder: resumably, and from one process or from the jobs of a cluster array."""
 
 import logging
 import os
@@ -6,14 +6,10 @@ import re
 import shutil
 import sys
 import time
-import zlib
-from collections import deque
-from collections.abc import Generator, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from filelock import FileLock, Timeout
@@ -22,6 +18,8 @@ from tqdm import tqdm
 from . import holdout
 from .corpus import Corpus
 from .errors import DataError
+from .jobs import JOB_FILES, Job, as_ranges, job_records, missing_jobs, what_remains
+from .pipeline import Cursor, SourceChanged, encode_parts, num_cores
 from .shards import (
     MANIFEST,
     PROGRESS,
@@ -34,14 +32,14 @@ from .shards import (
     read_record,
     write_record,
 )
-from .sources import find_parts
+from .sources import Part, find_parts, share_of
 from .tokenizer import Encoder
 
 log = logging.getLogger(__name__)
 
 LOCK = ".tnl-lock"
-SHARD_FILE = re.compile(r"(train|train-rest|validation|validation-chosen)-\d{5,}\.(tokens|offsets)")
-BATCH_CHARS = 1 << 18
+SPLITS = ("train", "validation")
+SHARD_FILE = re.compile(r"(train|validation)(-rest|-chosen|-job\d{5,})?-\d{5,}\.(tokens|offsets)")
 SAVE_SECONDS = 10.0
 
 
@@ -65,25 +63,19 @@ def prepare(
     return Preparation(source, tokenizer, text_column, subset, split, max_tokens, validation_fraction, workers).run(out)
 
 
-class Cursor(NamedTuple):
-    """The last record that was read. Its checksum shows whether a hub data set has changed since."""
-
-    part: int = 0
-    record: int = 0
-    crc32: int = 0
-
-
 class Preparation:
+    """A source and a tokenizer, with the options of `prepare`."""
+
     def __init__(
         self,
         source: str | None,
-        tokenizer: str,
-        text_column: str | None,
-        subset: str | None,
-        split: str,
-        max_tokens: int | None,
-        validation_fraction: float,
-        workers: int | None,
+        tokenizer: str = "bytes",
+        text_column: str | None = None,
+        subset: str | None = None,
+        split: str = "train",
+        max_tokens: int | None = None,
+        validation_fraction: float = 0.0,
+        workers: int | None = None,
     ) -> None:
         if max_tokens is not None and not max_tokens >= 2:
             raise DataError(f"data.max_tokens is {max_tokens}. Set it to 2 or more, or to null for all of the text.")
@@ -96,122 +88,138 @@ class Preparation:
         self.encoder = Encoder(str(tokenizer))
         self.max_tokens = None if max_tokens is None else int(max_tokens)
         self.fraction = float(validation_fraction)
-        self.workers = workers or _num_cores()
+        self.workers = workers or num_cores()
         self._selection = {"text_column": text_column, "subset": subset, "split": split}
 
-    def recipe(self, num_parts: int | None = None) -> dict[str, Any]:
-        """All that decides the tokens of the first `num_parts` parts, or of the whole corpus."""
+    def recipe(self, parts: list[Part] | None = None) -> dict[str, Any]:
+        """All that decides the tokens of some parts, or of the whole corpus."""
         return {
-            "source": digest([part.identity for part in self.parts[:num_parts]]),
-            "tokenizer": self.encoder.fingerprint,
-            **self._selection,
-            "max_tokens": self.max_tokens,
-            "validation_fraction": self.fraction,
+            "source": digest([part.identity for part in (self.parts if parts is None else parts)]),
+            **self._options(),
         }
 
     def run(self, out: Path) -> Corpus:
+        """Prepare all of the source in this process."""
+        self.run_job(out, Job())
+        return Corpus(out)
+
+    def run_job(self, out: Path, job: Job) -> bool:
+        """Prepare one job's share. The job that finds no other missing completes the folder, and returns True."""
+        if self.max_tokens is not None and self.max_tokens < 2 * job.total:
+            raise DataError(f"max_tokens={self.max_tokens} is too few for jobs={job.total}. Allow 2 or more for each.")
         out = Path(out).expanduser()
         try:
             _refuse_foreign(out)
-            if not (out / MANIFEST).exists():
-                out.mkdir(parents=True, exist_ok=True)
-                with _lock(out):
-                    if not (out / MANIFEST).exists():  # the lock's last holder may have finished the work
-                        self._finish(out, *self._tokenise(out))
+            if not (out / MANIFEST).exists() and (missing := self._work(out, job)):
+                log.info("Job %d is done. %s is complete once these are: %s", job.number, out, as_ranges(missing))
+                return False
         except OSError as error:
             raise DataError(
                 f"Cannot write {out}: {error}. Free space and run the same command again, "
                 "or choose another folder (`out` in tnl prepare, otherwise the TNL_CACHE variable)."
             ) from error
-        corpus = Corpus(out)
-        _refuse_different(out, corpus.manifest["recipe"], self.recipe())
-        return corpus
+        _refuse_different(out, read_record(out / MANIFEST)["recipe"], self.recipe())
+        return True
 
-    def _resume(self, out: Path) -> tuple[Cursor, int, dict[str, list[Shard]]]:
-        """The saved cursor, count of skipped documents and shards. Parts beyond the cursor are free to have changed."""
-        if not (out / PROGRESS).exists():
-            write_record(out / PROGRESS, {})
-        saved = read_record(out / PROGRESS)
-        if "cursor" not in saved:
-            return Cursor(), 0, {"train": [], "validation": []}
-        cursor = Cursor(*saved["cursor"])
-        _refuse_different(out, saved["recipe"], self.recipe(cursor.part + 1))
-        splits = {name: [Shard(**fields) for fields in shards] for name, shards in saved["splits"].items()}
-        return cursor, saved["num_skipped"], splits
+    def _options(self) -> dict[str, Any]:
+        limits = {"max_tokens": self.max_tokens, "validation_fraction": self.fraction}
+        return {"tokenizer": self.encoder.fingerprint, **self._selection, **limits}
 
-    def _tokenise(self, out: Path) -> tuple[dict[str, list[Shard]], int]:
-        start, skipped, splits = self._resume(out)
+    def _work(self, out: Path, job: Job) -> list[int]:
+        """Returns the jobs that are still missing. While this one waits for a lock, another may complete the folder."""
+        out.mkdir(parents=True, exist_ok=True)
+        with _lock(out / LOCK):
+            if (out / MANIFEST).exists():
+                return []
+            self._enrol(out, job)
+        with _lock(out / job.lock):
+            if not (out / job.result).exists() and not (out / MANIFEST).exists():  # the manifest replaces the results
+                self._tokenise(out, job)
+        with _lock(out / LOCK):
+            if (out / MANIFEST).exists():
+                return []
+            if not (missing := missing_jobs(out, job.total)):
+                self._complete(out, job.total)
+            return missing
+
+    def _enrol(self, out: Path, job: Job) -> None:
+        """Mark the folder as ours. Its options are settled once some job has saved work."""
+        if not (records := job_records(out)):
+            write_record(out / PROGRESS, {"jobs": job.total})
+            return
+        saved = read_record(records[0])
+        if saved["jobs"] != job.total:
+            raise DataError(f"{out} was begun with jobs={saved['jobs']}, not {job.total}. {what_remains(out)}")
+        _refuse_different(out, saved["recipe"], self._options())
+
+    def _saved(self, path: Path, job: Job, parts: list[Part]) -> dict[str, Any]:
+        """A job's record, which must have come from these parts and options."""
+        saved = read_record(path)
+        if saved["jobs"] != job.total or saved["recipe"] != self.recipe(parts):
+            raise _changed(path, job)
+        return saved
+
+    def _tokenise(self, out: Path, job: Job) -> None:
+        parts, progress = share_of(self.parts, job), out / job.progress
+        cursor, saved = Cursor(), _state({name: [] for name in SPLITS}, 0)
+        if progress.exists():
+            cursor = Cursor(*read_record(progress)["cursor"])
+            saved = self._saved(progress, job, parts[: cursor.part])  # the cursor vouches for its own part
+        skipped, splits = saved["num_skipped"], _shards([saved])
         total = sum(shard.num_tokens for shards in splits.values() for shard in shards)
-        budget = self.max_tokens or sys.maxsize
+        limit = None if self.max_tokens is None else len(job.share(self.max_tokens))
+        budget = limit or sys.maxsize
+
+        def save(path: Path, read: list[Part], **fields: Any) -> None:
+            state = _state({name: writer.shards for name, writer in writers.items()}, skipped)
+            write_record(path, {"jobs": job.total, "recipe": self.recipe(read), **state, **fields})
+
         with ExitStack() as stack:
-            writers = {n: stack.enter_context(ShardWriter(out, n, self.encoder.dtype, s)) for n, s in splits.items()}
-            bar = stack.enter_context(_progress_bar(total, self.max_tokens))
+            writers = {
+                name: stack.enter_context(ShardWriter(out, job.shard_prefix(name), self.encoder.dtype, shards))
+                for name, shards in splits.items()
+            }
+            bar = stack.enter_context(_progress_bar(total, limit))
+            encoded = stack.enter_context(closing(encode_parts(parts, cursor, self.encoder, self.workers)))
             saved_at = time.monotonic()
-            for cursor, documents in stack.enter_context(closing(self._encoded(start, out))):
-                for document in documents:
-                    if len(document) == 1:  # nothing but the end-of-text token
-                        skipped += 1
-                        continue
-                    held_out = self.fraction > 0 and holdout.draw(document) < self.fraction
-                    if len(document) > budget - total:
-                        document = np.append(document[: budget - total - 1], document[-1])
-                    writers["validation" if held_out else "train"].add(document)
-                    total += len(document)
+            try:
+                for cursor, documents in encoded:
+                    for document in documents:
+                        if len(document) == 1:  # nothing but the end-of-text token
+                            skipped += 1
+                            continue
+                        held_out = self.fraction > 0 and holdout.draw(document) < self.fraction
+                        if len(document) > budget - total:
+                            document = np.append(document[: budget - total - 1], document[-1])
+                        writers["validation" if held_out else "train"].add(document)
+                        total += len(document)
+                        if budget - total < 2:
+                            break
+                    bar.set_postfix_str(f"file {cursor.part + 1:,} of {len(parts):,}", refresh=False)
+                    bar.update(total - bar.n)
                     if budget - total < 2:
                         break
-                bar.set_postfix_str(f"file {cursor.part + 1:,} of {len(self.parts):,}", refresh=False)
-                bar.update(total - bar.n)
-                if budget - total < 2:
-                    break
-                if time.monotonic() - saved_at >= SAVE_SECONDS:
-                    for writer in writers.values():
-                        writer.sync()
-                    state = _state({name: writer.shards for name, writer in writers.items()}, skipped)
-                    write_record(out / PROGRESS, {"recipe": self.recipe(cursor.part + 1), "cursor": cursor, **state})
-                    saved_at = time.monotonic()
-            return {name: writer.seal() for name, writer in writers.items()}, skipped
+                    if time.monotonic() - saved_at >= SAVE_SECONDS:
+                        for writer in writers.values():
+                            writer.sync()
+                        save(progress, parts[: cursor.part], cursor=cursor)
+                        saved_at = time.monotonic()
+            except SourceChanged:
+                raise _changed(progress, job) from None
+            for writer in writers.values():
+                writer.seal()
+        with _lock(out / LOCK):  # other jobs read these records
+            save(out / job.result, parts)
+            progress.unlink(missing_ok=True)
 
-    def _batches(self, start: Cursor, out: Path) -> Iterator[tuple[Cursor, list[str]]]:
-        """The texts after `start`, each batch with the cursor at its end."""
-        batch, size = [], 0
-        for index, part in enumerate(self.parts[start.part :], start.part):
-            records = enumerate(part.read(), 1)
-            if index == start.part and start.record:
-                last = next((text for record, text in records if record == start.record), None)
-                if last is None or zlib.crc32(last.encode()) != start.crc32:
-                    raise DataError(f"{self.source} has changed since {out} was begun. Delete {out} to start again.")
-            for record, text in records:
-                batch.append("" if text.isspace() else text)
-                size += len(text) + 64  # an empty text takes memory too
-                if size >= BATCH_CHARS:
-                    yield Cursor(index, record, zlib.crc32(text.encode())), batch
-                    batch, size = [], 0
-                end = index, record, text
-        if batch:
-            yield Cursor(end[0], end[1], zlib.crc32(end[2].encode())), batch
-
-    def _encoded(self, start: Cursor, out: Path) -> Generator[tuple[Cursor, list[np.ndarray]], None, None]:
-        """The batches as tokens, in order. Threads suffice, because `tokenizers` releases the interpreter lock."""
-        pending: deque[tuple[Cursor, Future[list[np.ndarray]]]] = deque()
-        pool, fault = ThreadPoolExecutor(self.workers), None
-        with ExitStack() as stack:
-            _stop_tokenizer_threads(stack)
-            stack.callback(pool.shutdown, cancel_futures=True)
-            try:
-                for cursor, texts in self._batches(start, out):
-                    pending.append((cursor, pool.submit(self.encoder.encode, texts)))
-                    if len(pending) > 2 * self.workers:
-                        yield pending[0][0], pending[0][1].result()
-                        pending.popleft()
-            except DataError as error:  # the budget may be met before the fault, however far ahead the reader is
-                fault = error
-            yield from ((cursor, future.result()) for cursor, future in pending)
-            if fault:
-                raise fault
-
-    def _finish(self, out: Path, splits: dict[str, list[Shard]], skipped: int) -> None:
+    def _complete(self, out: Path, total: int) -> None:
+        jobs = [Job(number, total) for number in range(total)]
+        results = [self._saved(out / job.result, job, share_of(self.parts, job)) for job in jobs]
+        splits, skipped = _shards(results), sum(result["num_skipped"] for result in results)
         encoder, shards = self.encoder, splits["train"] + splits["validation"]
         if not shards:
+            for path in job_records(out):  # there is no work to lose, so other options may be tried
+                path.unlink()
             raise DataError(
                 f"{self.source} holds no text ({skipped:,} empty documents). Check data.path and data.text_column."
             )
@@ -219,25 +227,33 @@ class Preparation:
             splits = holdout.split_again(out, shards, encoder.dtype, self.fraction)
         splits = {name: shards for name, shards in splits.items() if shards}
 
-        shutil.rmtree(out / TOKENIZER, ignore_errors=True)
-        encoder.tokenizer.save_pretrained(out / TOKENIZER)
-        files = sorted(path for path in (out / TOKENIZER).rglob("*") if path.is_file())
-        tokenizer = {
-            "name": encoder.name,
-            "fingerprint": encoder.fingerprint,
-            "vocab_size": encoder.vocab_size,
-            "eos_token_id": encoder.eos_token_id,
-            "files": {path.relative_to(out / TOKENIZER).as_posix(): checksum(path) for path in files},
-        }
-        fields = {"source": self.source, "recipe": self.recipe(), "tokenizer": tokenizer, "dtype": encoder.dtype.str}
-        write_record(out / MANIFEST, fields | _state(splits, skipped))
-
+        fields = {"source": self.source, "recipe": self.recipe(), "jobs": total, "dtype": encoder.dtype.str}
+        write_record(out / MANIFEST, fields | {"tokenizer": _save_tokenizer(encoder, out)} | _state(splits, skipped))
         kept = {shard.name for shards in splits.values() for shard in shards}
         for path in list(out.iterdir()):
-            if path.name == PROGRESS or (SHARD_FILE.fullmatch(path.name) and path.stem not in kept):
-                path.unlink()
+            unused = SHARD_FILE.fullmatch(path.name) and path.stem not in kept
+            if unused or path.name == PROGRESS or re.fullmatch(JOB_FILES, path.name):
+                path.unlink(missing_ok=True)
         if skipped:
             log.warning("Skipped %d empty document(s) in %s", skipped, self.source or "the standard library")
+
+
+def _save_tokenizer(encoder: Encoder, out: Path) -> dict[str, Any]:
+    """Returns the manifest's entry for it."""
+    shutil.rmtree(out / TOKENIZER, ignore_errors=True)
+    encoder.tokenizer.save_pretrained(out / TOKENIZER)
+    files = sorted(path for path in (out / TOKENIZER).rglob("*") if path.is_file())
+    return {
+        "name": encoder.name,
+        "fingerprint": encoder.fingerprint,
+        "vocab_size": encoder.vocab_size,
+        "eos_token_id": encoder.eos_token_id,
+        "files": {path.relative_to(out / TOKENIZER).as_posix(): checksum(path) for path in files},
+    }
+
+
+def _shards(states: list[dict[str, Any]]) -> dict[str, list[Shard]]:
+    return {name: [Shard(**fields) for state in states for fields in state["splits"][name]] for name in SPLITS}
 
 
 def _state(splits: dict[str, list[Shard]], skipped: int) -> dict[str, Any]:
@@ -258,28 +274,22 @@ def _refuse_different(out: Path, stored: dict[str, Any], wanted: dict[str, Any])
         )
 
 
-def _lock(out: Path) -> Any:
-    """Wait for the folder for as long as it takes. The system frees the lock of a process that dies."""
-    lock = FileLock(out / LOCK)
+def _changed(record: Path, job: Job) -> DataError:
+    what = "it" if job.total == 1 else f"job={job.number}"
+    return DataError(
+        f"The source or an option has changed since {record.parent} was begun, in the part that is done. "
+        f"Undo that, or delete {record} to start {what} again."
+    )
+
+
+def _lock(path: Path) -> Any:
+    """Wait for as long as it takes. The system frees the lock of a process that dies."""
+    lock = FileLock(path)
     try:
         return lock.acquire(timeout=0)
     except Timeout:
-        log.info("Waiting for the process that is preparing %s", out)
+        log.info("Waiting for another process that is preparing %s", path.parent)
         return lock.acquire()
-
-
-def _num_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def _stop_tokenizer_threads(stack: ExitStack) -> None:
-    """Turn off the pool of `tokenizers` until the stack closes, so that `workers` alone sets the cores in use."""
-    name = "TOKENIZERS_PARALLELISM"
-    if name in os.environ:
-        stack.callback(os.environ.__setitem__, name, os.environ[name])
-    else:
-        stack.callback(os.environ.pop, name, None)
-    os.environ[name] = "false"
 
 
 def _progress_bar(done: int, total: int | None) -> tqdm:

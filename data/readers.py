@@ -1,44 +1,39 @@
 """One file -> its documents. A null text comes out as an empty one, for the caller to skip and count."""
 
-import bz2
-import codecs
 import csv
-import gzip
 import io
 import json
+import logging
 import lzma
 import math
 import re
-import zlib
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-
 from .errors import DataError
+from .text_files import MAX_DOCUMENT_CHARS, Lines, broken_at, check_length, read_lines, read_text
 
-MAX_DOCUMENT_CHARS = 1 << 27
+log = logging.getLogger(__name__)
+
 TEXT_COLUMNS = ("content", "contents", "raw_content", "body", "document", "article", "story", "code")  # after "text"
 COMPRESSED_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
-BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",  # begins with UTF-16's mark, so it comes first
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
-
-Lines = Iterator[tuple[int, str]]
+TITLE_LINES = 20  # how far down a table's header may be
 
 
 def read_file(path: Path, text_column: str | None) -> Iterator[str]:
     """Read a file as its suffix says. With a suffix that names no table format, it is one plain document."""
     try:
-        yield from TABLE_READERS.get(format_suffix(path), _read_text)(path, text_column)
+        texts = TABLE_READERS.get(format_suffix(path), _read_plain)(path, text_column)
+        if (first := next(texts, None)) is None:
+            log.warning("%s holds no documents", path)
+            return
+        yield first
+        yield from texts
     except UnicodeError as error:
         raise DataError(f"{path} is not valid Unicode ({error}). Save it as UTF-8.") from error
-    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+    except (OSError, EOFError, lzma.LZMAError) as error:
         raise DataError(f"Cannot read {path}: {error}. Check that it is readable, or copy it again.") from error
 
 
@@ -80,110 +75,20 @@ def _checked(text: Any, place: str) -> str:
             f"{place}: expected a text, found the {type(text).__name__} {repr(text)[:60]}. "
             "Store each document as one string, or set data.text_column to a column of strings."
         )
-    if len(text) > MAX_DOCUMENT_CHARS:
-        raise _too_long(place)
-    if _broken_at(text) is not None:
+    check_length(len(text), place)
+    if broken_at(text) is not None:
         raise DataError(f"{place}: the text has half of a surrogate pair, such as \\ud83d. Repair or remove it.")
     return text
-
-
-def _broken_at(text: str) -> int | None:
-    """The index of the first lone surrogate, which is also what an undecodable byte has become."""
-    try:
-        if not text.isascii():
-            text.encode()
-    except UnicodeEncodeError as error:
-        return error.start
-    return None
-
-
-def _too_long(place: str) -> DataError:
-    return DataError(
-        f"{place}: over the limit of {MAX_DOCUMENT_CHARS:,} characters for one document, line or JSON array. "
-        "Split it into several files, or write it as JSON Lines with one document on each line."
-    )
-
-
-class _ZstdReader(io.RawIOBase):
-    """Reads all frames of a zstd file. zstandard's own reader takes a truncated file for a complete one."""
-
-    def __init__(self, file: io.BufferedReader) -> None:
-        import zstandard  # here, so that an environment without it still reads every other format
-
-        self._file, self._pending, self._output = file, b"", memoryview(b"")
-        self._corrupt = zstandard.ZstdError
-        self._decompressor = zstandard.ZstdDecompressor(max_window_size=1 << 31)
-        self._frame: Any = None
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        while not self._output:
-            data, self._pending = self._pending or self._file.read(1 << 13), b""
-            if not data:
-                if self._frame is not None:
-                    raise EOFError("the compressed data ends early")
-                return 0
-            self._frame = self._frame or self._decompressor.decompressobj()
-            try:
-                self._output = memoryview(self._frame.decompress(data))
-            except self._corrupt as error:
-                raise OSError(str(error)) from error
-            if self._frame.eof:
-                self._pending, self._frame = self._frame.unused_data, None
-        count = min(len(buffer), len(self._output))
-        buffer[:count], self._output = self._output[:count], self._output[count:]
-        return count
-
-
-DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {  # by a pattern for the file's first bytes
-    rb"\x1f\x8b": gzip.open,
-    rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": lambda file: io.BufferedReader(_ZstdReader(file)),
-    rb"BZh\d(1AY&SY|\x17rE8P\x90)": bz2.open,
-    rb"\xfd7zXZ\x00": lzma.open,
-}
-
-
-@contextmanager
-def _open_text(path: Path) -> Iterator[io.TextIOWrapper]:
-    """Open a file without its compression and byte-order mark, and with every line ending read as a newline."""
-    with ExitStack() as stack:
-        file = stack.enter_context(path.open("rb"))
-        head = file.peek(10)
-        for magic, decompress in DECOMPRESSORS.items():
-            if re.match(magic, head):
-                file = stack.enter_context(decompress(file))
-        encoding = next((name for mark, name in BYTE_ORDER_MARKS.items() if file.peek(4).startswith(mark)), "utf-8-sig")
-        yield stack.enter_context(io.TextIOWrapper(file, encoding, errors="surrogateescape"))
-
-
-def _decoded(text: str, path: Path, first_line: int) -> str:
-    if len(text) > MAX_DOCUMENT_CHARS:
-        raise _too_long(f"{path}, line {first_line}")
-    index = text.index("\0") if "\0" in text else _broken_at(text)
-    if index is not None:
-        line = first_line + text.count("\n", 0, index)
-        raise DataError(
-            f"{path}, line {line}: the byte {ord(text[index]) & 255:#04x} is not UTF-8 text. If this is a text file, "
-            "save it as UTF-8 (for example, iconv -f cp1252 -t utf-8); if not, leave it out."
-        )
-    return text
-
-
-def _lines(path: Path) -> Lines:
-    with _open_text(path) as file:
-        for number, line in enumerate(iter(lambda: file.readline(MAX_DOCUMENT_CHARS + 1), ""), 1):
-            yield number, _decoded(line, path, number).lstrip("\ufeff")  # files joined by `cat` keep their marks
 
 
 def _next_filled(lines: Lines) -> tuple[int, str]:
     return next(((number, line) for number, line in lines if line.strip()), (0, ""))
 
 
-def _read_text(path: Path, _: str | None) -> Iterator[str]:
-    with _open_text(path) as file:
-        text = _decoded(file.read(MAX_DOCUMENT_CHARS + 1), path, 1)
+def _read_plain(path: Path, _: str | None) -> Iterator[str]:
+    text = read_text(path)
+    if re.match(r'\{".*\}\n\{"', text):
+        log.warning("%s looks like JSON Lines but is read as one plain document. To change that, name it .jsonl", path)
     yield text
 
 
@@ -193,14 +98,13 @@ def _read_json(path: Path, text_column: str | None) -> Iterator[str]:
 
 def _json_records(path: Path) -> Iterator[tuple[str, Any]]:
     """JSON Lines, or one array or indented object. Both come under either suffix, so the first line decides."""
-    lines = _lines(path)
+    lines = read_lines(path)
     start, first = _next_filled(lines)
     if first.lstrip().startswith("[") or first.strip() == "{":
         whole = io.StringIO()
         for _, line in chain([(start, first)], lines):
             whole.write(line)
-            if whole.tell() > MAX_DOCUMENT_CHARS:
-                raise _too_long(f"{path}, line {start}")
+            check_length(whole.tell(), f"{path}, line {start}")
         value = _parse_json(whole.getvalue(), path, start)
         for index, record in enumerate(value if isinstance(value, list) else [value], 1):
             yield f"{path}, item {index}", record
@@ -221,20 +125,39 @@ def _parse_json(text: str, path: Path, first_line: int) -> Any:
         ) from None
 
 
+def _dialect(line: str, delimiters: str) -> dict[str, Any]:
+    bare = re.sub(r'"[^"]*"', "", line)
+    delimiter = max(delimiters, key=bare.count)
+    return {"delimiter": delimiter, "skipinitialspace": 0 < bare.count(delimiter) == bare.count(delimiter + " ")}
+
+
+def _count_titles(lines: list[str], delimiters: str, text_column: str | None) -> int:
+    """The lines above the first that names the text column, if each has fewer filled cells than it. Otherwise 0."""
+    names, widest = {text_column.strip().casefold()} if text_column else {"text", *TEXT_COLUMNS}, 0
+    for index, line in enumerate(lines):
+        row = next(csv.reader([line], **_dialect(line, delimiters)), [])
+        cells = [cell.strip().casefold() for cell in row if cell.strip()]
+        if names.intersection(cells):
+            return index if len(cells) > widest else 0
+        widest = max(widest, len(cells))
+    return 0
+
+
 def _read_csv(path: Path, text_column: str | None) -> Iterator[str]:
-    lines = _lines(path)
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_DOCUMENT_CHARS))
+    lines = read_lines(path)
     start, first = _next_filled(lines)
     delimiters = "\t,;|" if format_suffix(path) == ".tsv" else ",;\t|"
     if hint := re.fullmatch(r"sep=(.)\n", first):  # Excel's way to name the delimiter
         delimiters, (start, first) = hint[1], _next_filled(lines)
     if not first:
         return
-    bare = re.sub(r'"[^"]*"', "", first)
-    delimiter = max(delimiters, key=bare.count)
-    padded = 0 < bare.count(delimiter) == bare.count(delimiter + " ")
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_DOCUMENT_CHARS))
     rest = (line for _, line in lines)
-    rows = csv.reader(chain([first], rest), delimiter=delimiter, skipinitialspace=padded, strict=True)
+    top = [first, *islice(rest, TITLE_LINES)]
+    if titles := _count_titles(top, delimiters, text_column):
+        start += titles
+        log.warning("%s: taking line %d for the header, and leaving out the lines above it", path, start)
+    rows = csv.reader(chain(top[titles:], rest), strict=True, **_dialect(top[titles], delimiters))
     place = f"{path}, line {start}"
     fix = 'Put double quotes round a text that holds the delimiter, a line break or a quote, and write its " as "".'
     try:

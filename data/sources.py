@@ -8,10 +8,12 @@ import sysconfig
 import tokenize
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
 from .errors import DataError
+from .jobs import Job
 from .readers import TABLE_READERS, format_suffix, read_file, read_records
 from .shards import is_prepared
 
@@ -27,7 +29,7 @@ HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+(@\S+)?")
 
 class Part(NamedTuple):
     identity: str  # changes when the contents do, and is cheap to get
-    read: Callable[[], Iterator[str]]
+    read: Callable[..., Iterator[str]]  # a hub data set's also takes the job whose share to read
 
 
 def find_parts(source: str | None, text_column: str | None, subset: str | None, split: str) -> list[Part]:
@@ -50,6 +52,20 @@ def find_parts(source: str | None, text_column: str | None, subset: str | None, 
             "a glob, or a hub name such as HuggingFaceFW/fineweb-edu."
         )
     return [Part(_identity(file), partial(read_file, file, text_column)) for file in files]
+
+
+def share_of(parts: list[Part], job: Job) -> list[Part]:
+    """A job's stretch of the files or, where there are fewer than jobs, every n-th document of each."""
+    if len(parts) >= job.total:
+        return [parts[index] for index in job.share(len(parts))]
+    if parts[0].identity.startswith("hub:"):
+        return [part._replace(read=partial(part.read, job)) for part in parts]
+    return [part._replace(read=partial(_every_nth, part, job, index)) for index, part in enumerate(parts)]
+
+
+def _every_nth(part: Part, job: Job, index: int) -> Iterator[str]:
+    """Each file starts with another job, so that files of a single document are spread too."""
+    return islice(part.read(), (job.number - index) % job.total, None, job.total)
 
 
 def _refuse_selection(source: str, subset: str | None, split: str) -> None:
@@ -129,12 +145,18 @@ def _split_of(path: Path, wanted: str) -> str | None:
     return SPLIT_ALIASES.get(match[1], match[1]) if match else None
 
 
-def _read_hub(source: str, text_column: str | None, subset: str | None, split: str) -> Iterator[str]:
+def _read_hub(
+    source: str, text_column: str | None, subset: str | None, split: str, job: Job | None = None
+) -> Iterator[str]:
     import datasets
 
     name, _, revision = source.partition("@")
     try:
         rows = datasets.load_dataset(name, subset, split=split, revision=revision or None, streaming=True)
+        if job and rows.num_shards >= job.total:
+            rows = rows.shard(job.total, job.number, contiguous=True)
+        elif job:
+            rows = islice(rows, job.number, None, job.total)
         yield from read_records(((f"{source}, row {n}", row) for n, row in enumerate(rows, 1)), text_column)
     except DataError:
         raise

@@ -9,7 +9,8 @@ Checkpoints store positions in this order: changing it, or the constants, would 
 """
 
 from bisect import bisect_right
-from functools import lru_cache
+from collections.abc import Sequence
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -47,16 +48,8 @@ class TokenStream:
 
     def batch(self, position: int, rows: int, seq_len: int) -> Batch:
         """Row i holds the `seq_len` tokens from `position + i * seq_len` on. The result depends on nothing else."""
-        if position < 0 or rows < 1 or seq_len < 1:
-            raise ValueError(f"Need position >= 0, rows >= 1 and seq_len >= 1, not {position}, {rows} and {seq_len}.")
-        tokens = self.read(position, rows * seq_len + 1)
-        starts = tokens == self.corpus.eos_token_id  # as an input, end-of-text opens the document that it predicts
-        starts[::seq_len] = True
-        return Batch(
-            torch.from_numpy(tokens[:-1].astype(np.int64)).view(rows, seq_len),
-            torch.from_numpy(tokens[1:].astype(np.int64)).view(rows, seq_len),
-            torch.from_numpy(np.flatnonzero(starts).astype(np.int32)),
-        )
+        check_request(position, rows, seq_len)
+        return make_batch(self.read(position, rows * seq_len + 1), seq_len, self.corpus.eos_token_id)
 
     def read(self, position: int, count: int) -> np.ndarray:
         """The `count` ids from `position` on."""
@@ -68,18 +61,32 @@ class TokenStream:
                 position += stop - start
         return np.concatenate(parts)
 
+    def next_boundary(self, position: int) -> int:
+        """The first start of a document at or after `position`."""
+        [[start, _]] = self._spans(*divmod(position, self.tokens_per_epoch), 1)
+        return position + self.corpus.to_boundary(start)
+
     def _spans(self, epoch: int, offset: int, count: int) -> list[list[int]]:
         """Where the corpus holds an epoch's `count` tokens from `offset` on, as far as their first window goes."""
         if self.seed is None:
             return [[offset, offset + count]]
-        window = bisect_right(range(1, self._num_windows), offset, key=lambda w: self._tokens_before(epoch, w))
-        blocks, edges = self._window(epoch, window)
+        blocks, edges = self._window(epoch, self._window_at(epoch, offset))
         end = min(offset + count, edges[-1])
-        first, last = np.searchsorted(edges, [offset, end - 1], side="right") - 1
-        spans = blocks[first : last + 1].copy()
-        spans[0, 0] += offset - edges[first]
-        spans[-1, 1] -= edges[last + 1] - end
-        return spans.tolist()
+        first, last = edges.searchsorted(offset, "right") - 1, edges.searchsorted(end)
+        spans = blocks[first:last].tolist()
+        spans[0][0] += int(offset - edges[first])
+        spans[-1][1] -= int(edges[last] - end)
+        return spans
+
+    def _window_at(self, epoch: int, offset: int) -> int:
+        """Windows are of nearly one size, and each look touches every lane, so the search widens from a guess."""
+        before, guess = partial(self._tokens_before, epoch), offset * self._num_windows // self.tokens_per_epoch
+        low, high = guess, guess + 1
+        while before(low) > offset:
+            low, high = max(2 * low - guess - 1, 0), low
+        while high < self._num_windows and before(high) <= offset:
+            low, high = high, min(2 * high - guess, self._num_windows)
+        return low + bisect_right(range(low + 1, high), offset, key=before)
 
     def _run_starts(self, epoch: int, window: int) -> np.ndarray:
         """The position of the run that each lane gives to a window, before it is moved to a document's start."""
@@ -98,6 +105,22 @@ class TokenStream:
         blocks = np.stack([cuts[:, :-1], cuts[:, 1:]], axis=-1)[cuts[:, :-1] < cuts[:, 1:]]
         blocks = blocks[np.argsort(_random(len(blocks), self.seed, epoch, window), kind="stable")]
         return blocks, np.cumsum(np.append(self._tokens_before(epoch, window), blocks[:, 1] - blocks[:, 0]))
+
+
+def check_request(position: int, rows: int, seq_len: int) -> None:
+    if position < 0 or rows < 1 or seq_len < 1:
+        raise ValueError(f"Need position >= 0, rows >= 1 and seq_len >= 1, not {position}, {rows} and {seq_len}.")
+
+
+def make_batch(tokens: np.ndarray, seq_len: int, eos_token_id: int, jumps: Sequence[int] = ()) -> Batch:
+    """Cut whole rows and one more token into a batch. `jumps` are further indices that get a boundary."""
+    starts = tokens == eos_token_id  # as an input, end-of-text opens the document that it predicts
+    starts[::seq_len] = starts[list(jumps)] = True
+    return Batch(
+        torch.from_numpy(tokens[:-1].astype(np.int64)).view(-1, seq_len),
+        torch.from_numpy(tokens[1:].astype(np.int64)).view(-1, seq_len),
+        torch.from_numpy(np.flatnonzero(starts).astype(np.int32)),
+    )
 
 
 def _random(count: int, *key: int | None) -> np.ndarray:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+from array import array
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -72,14 +73,14 @@ class Encoder:
         self.vocab_size: int = max(vocabulary.values()) + 1
         self.dtype = np.dtype("<u2" if self.vocab_size <= 1 << 16 else "<u4")
 
-        self._backend, merges = None, []
+        self.backend, merges = None, []
         if tokenizer.is_fast:  # a private copy, so that the tokenizer is saved as it came
             spec = json.loads(tokenizer.backend_tokenizer.to_str()) | {"truncation": None, "padding": None}
             if spec["model"]["type"] == "BPE":
                 spec["model"]["dropout"] = None
                 merges = [pair if isinstance(pair, str) else " ".join(pair) for pair in spec["model"]["merges"]]
-            self._backend = Tokenizer.from_str(json.dumps(spec))
-            self._backend.encode_special_tokens = True
+            self.backend = Tokenizer.from_str(json.dumps(spec))
+            self.backend.encode_special_tokens = True
 
         # Libraries change how they serialise a tokenizer, so this hashes what it holds and does instead of its files.
         probe = self._ids([PROBE])[0]
@@ -98,17 +99,20 @@ class Encoder:
         short = iter(self._arrays([text for text in texts if len(text) <= PIECE_CHARS]))
         documents = []
         for text in texts:
-            parts = [next(short)] if len(text) <= PIECE_CHARS else [self._arrays([p])[0] for p in self._pieces(text)]
+            if len(text) <= PIECE_CHARS:
+                parts = [next(short)]
+            else:
+                parts = [self._arrays([piece])[0] for piece in self.pieces(text, PIECE_CHARS)]
             documents.append(np.concatenate([*parts, end]))
         return documents
 
     def _ids(self, texts: list[str]) -> list[list[int]]:
-        if self._backend is None:
+        if self.backend is None:
             return [self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True) for text in texts]
-        return [encoding.ids for encoding in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
+        return [encoding.ids for encoding in self.backend.encode_batch_fast(texts, add_special_tokens=False)]
 
     def _arrays(self, texts: list[str]) -> list[np.ndarray]:
-        arrays = [np.array(ids, self.dtype) for ids in self._ids(texts)]
+        arrays = [np.array(array("I", ids), self.dtype) for ids in self._ids(texts)]  # faster than from a list
         return [self._spell_out(text) if self._is_reserved[ids].any() else ids for text, ids in zip(texts, arrays)]
 
     def _spell_out(self, text: str) -> np.ndarray:
@@ -121,10 +125,10 @@ class Encoder:
             )
         return np.array(ids, self.dtype)
 
-    def _pieces(self, text: str) -> Iterator[str]:
-        """Cut a long text at word ends, but only where the cut leaves the tokens around it as they were."""
+    def pieces(self, text: str, size: int) -> Iterator[str]:
+        """Cut a text at a word's end every `size` characters, if the cut leaves the tokens around it as they were."""
         start, cut = 0, 0
-        while match := WORD_END.search(text, cut + PIECE_CHARS):
+        while match := WORD_END.search(text, cut + size):
             cut = match.start()
             before, after = text[cut - CUT_CONTEXT : cut], text[cut : cut + CUT_CONTEXT]
             left, right, whole = self._ids([before, after, before + after])

@@ -3,6 +3,7 @@
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+from ..configs.schema import ConfigError
 from .options import parse
 
 
@@ -19,13 +20,23 @@ class Options:
     max_tokens: int | None = None
     validation_fraction: float = 0.0  # the share of documents to hold out
     workers: int | None = None  # by default one for each core
+    job: int | None = None  # this job of a cluster array, from 0
+    jobs: int | None = None  # how many share `out`; the last to finish completes it
 
 
 def main(words: list[str]) -> None:
     options = parse(Options, words)
-    from ..data.prepare import prepare
+    if (options.job is None) != (options.jobs is None):
+        raise ConfigError("Give both job and jobs, such as job=$SLURM_ARRAY_TASK_ID jobs=64")
+    from ..data.corpus import Corpus
+    from ..data.jobs import Job
+    from ..data.prepare import Preparation
 
-    corpus = prepare(**asdict(options) | {"out": Path(options.out)})
+    job = Job() if options.job is None or options.jobs is None else Job(options.job, options.jobs)
+    settings = {key: value for key, value in asdict(options).items() if key not in ("out", "job", "jobs")}
+    if not Preparation(**settings).run_job(Path(options.out), job):
+        return
+    corpus = Corpus(options.out)
     for name, part in (("train", corpus), ("validation", corpus.validation)):
         if part is not None:
             print(f"{name}: {part.num_tokens:,} tokens in {part.num_documents:,} documents")

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 from transformers import AutoTokenizer
 
+from tnl.data import pipeline, shards
 from tnl.data import prepare as prepare_module
-from tnl.data import shards
 from tnl.data.cache import open_corpus
 from tnl.data.corpus import Corpus
 from tnl.data.errors import DataError
@@ -23,7 +23,7 @@ TEXTS = [f"document {n} " + "of a JSON string " * (n % 7) for n in range(400)]
 
 @pytest.fixture
 def small_steps(monkeypatch):
-    monkeypatch.setattr(prepare_module, "BATCH_CHARS", 1000)
+    monkeypatch.setattr(pipeline, "TASK_CHARS", 1000)
     monkeypatch.setattr(prepare_module, "SAVE_SECONDS", 0)
     monkeypatch.setattr(shards, "SHARD_TOKENS", 3000)
 
@@ -92,8 +92,8 @@ def test_a_single_document_gives_up_its_tail(make_corpus, texts_of):
 
 KILLED_RUN = """
 import itertools, os, signal, sys
-from tnl.data import prepare, shards
-prepare.BATCH_CHARS, prepare.SAVE_SECONDS, shards.SHARD_TOKENS = 1000, 0, 3000
+from tnl.data import pipeline, prepare, shards
+pipeline.TASK_CHARS, prepare.SAVE_SECONDS, shards.SHARD_TOKENS = 1000, 0, 3000
 add, calls = shards.ShardWriter.add, itertools.count()
 
 def add_then_die(writer, document):
@@ -132,6 +132,27 @@ def test_a_repaired_file_needs_no_fresh_start(write_jsonl, tmp_path, small_steps
         prepare(str(tmp_path / "source"), tmp_path / "out")
     write_jsonl(["five"], "source/b.jsonl")
     assert texts_of(prepare(str(tmp_path / "source"), tmp_path / "out")) == [*TEXTS, "five"]
+
+
+def test_a_repair_inside_the_current_file_keeps_the_work_before_it(
+    write_jsonl, tmp_path, small_steps, texts_of, monkeypatch
+):
+    source, out = write_jsonl([*TEXTS, 5]), tmp_path / "out"
+    with pytest.raises(DataError, match="line 401"):
+        prepare(source, out)
+    for changed in (["another start", *TEXTS[1:], "five"], TEXTS[:9]):
+        with pytest.raises(DataError, match="has changed"):
+            prepare(write_jsonl(changed), out)
+    encode, encoded = prepare_module.Encoder.encode, []
+    monkeypatch.setattr(prepare_module.Encoder, "encode", lambda self, t: encoded.extend(t) or encode(self, t))
+    assert texts_of(prepare(write_jsonl([*TEXTS, "five"]), out)) == [*TEXTS, "five"]
+    assert len(encoded) < 20
+
+
+def test_a_document_shared_among_workers_gets_the_tokens_of_one_call(make_corpus, bpe_folder, small_steps):
+    texts, plain = ["a", json.__doc__ * 3, "b", "c" * 2500, json.__doc__], AutoTokenizer.from_pretrained(bpe_folder)
+    documents = make_corpus(texts, tokenizer=bpe_folder, workers=3).documents()
+    assert [ids.tolist() for ids in documents] == [[*plain.encode(text), plain.eos_token_id] for text in texts]
 
 
 def test_a_hub_stream_goes_on_after_a_fault_unless_it_changed(tmp_path, small_steps, monkeypatch, texts_of):

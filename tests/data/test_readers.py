@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 import zstandard
 
-from tnl.data import readers
+from tnl.data import text_files
 from tnl.data.errors import DataError
 from tnl.data.readers import read_file
 
@@ -38,6 +38,7 @@ CONTENTS = {
     "commas.csv": table(",") + "\n,\nid,text\n",
     "semicolons.csv": "\n" + table(";", ("ID", " Text ")),
     "excel.csv": "sep=|\n" + table("|"),
+    "titled.csv": "Stories;\n# Exported: today\n\n" + table(";"),
     "tabs.tsv": table("\t"),
 }
 SAVERS = {
@@ -46,7 +47,9 @@ SAVERS = {
     "utf-16-le": lambda text: ("\ufeff" + text).encode("utf-16-le"),
     "utf-16-be": lambda text: ("\ufeff" + text).encode("utf-16-be"),
     "utf-32": lambda text: text.encode("utf-32"),
-    ".gz": lambda text: gzip.compress(text.encode("utf-16")),
+    ".gz": lambda text: (
+        gzip.compress(text.encode("utf-16")[:99]) + gzip.compress(text.encode("utf-16")[99:]) + bytes(9)
+    ),
     ".zst": lambda text: zstandard.compress(text[:9].encode()) + zstandard.compress(text[9:].encode()),
     ".bz2": lambda text: bz2.compress(text.encode()),
     ".xz": lambda text: lzma.compress(text.encode(), preset=0),
@@ -77,6 +80,21 @@ def test_the_named_column_wins(tmp_path):
     assert list(read_file(tmp_path / "a.jsonl", "poem")) == ["one", "two", ""]
 
 
+@pytest.mark.parametrize(
+    ("name", "content", "texts", "warning"),
+    [
+        ("empty.jsonl", "", [], "holds no documents"),
+        ("header.csv", "id,text\n", [], "holds no documents"),
+        ("titled.csv", "Stories\nid,text\n1,a\n", ["a"], "taking line 2 for the header"),
+        ("part-0", '{"text": "a"}\n{"text": "b"}', ['{"text": "a"}\n{"text": "b"}'], "looks like JSON Lines"),
+    ],
+)
+def test_a_doubtful_file_is_named_in_a_warning(tmp_path, caplog, name, content, texts, warning):
+    (tmp_path / name).write_text(content)
+    assert list(read_file(tmp_path / name, None)) == texts
+    assert name in caplog.text and warning in caplog.text
+
+
 FAULTS = [
     ("cut.jsonl", b'{"text": "a"}\n\n{"text": "b', "line 3: not valid JSON"),
     ("comma.json", b'\n[\n"a"\n"b"]', "line 4: not valid JSON"),
@@ -88,10 +106,13 @@ FAULTS = [
     ("latin.csv", "text\na\ncafé".encode("cp1252"), "line 3: the byte 0xe9.*UTF-8"),
     ("no-mark.txt", "abc".encode("utf-16-le"), "line 1: the byte 0x00.*UTF-8"),
     ("headless.csv", b"first document\nsecond", "line 1: no column 'text'"),
+    ("labelled.csv", b"one,poem\ntwo,story\nthree,poem", "line 1: no column 'text'"),
+    ("under-title.csv", b"Stories\n\nid,text\n1,a,b", "line 4: 3 fields"),
     ("twice.csv", b"text,text\na,b", "line 1: any of"),
     ("unquoted.csv", b'id,text\n1,"a\nb"\n2,c, d', "line 4: 3 fields, but the header has 2"),
     ("open-quote.csv", b'id,text\n1,"a\n2,b\n', "line 2: unexpected end of data"),
     ("cut.jsonl.gz", gzip.compress(json_lines(RECORDS).encode())[:-9], "copy it again"),
+    ("flipped.txt.gz", gzip.compress(b"abc")[:-8] + bytes(8), "incorrect data check"),
     ("cut.jsonl.zst", zstandard.compress(json_lines(RECORDS).encode())[:-9], "ends early"),
     ("cut.parquet", b"PAR1 and no more", "Copy it again"),
 ]
@@ -106,7 +127,7 @@ def test_a_fault_names_its_file_line_and_fix(tmp_path, name, content, message):
 
 @pytest.mark.parametrize("name", ["plain.txt", "lines.jsonl", "array.json", "commas.csv"])
 def test_a_document_past_the_limit_is_refused(tmp_path, monkeypatch, name):
-    monkeypatch.setattr(readers, "MAX_DOCUMENT_CHARS", 15)
+    monkeypatch.setattr(text_files, "MAX_DOCUMENT_CHARS", 15)
     (tmp_path / name).write_text(CONTENTS[name], encoding="utf-8")
     with pytest.raises(DataError, match="over the limit of 15 characters"):
         list(read_file(tmp_path / name, None))

@@ -66,6 +66,16 @@ def test_a_batch_depends_only_on_seed_and_position(make_corpus, windows):
     assert TokenStream(corpus, 2).read(0, len(whole)).tolist() != whole
 
 
+def test_windows_of_very_uneven_size_are_all_found(make_corpus, monkeypatch):
+    monkeypatch.setattr(stream, "LANES", 2)
+    monkeypatch.setattr(stream, "RUN_BLOCKS", 1)
+    texts = [*numbered(90), "y" * 9000, *numbered(60), "z" * 5000]
+    tokens = TokenStream(make_corpus(texts), 0)
+    for epoch in range(4):
+        ids = tokens.read(epoch * tokens.tokens_per_epoch, tokens.tokens_per_epoch)
+        assert Counter(split_texts(ids.tolist())) == Counter(texts)
+
+
 def test_a_batch_draws_on_the_whole_corpus(make_corpus, windows):
     corpus = make_corpus([f"{n:05d}" for n in range(20_000)])
     numbers = [int(text) for text in split_texts(TokenStream(corpus, 0).read(0, 12_000).tolist())]
