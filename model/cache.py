@@ -13,6 +13,7 @@ class TnlCache:
     """
 
     is_compileable = False
+    is_croppable = False
 
     def __init__(self) -> None:
         self.states: list[State] = []

@@ -20,11 +20,12 @@ class TnlConfig(PreTrainedConfig):
     def __init__(self, format_version: int = FORMAT_VERSION, use_cache: bool = True, **options: Any) -> None:
         if format_version > FORMAT_VERSION:
             raise ValueError(
-                f"This model has format version {format_version}, but this tnl reads up to {FORMAT_VERSION}. Upgrade tnl."
+                f"The model has format version {format_version}, and this tnl reads up to {FORMAT_VERSION}. Upgrade tnl"
             )
         architecture = Architecture(**{name: options[name] for name in OPTIONS if name in options})
         architecture.check()
-        super().__init__(format_version=FORMAT_VERSION, use_cache=use_cache, **options | asdict(architecture))
+        super().__init__(format_version=FORMAT_VERSION, **options | asdict(architecture))
+        self.use_cache = use_cache  # the base class would drop it
 
     @property
     def architecture(self) -> Architecture:

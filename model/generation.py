@@ -1,0 +1,49 @@
+"""What transformers' `generate` has to know about a recurrent state."""
+
+from typing import Any
+
+from torch import Tensor
+from transformers import GenerationConfig, GenerationMixin
+from transformers.modeling_outputs import CausalLMOutputWithPast
+
+CACHE_NAMES = ("cache", "past_key_values")
+CACHE = next(name for name in CACHE_NAMES if name in CausalLMOutputWithPast.__dataclass_fields__)  # in this release
+
+
+class TnlGenerationMixin(GenerationMixin):
+    @classmethod
+    def _supports_default_dynamic_cache(cls) -> bool:
+        return False
+
+    def _prepare_cache_for_generation(
+        self, config: GenerationConfig, inputs: dict[str, Any], mode: Any, batch_size: int, *args: Any, **kwargs: Any
+    ) -> Any:
+        """Takes a cache under either name, gives each beam or sample its copy, and leaves chunking to the model."""
+        if mode == "assisted_generation" or config.is_assistant:
+            raise ValueError(
+                "Assisted decoding takes tokens back, which a recurrent state cannot. Generate without it."
+            )
+        for cache in [inputs.pop(name, None) for name in CACHE_NAMES]:
+            if cache is None:
+                continue
+            if config.use_cache is False:
+                raise ValueError("Going on from a cache needs use_cache=True")
+            inputs[CACHE] = cache
+            if getattr(cache, "offsets", None) is not None and len(cache.offsets) == batch_size:
+                cache.batch_repeat_interleave(max(config.num_beams or 1, config.num_return_sequences or 1))
+        if config.prefill_chunk_size is not None:
+            inputs["prefill_chunk"], config.prefill_chunk_size = config.prefill_chunk_size, None
+        return super()._prepare_cache_for_generation(config, inputs, mode, batch_size, *args, **kwargs)
+
+    def prepare_inputs_for_generation(
+        self,
+        input_ids: Tensor,
+        next_sequence_length: int | None = None,
+        inputs_embeds: Tensor | None = None,
+        **kwargs: Any,
+    ) -> dict[str, Any]:
+        if next_sequence_length is not None and next_sequence_length < 1:  # transformers would read the prompt twice
+            raise ValueError("The cache has seen the whole prompt. Pass the text so far and at least one more token.")
+        return super().prepare_inputs_for_generation(
+            input_ids, next_sequence_length=next_sequence_length, inputs_embeds=inputs_embeds, **kwargs
+        )
