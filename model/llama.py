@@ -1,5 +1,6 @@
 """The LLaMA presets as transformers' own `LlamaForCausalLM`."""
 
+import torch
 from torch import Tensor
 from transformers import LlamaConfig
 
@@ -34,11 +35,44 @@ def llama_config(architecture: Architecture) -> LlamaConfig:
 
 
 def to_llama_weights(weights: dict[str, Tensor]) -> dict[str, Tensor]:
-    converted = {}
+    converted: dict[str, Tensor] = {}
     for name, weight in weights.items():
         names = _llama_names(name)
-        converted |= {names[0]: weight} if len(names) == 1 else dict(zip(names, map(Tensor.clone, weight.chunk(len(names)))))
+        converted |= (
+            {names[0]: weight} if len(names) == 1 else dict(zip(names, map(Tensor.clone, weight.chunk(len(names)))))
+        )
     return converted
+
+
+def llama_architecture(config: LlamaConfig) -> Architecture:
+    """The inverse of `llama_config`."""
+    fixed = {
+        "num_key_value_heads": config.num_attention_heads,
+        "head_dim": config.hidden_size // config.num_attention_heads,
+        "hidden_act": "silu",
+        "attention_bias": False,
+        "mlp_bias": False,
+        "rope_parameters": {"rope_type": "default", "rope_theta": config.rope_parameters["rope_theta"]},
+    }
+    for name, value in fixed.items():
+        if getattr(config, name) != value:
+            raise ValueError(f"our LLaMA has {name}={value}, and this one has {getattr(config, name)}")
+    return Architecture(
+        **{name: getattr(config, name) for name in SHARED_OPTIONS},
+        mixers=["softmax"],
+        lrpe_layers=[],
+        norm="rms",
+        glu_activation="silu",
+        scale_embedding=False,
+        norm_eps=config.rms_norm_eps,
+        rope_base=float(config.rope_parameters["rope_theta"]),
+    )
+
+
+def from_llama_weights(weights: dict[str, Tensor], layers: int) -> dict[str, Tensor]:
+    names = [name for name in weights if not name.startswith("model.layers.")]
+    names += [f"model.layers.{layer}.{module}.weight" for layer in range(layers) for module in BLOCK_WEIGHTS]
+    return {name: torch.cat([weights[part] for part in _llama_names(name)]) for name in names}
 
 
 def _llama_names(name: str) -> list[str]:
