@@ -8,7 +8,10 @@ from .errors import plain_errors
 VERBS = {
     "train": "train a model, or resume a run",
     "prepare": "tokenise text into shards",
-    "bench": "measure the speed of training (tgs) or of the attention kernels (kernels)",
+    "export": "save a checkpoint as a HuggingFace model",
+    "generate": "continue a prompt",
+    "eval": "score a model: perplexity, passkey retrieval, lm-evaluation-harness",
+    "bench": "measure the speed of training, the kernels, decoding or data",
 }
 
 
