@@ -15,10 +15,14 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from .checks import check
-from .schema import Config, ConfigError
+from .schema import Config, ConfigError, Source
 
-ConfigStore.instance().store(name="schema", node=Config)
-GROUPS = {folder.name: sorted(file.stem for file in folder.glob("[!_]*.yaml")) for folder in Path(__file__).parent.glob("[!_]*/")}
+# Hydra cannot add to a typed mapping from the command line, so it gets plain values and `to_config` checks the types.
+ConfigStore.instance().store(name="schema", node=asdict(Config()))
+GROUPS = {
+    folder.name: sorted(file.stem for file in folder.glob("[!_]*.yaml"))
+    for folder in Path(__file__).parent.glob("[!_]*/")
+}
 
 
 def compose(overrides: Sequence[str]) -> Config:
@@ -58,12 +62,22 @@ def check_overrides(overrides: Iterable[str], own_presets: bool = False) -> None
         try:
             override = OverridesParser.create().parse_override(text)
         except HydraException:
-            raise ConfigError(f"""Cannot read {text}. Write key=value, and quote odd characters: "{key}='{value}'".""") from None
-        if key in GROUPS and not own_presets and not override.is_sweep_override() and value not in (*GROUPS[key], "null"):
+            raise ConfigError(
+                f"""Cannot read {text}. Write key=value, and quote odd characters: "{key}='{value}'"."""
+            ) from None
+        if (
+            key in GROUPS
+            and not own_presets
+            and not override.is_sweep_override()
+            and value not in (*GROUPS[key], "null")
+        ):
             raise ConfigError(f"There is no preset {key}={value}. Choose one of {', '.join(GROUPS[key])}.")
 
 
 def check_key(key: str, known: Sequence[str]) -> None:
+    if key.startswith("data.sources."):  # the user names these
+        source = ".".join(key.split(".")[:3])
+        known = [source, *(f"{source}.{name}" for name in asdict(Source()))]
     if key in known:
         return
     leaf = key.rpartition(".")[2]
@@ -75,7 +89,7 @@ def check_key(key: str, known: Sequence[str]) -> None:
 
 def flatten(tree: dict[Any, Any], prefix: str = "") -> Iterator[str]:
     for name, value in tree.items():
-        yield from flatten(value, f"{prefix}{name}.") if isinstance(value, dict) else [f"{prefix}{name}"]
+        yield from flatten(value, f"{prefix}{name}.") if isinstance(value, dict) and value else [f"{prefix}{name}"]
 
 
 KEYS = list(flatten(asdict(Config())))

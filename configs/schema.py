@@ -12,8 +12,19 @@ class ConfigError(ValueError):
 
 
 @dataclass
+class Source:
+    path: str | None = None
+    weight: float = 1.0  # its share of the tokens, in any unit
+    text_column: str | None = None
+    subset: str | None = None
+    split: str = "train"
+    max_tokens: int | None = None
+
+
+@dataclass
 class Data:
     path: str | None = None  # None: the running Python's standard library
+    sources: dict[str, Source] = field(default_factory=dict)  # a mixture, in the place of path
     validation_path: str | None = None
     tokenizer: str | None = None  # None: a prepared folder's own, or bytes for raw text
     text_column: str | None = None
@@ -30,6 +41,8 @@ class Train:
     seq_len: int = 256
     batch_size: int = 8  # sequences per optimizer step, over all ranks
     micro_batch_size: int | None = None  # per forward pass on one rank. None: as many as fit in 32,768 tokens
+    segment_len: int | None = None  # backpropagate through this many columns at a time, exactly
+    length_warmup: list[list[int]] = field(default_factory=list)  # [last step, a shorter length] for the first steps
     precision: str = "auto"  # bf16 on a GPU, fp32 on a CPU
     recompute: str = "auto"  # the fastest level that fits
     compile: bool | None = None  # None: on a GPU, except with ZeRO-3 or overlapped communication
@@ -72,6 +85,7 @@ class Checkpoint:
 @dataclass
 class Parallel:
     zero_stage: int = 1
+    sequence: int = 1  # ranks that share each sequence
     overlap_communication: bool = False  # with the backward pass, at stages 2 and 3
     timeout_minutes: float = 30.0  # of a collective
 
@@ -81,6 +95,9 @@ class Run:
     name: str = "tnl"  # the model preset's, by default
     dir: str | None = None  # None: a new folder under runs/. The same folder again resumes.
     seed: int = 0
+    init_from: str | None = None  # an export, which supplies the architecture, the tokenizer and the first weights
+    dry: bool = False  # describe the run, and do not train
+    max_hours: float | None = None  # of this process; then it saves and exits
     stop_at_step: int | None = None  # save and exit there, on the schedule of all train.steps
 
 

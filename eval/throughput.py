@@ -87,7 +87,9 @@ def measure_model(config: Config, lengths: list[int], protocol: Protocol, world:
                 while pending:
                     yield _measure(engine, protocol, pending[0]) | shared
                     pending.pop(0)
-        except torch.OutOfMemoryError:  # it leaves the engine in the middle of a step, so the next length gets a new one
+        except (
+            torch.OutOfMemoryError
+        ):  # it leaves the engine in the middle of a step, so the next length gets a new one
             length = pending.pop(0)
             yield {"length": length, "sequences": protocol.rows(length), "out_of_memory": True, **shared}
         engine = None  # type: ignore[assignment]
@@ -103,7 +105,9 @@ def _measure(engine: Engine, protocol: Protocol, length: int) -> Point:
     stopwatch, laps, warm = Stopwatch(engine), [], False
     while len(laps) < protocol.steps or sum(tokens / lap["tgs"] for lap in laps) < protocol.seconds:
         if engine.step(batches, RATE).skipped:
-            raise ConfigError("A step had non-finite gradients and was skipped, so its time would not count the optimizer.")
+            raise ConfigError(
+                "A step had non-finite gradients and was skipped, so its time would not count the optimizer."
+            )
         lap = stopwatch.lap(batches)
         laps.append(world.on_main(lambda: lap))  # noqa: B023  (all ranks must take the same number of steps)
         if not warm and len(laps) == 2:
@@ -118,7 +122,7 @@ def _measure(engine: Engine, protocol: Protocol, length: int) -> Point:
         "steps": len(laps),
         "mfu": statistics.median(lap["mfu"] for lap in laps),
         "peak_memory_gib": max(lap["peak_memory_gib"] for lap in laps),
-        "kernels": engine.kernel_names(),
+        "kernels": engine.model.kernel_names(world.device, engine.dtype),
     }
 
 
@@ -132,8 +136,11 @@ def _batches(engine: Engine, protocol: Protocol, length: int) -> list[Batch]:
 
 def _identity(config: Config) -> dict[str, Any]:
     """The settings that a model's speed depends on."""
-    train = {key: getattr(config.train, key) for key in ("precision", "recompute", "compile", "memory_limit_gib")}
-    return {"model": asdict(config.model), "train": train, "zero_stage": config.parallel.zero_stage}
+    train = {
+        key: getattr(config.train, key)
+        for key in ("precision", "recompute", "compile", "memory_limit_gib", "segment_len")
+    }
+    return {"model": asdict(config.model), "train": train, "parallel": asdict(config.parallel)}
 
 
 def _open_results(out: Path, setup: dict[str, Any], configs: dict[str, Config]) -> dict[str, Any]:

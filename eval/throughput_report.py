@@ -7,6 +7,7 @@ from matplotlib.ticker import FuncFormatter
 
 from .figures import length_axis, markdown_table, panels, series_style, short_length
 
+THOUSANDS = FuncFormatter(lambda y, _: f"{y / 1000:g}k" if y else "0")
 FAMILIES = {
     "tnl": "TNL, Lightning Attention-2",
     "tnl+lightning1": "TNL, Lightning Attention-1",
@@ -36,6 +37,23 @@ def write_report(results: dict[str, Any], out: Path) -> None:
         for axis, (size, panel) in zip(axes, curves.items()):
             _draw(axis, size, panel, families)
         axes[0].set_ylabel("Tokens per GPU per second")
+    if any(point["length"] > setup["tokens"] for point in results["points"]):
+        _draw_long(curves, out / "long.png", f"{setup['ranks']} x {setup['device']}, whole training steps")
+
+
+def _draw_long(curves: dict[str, dict[str, list[dict[str, Any]]]], path: Path, caption: str) -> None:
+    """Speed beside memory, for lengths that need segments."""
+    lines = {f"{FAMILIES.get(f, f)}, {size.upper()}": p for size, panel in curves.items() for f, p in panel.items()}
+    with panels(path, 2, caption) as axes:
+        for axis, key, label in zip(
+            axes, ("tgs", "peak_memory_gib"), ("Tokens per GPU per second", "Peak memory, GiB")
+        ):
+            for index, (name, points) in enumerate(lines.items()):
+                timed = [point for point in points if key in point]
+                axis.plot([p["length"] for p in timed], [p[key] for p in timed], label=name, **series_style(index))
+            length_axis(axis, [point["length"] for points in lines.values() for point in points])
+            axis.set(ylabel=label, ylim=(0, axis.get_ylim()[1] * 1.1))
+        axes[0].yaxis.set_major_formatter(THOUSANDS)
 
 
 def _table(curves: dict[str, dict[str, list[dict[str, Any]]]]) -> str:
@@ -70,5 +88,5 @@ def _draw(axis: Any, size: str, panel: dict[str, list[dict[str, Any]]], families
         axis.annotate(f"{ours / theirs:.1f}×", (length, 0.7 * ours + 0.3 * theirs), **place)
     length_axis(axis, [point["length"] for points in panel.values() for point in points])
     axis.set_ylim(0, axis.get_ylim()[1] * 1.04)
-    axis.yaxis.set_major_formatter(FuncFormatter(lambda y, _: f"{y / 1000:g}k" if y else "0"))
+    axis.yaxis.set_major_formatter(THOUSANDS)
     axis.set_title(size.upper() if size[:1].isdigit() else size, fontweight="bold")

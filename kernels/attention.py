@@ -6,7 +6,7 @@ from torch import Tensor
 
 from .attention_op import attention
 from .attention_settings import MAX_HEAD_SIZE
-from .attention_split import Split
+from .attention_split import Split, split_attention
 from .backend import resolve_backend
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)

@@ -53,7 +53,9 @@ def attention(
     if backend == "triton":
         from .attention_launch import forward
 
-        o, final, carry = forward(*split_qkv(inputs), log_decay, initial, cu_seqlens, scale, want_final, len(inputs) == 1)
+        o, final, carry = forward(
+            *split_qkv(inputs), log_decay, initial, cu_seqlens, scale, want_final, len(inputs) == 1
+        )
     else:
         with torch.autocast(log_decay.device.type, enabled=False):
             o, final = torch_forward(*activated(inputs), log_decay, initial, cu_seqlens, scale)
@@ -101,7 +103,9 @@ def attention_backward(
 
         gradients = [x.new_empty(x.shape) for x in inputs]
         qkv = split_qkv([inputs[0].contiguous()] if silu else inputs)
-        d_log_decay, d_initial = backward(qkv, split_qkv(gradients), log_decay, initial, cu_seqlens, scale, carry, do, d_final, silu)
+        d_log_decay, d_initial = backward(
+            qkv, split_qkv(gradients), log_decay, initial, cu_seqlens, scale, carry, do, d_final, silu
+        )
     else:
         with torch.autocast(log_decay.device.type, enabled=False):
             *gradients, d_log_decay, d_initial = torch_backward(

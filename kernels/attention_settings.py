@@ -1,6 +1,8 @@
 """Launch settings of the attention kernels: a small table instead of autotuning, so that a first call is quick."""
 
 import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
@@ -34,8 +36,23 @@ def padded(size: int) -> int:
     return max(16, 1 << (size - 1).bit_length())
 
 
+_overrides: list[Setting] = []
+
+
+@contextmanager
+def override_sweep(setting: Setting) -> Iterator[None]:
+    """For measuring settings other than the table's."""
+    _overrides.append(setting)
+    try:
+        yield
+    finally:
+        _overrides.pop()
+
+
 def sweep_setting(K: int, V: int, dtype: torch.dtype, shared_bytes: int) -> Setting:
     """A program holds all K rows of the state and `value_tile` of its columns."""
+    if _overrides:
+        return _overrides[-1]
     BK, BV = padded(K), padded(V)
     if dtype != torch.bfloat16:  # fp32 operands
         return Setting(BK, min(BV, 32), 16 if BK > 64 else 32, 4, 1)
@@ -57,7 +74,7 @@ def chunk_settings(K: int, V: int, dtype: torch.dtype) -> tuple[Setting, Setting
     BK, BV = padded(K), padded(V)
     if dtype != torch.bfloat16:
         return Setting(BK, min(BV, 32), 32, 4, 1), Setting(min(BK, 32), min(BV, 32), 32, 4, 1)
-    return Setting(BK, min(BV, 64), 64, 4, 2 if BK > 128 else 3), Setting(min(BK, 64), min(BV, 64), 64, 4, 2)
+    return Setting(BK, min(BV, 64), 64, 4, 2 if BK > 128 else 3), Setting(min(BK, 64), min(BV, 64), 64, 4, 1)
 
 
 @functools.cache

@@ -15,7 +15,16 @@ in reverse it writes, reads and decays. So the two directions exchange their rea
 import triton
 import triton.language as tl
 
-from .tiles_triton import SIZES, decay_between, head_decays, load_tile, log2_decay, silu_backward, store_tile, token_decays
+from .tiles_triton import (
+    SIZES,
+    decay_between,
+    head_decays,
+    load_tile,
+    log2_decay,
+    silu_backward,
+    store_tile,
+    token_decays,
+)
 
 
 @triton.jit

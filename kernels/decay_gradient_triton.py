@@ -56,7 +56,10 @@ def chunk_backward_kernel(
         dq, dk = tl.zeros([C, BK], tl.float32), tl.zeros([C, BK], tl.float32)
         for other in tl.range(0, DV, BV, num_stages=STAGES):
             cv = other + tl.arange(0, BV)
-            S, dS = load_tile(STATES, cv, DK, cv < DV, ck, DK, False), load_tile(D_STATES, cv, DK, cv < DV, ck, DK, False)
+            S, dS = (
+                load_tile(STATES, cv, DK, cv < DV, ck, DK, False),
+                load_tile(D_STATES, cv, DK, cv < DV, ck, DK, False),
+            )
             dq = tl.dot(load_tile(DO, r, do_token, real, cv, DV, False), S, dq, input_precision=PRECISION)
             dk = tl.dot(load_tile(V, r, v_token, real, cv, DV, False), dS, dk, input_precision=PRECISION)
             outside += tl.sum(S.to(tl.float32) * dS)

@@ -4,9 +4,9 @@ import math
 from collections.abc import Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..kernels.glu import glu, glu_linear
 from .architecture import Architecture
 from .layout import Layout
 
@@ -18,6 +18,10 @@ class Mixer(nn.Module):
 
     def forward(self, x: Tensor, layout: Layout, state: State | None, want_state: bool) -> tuple[Tensor, State | None]:
         """Mixes `[N, d]` causally within each document, going on from `state`. Returns the next state if wanted."""
+        raise NotImplementedError
+
+    def empty_state(self, documents: int, device: torch.device) -> State:
+        """The state before any token, for a mixer whose state does not grow."""
         raise NotImplementedError
 
     def flops_per_token(self, context: float) -> float:
@@ -51,13 +55,16 @@ class GatedFeedForward(nn.Module):
 
     def __init__(self, architecture: Architecture) -> None:
         super().__init__()
-        self.silu = architecture.glu_activation == "silu"
+        self.silu, self.backend = architecture.glu_activation == "silu", architecture.backend
         self.up = linear(architecture.hidden_size, 2 * architecture.intermediate_size)
         self.down = linear(architecture.intermediate_size, architecture.hidden_size)
 
     def forward(self, x: Tensor) -> Tensor:
-        a, b = self.up(x).chunk(2, -1)
-        return self.down((F.silu(a) if self.silu else a) * b)
+        halves = self.up(x)
+        # The fused op reads the weight itself, which an adapter or autocast around `down` would not expect.
+        if torch.compiler.is_compiling() and type(self.down) is nn.Linear and halves.dtype == self.down.weight.dtype:
+            return glu_linear(halves, self.down.weight, self.silu, self.backend)
+        return self.down(glu(halves, self.silu))
 
 
 def linear(inputs: int, outputs: int) -> nn.Linear:
@@ -68,8 +75,11 @@ def norm(architecture: Architecture) -> nn.RMSNorm:
     return nn.RMSNorm(architecture.hidden_size, architecture.norm_eps, elementwise_affine=architecture.norm == "rms")
 
 
-def cos_sin(positions: Tensor, frequencies: Tensor) -> tuple[Tensor, Tensor]:
-    """`[N, F]`, for F frequencies in turns per token. Whole turns come off in fp64: fp32 is 0.06 radians out at 1e6."""
-    turns = positions[:, None] * frequencies
-    angles = (turns - turns.floor()).float() * math.tau
-    return angles.cos(), angles.sin()
+def cos_sin(positions: Tensor, frequencies: Tensor) -> Tensor:
+    """`[N, ..., 2, F]` for frequencies `[..., F]` in turns per token.
+
+    Whole turns come off in fp64: in fp32 an angle would be 0.06 radians out at position 1e6.
+    """
+    quarter = 0.25 - 0.25 * torch.arange(2, device=positions.device)[:, None]  # a cosine leads its sine by as much
+    turns = positions.view(-1, *[1] * (frequencies.ndim + 1)) * frequencies.unsqueeze(-2) + quarter
+    return ((turns - turns.floor()).float() * math.tau).sin()

@@ -14,7 +14,7 @@ class Layout(NamedTuple):
     positions: Tensor  # int64 [N], counting what came before in a cache
     longest: int  # no document has more tokens here
     equal: bool  # every document has exactly `longest` tokens
-    rotary: tuple[Tensor, Tensor] | None = None  # cos and sin of the positions, which all softmax layers share
+    rotary: Tensor | None = None  # cos and sin of the positions, which all softmax layers share
     split: Split | None = None  # the rows go on in other ranks
 
     @classmethod

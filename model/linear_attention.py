@@ -58,8 +58,8 @@ class Lrpe(nn.Module):
         frequencies = self.frequencies()
         if self.relative_offset is not None:
             frequencies = frequencies * (1 + self.relative_offset.double())
-        cos, sin = (x.view(q.shape) for x in cos_sin(positions, frequencies))
-        q, k = (torch.cat([(x * cos).to(x.dtype), (x * sin).to(x.dtype)], -1) for x in (q, k))
+        waves = cos_sin(positions, frequencies.view(q.shape[2:])).unflatten(0, q.shape[:2])
+        q, k = ((x.unsqueeze(-2) * waves).to(x.dtype).flatten(-2) for x in (q, k))
         return q, k
 
 
@@ -77,11 +77,14 @@ class LinearAttention(Mixer):
         self.norm = nn.RMSNorm(d, architecture.norm_eps, elementwise_affine=False)
         self.decay = Decay(architecture, layer)
         self.lrpe = Lrpe(d, architecture.learn_lrpe) if layer in architecture.lrpe_layers else None
+        self.key_size = self.head_size * (1 if self.lrpe is None else 2)
 
     def forward(self, x: Tensor, layout: Layout, state: State | None, want_state: bool) -> tuple[Tensor, State | None]:
         projected = self.qkv(x)
         qkv = projected.float() if projected.dtype == torch.float16 else projected  # o outgrows fp16 before its norm
-        o, final = self._attend(qkv.view(1, -1, 3 * self.heads, self.head_size), self.decay(x), layout, state, want_state)
+        o, final = self._attend(
+            qkv.view(1, -1, 3 * self.heads, self.head_size), self.decay(x), layout, state, want_state
+        )
         gated = self.norm(o.view(x.shape)) * self.gate_up(self.gate_down(x)).sigmoid()
         return self.out(gated.to(projected.dtype)), None if final is None else (final,)
 
@@ -89,7 +92,8 @@ class LinearAttention(Mixer):
         self, qkv: Tensor, log_decay: Tensor, layout: Layout, state: State | None, want_state: bool
     ) -> tuple[Tensor, Tensor | None]:
         initial = None if state is None else state[0]
-        if initial is not None and layout.equal and layout.longest == 1 and not torch.is_grad_enabled():
+        one_token = layout.equal and layout.longest == 1 and layout.split is None
+        if initial is not None and one_token and not torch.is_grad_enabled():
             return self._step(qkv, layout, log_decay, initial)
         quadratic = self.quadratic and state is None and not want_state  # Lightning Attention-1 has no state
         shared = (initial, want_state, layout.cu_seqlens, self.backend)
@@ -111,8 +115,11 @@ class LinearAttention(Mixer):
         o, state = attention_step(q, k, v, log_decay, state, self.lrpe is None, self.backend)
         return o.transpose(0, 1), state
 
+    def empty_state(self, documents: int, device: torch.device) -> State:
+        return (torch.zeros(documents, self.heads, self.key_size, self.head_size, device=device),)
+
     def flops_per_token(self, context: float) -> float:
-        K, V = self.head_size * (1 if self.lrpe is None else 2), self.head_size
+        K, V = self.key_size, self.head_size
         return self.heads * (2 * context * (K + V) if self.quadratic else 4 * K * V)
 
     def kernel_name(self, device: torch.device, dtype: torch.dtype) -> str:

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..kernels.rotary import rotate_qkv
 from ..kernels.softmax import softmax_attention, softmax_kernel_name
 from .architecture import Architecture
 from .layers import Mixer, State, linear
@@ -24,13 +25,12 @@ class SoftmaxAttention(Mixer):
         super().__init__()
         d, self.heads = architecture.hidden_size, architecture.num_attention_heads
         self.head_size, self.kernel = architecture.head_size, architecture.softmax_kernel
+        self.backend = architecture.backend
         self.qkv, self.out = linear(d, 3 * d), linear(d, d)
 
     def forward(self, x: Tensor, layout: Layout, state: State | None, want_state: bool) -> tuple[Tensor, State | None]:
-        q, k, v = self.qkv(x).view(-1, 3 * self.heads, self.head_size).chunk(3, 1)
         assert layout.rotary is not None
-        cos, sin = (part[:, None] for part in layout.rotary)
-        q, k = _rotate(q, cos, sin), _rotate(k, cos, sin)
+        q, k, v = rotate_qkv(self.qkv(x).view(-1, 3 * self.heads, self.head_size), layout.rotary, self.backend)
         history = _append(state, (k, v), layout) if want_state or state is not None else None
         if state is None or history is None:
             o = softmax_attention(q, k, v, layout.cu_seqlens, layout.longest, layout.equal, self.kernel)
@@ -43,11 +43,6 @@ class SoftmaxAttention(Mixer):
 
     def kernel_name(self, device: torch.device, dtype: torch.dtype) -> str:
         return softmax_kernel_name(self.kernel, device)
-
-
-def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    a, b = x.chunk(2, -1)
-    return torch.cat([(a * cos - b * sin).to(x.dtype), (b * cos + a * sin).to(x.dtype)], -1)
 
 
 def _append(state: State | None, new: State, layout: Layout) -> State:

@@ -1,60 +1,23 @@
 """`tnl bench`."""
 
-from dataclasses import dataclass, field
-from pathlib import Path
+import importlib
 
-from ..configs.load import compose
 from ..configs.schema import ConfigError
-from .options import parse
 
-PAPER_LENGTHS = [1024, 2048, 4096, 8192, 16384, 32768, 65536, 81920, 94208]
-PAPER_MODELS = [name.format(size) for size in ("0.4b", "1b", "3b") for name in ("tnl_{}", "tnl_{}+lightning1", "llama_{}")]
-CPU_LENGTHS = [256, 512, 1024, 2048, 4096]
-CPU_MODELS = ["tnl_tiny", "tnl_tiny+lightning1", "llama_tiny"]
-KERNELS = {"": [], "lightning1": ["model.linear_kernel=lightning1"], "cudnn": ["model.softmax_kernel=cudnn"]}
-
-
-@dataclass
-class Tgs:
-    """Times whole training steps. The same command again measures only what is missing.
-
-    Keys with a dot, such as train.memory_limit_gib=78, go to every model's training config.
-    """
-
-    out: str  # the folder for tgs.json, tgs.md and tgs.png
-    models: list[str] = field(default_factory=list)  # presets, +lightning1 or +cudnn; by default the paper's nine
-    lengths: list[int] = field(default_factory=list)  # by default the paper's nine, 1,024 to 94,208
-    tokens: int | None = None  # per step and GPU; by default 94,208, or 4,096 on a CPU
-    steps: int = 2  # time at least this many steps at each point
-    seconds: float = 1.5  # and for at least this long
+BENCHMARKS = {
+    "tgs": "tokens per GPU per second of whole training steps, by model and length",
+    "kernels": "the attention kernel beside its peers",
+    "decoding": "time per generated token, and the cache's size",
+    "data": "tokenising and loading",
+}
 
 
 def main(words: list[str]) -> None:
-    benchmarks = {"tgs": _tgs}
-    if not words or words[0] not in benchmarks:
-        raise ConfigError(f"Name a benchmark: {' or '.join(f'`tnl bench {name} out=DIR`' for name in benchmarks)}.")
-    benchmarks[words[0]]([word for word in words[1:] if not word.startswith("--local_rank=")])
-
-
-def _tgs(words: list[str]) -> None:
-    overrides = [word for word in words if "." in word.partition("=")[0]]
-    options = parse(Tgs, [word for word in words if word not in overrides])
-    if any(value is not None and value < 1 for value in (*options.lengths, options.tokens)) or options.steps < 2:
-        raise ConfigError("lengths and tokens must be positive, and steps at least 2.")
-    from ..eval.throughput import Protocol, run_benchmark
-    from ..training.world import World
-
-    world = World.find()
-    models, lengths = (PAPER_MODELS, PAPER_LENGTHS) if world.on_gpu else (CPU_MODELS, CPU_LENGTHS)
-    configs = {}
-    for name in options.models or models:
-        preset, _, kernel = name.partition("+")
-        if kernel not in KERNELS:
-            raise ConfigError(f"In {name}, the kernel must be +lightning1 or +cudnn.")
-        vocabulary = 384 if preset.endswith("_tiny") else 64_000
-        fixed = [f"model.vocab_size={vocabulary}", "data.reset_documents=false", f"train.batch_size={world.size}"]
-        configs[name] = compose([f"model={preset}", *fixed, *KERNELS[kernel], *overrides])
-    protocol = Protocol(options.tokens or lengths[-1], options.steps, options.seconds)
-    run_benchmark(configs, sorted(set(options.lengths or lengths)), protocol, Path(options.out))
-    if world.is_main:
-        print(f"\n{(Path(options.out) / 'tgs.md').read_text()}\nThe figure is {Path(options.out) / 'tgs.png'}")
+    name, *words = [word for word in words if not word.startswith("--local_rank=")] or [""]
+    usage = "usage: tnl bench NAME out=DIR\n" + "".join(f"\n  {key:10}{text}" for key, text in BENCHMARKS.items())
+    if name in ("-h", "--help"):
+        print(usage)
+    elif name not in BENCHMARKS:
+        raise ConfigError(f"Name a benchmark.\n\n{usage}")
+    else:
+        importlib.import_module(f"{__package__}.bench_{name}").main(words)

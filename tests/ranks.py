@@ -14,7 +14,8 @@ from unittest import mock
 
 CPU_ONLY = {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu", "TRITON_INTERPRET": "1", "OMP_NUM_THREADS": "1"}
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["tnl.training.loop", "tnl.configs.load", "deepspeed", "pytest"])
+SLOW_IMPORTS = ["deepspeed.runtime.zero.muon.muon_optimizer", "transformers.tokenization_utils_tokenizers", "pytest"]
+CONTEXT.set_forkserver_preload(["tnl.training.loop", "tnl.configs.load", *SLOW_IMPORTS])
 
 
 def run_ranks(n, function, *args):

@@ -7,7 +7,7 @@ import random
 import torch
 
 from tnl.configs.load import compose
-from tnl.training import loop
+from tnl.training import checkpoints, loop
 from tnl.training.engine import Engine
 
 SMALL = [
@@ -49,7 +49,7 @@ def train(text, run, *overrides):
     handler.emit = lambda record: said.append(record.getMessage())
     logging.getLogger("tnl").addHandler(handler)
     logging.getLogger("tnl").setLevel(logging.INFO)
-    loop.Engine = Watched
+    loop.Engine = checkpoints.Engine = Watched
     loop.train(small_config(text, run, *overrides))
     return kept, "\n".join(said)
 

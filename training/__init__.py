@@ -1,1 +1,7 @@
 """The trainer. Only this folder knows DeepSpeed and wandb."""
+
+import os
+
+# At long lengths, fragmentation would cost several GiB. PyTorch reads this when it is imported.
+if "PYTORCH_ALLOC_CONF" not in os.environ:
+    os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")

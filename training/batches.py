@@ -1,54 +1,74 @@
-"""Which tokens each rank gets."""
+"""Which text a run reads, and which of its tokens each rank gets."""
 
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import asdict
+from pathlib import Path
 
 import torch
 
-from ..configs.schema import Config, Data
+from ..configs.schema import Config, Source
 from ..data.cache import open_corpus
 from ..data.corpus import Corpus
-from ..data.stream import Batch, TokenStream
-from ..kernels.cross_entropy import IGNORE
+from ..data.mixture import Mixture, MixtureStream
+from ..data.shards import is_prepared
+from ..data.stream import Batch
+from .schedule import sequence_length
 from .world import World
 
 
-def open_corpora(data: Data, validate: bool) -> tuple[Corpus, Corpus | None]:
-    """The training and validation text. Raw text is tokenised on first use."""
-    corpus = open_corpus(
-        data.path,
-        data.tokenizer,
-        text_column=data.text_column,
-        subset=data.subset,
-        split=data.split,
-        max_tokens=data.max_tokens,
-        validation_fraction=0.0 if data.validation_path else data.validation_fraction,
-    )
-    if validate and data.validation_path:
-        return corpus, open_corpus(data.validation_path, str(corpus.tokenizer_dir), text_column=data.text_column)
-    return corpus, corpus.validation if validate else None
+def open_data(config: Config) -> tuple[Mixture, dict[str, Corpus]]:
+    """The training text, and the validation text by name. Raw text is tokenised on first use."""
+    data = config.data
+    sources = data.sources or {
+        "train": Source(data.path, 1.0, data.text_column, data.subset, data.split, data.max_tokens)
+    }
+    prepared = [Path(source.path).expanduser() for source in sources.values() if source.path]
+    prepared = [path for path in prepared if is_prepared(path)]
+    tokenizer = data.tokenizer or (str(Corpus(prepared[0]).tokenizer_dir) if prepared and len(sources) > 1 else None)
+    fraction, corpora = 0.0 if data.validation_path else data.validation_fraction, {}
+    for name, source in sources.items():
+        selection = {key: value for key, value in asdict(source).items() if key != "weight"}
+        corpora[name] = open_corpus(**selection, tokenizer=tokenizer, validation_fraction=fraction)
+    mixture = Mixture(corpora, {name: source.weight for name, source in sources.items()})
+    if config.validation.every == 0:
+        return mixture, {}
+    if data.validation_path:
+        corpus = open_corpus(data.validation_path, str(mixture.tokenizer_dir), text_column=data.text_column)
+        return mixture, {"validation": corpus}
+    return mixture, {name: corpus.validation for name, corpus in corpora.items() if corpus.validation}
+
+
+def data_rank(config: Config, world: World) -> tuple[int, int]:
+    """This rank's place among those that read different rows, and their number. Neighbours share a split sequence."""
+    return world.rank // config.parallel.sequence, world.size // config.parallel.sequence
 
 
 class Loader:
-    """A step takes the stream's next tokens, and each rank a run of them. The next step's are read meanwhile."""
+    """A step takes the stream's next tokens, and each data rank a run of them. The next step's are read meanwhile."""
 
-    def __init__(self, stream: TokenStream, config: Config, world: World) -> None:
-        self.stream, self.train, self.world = stream, config.train, world
+    def __init__(self, stream: MixtureStream, config: Config, world: World) -> None:
+        self.stream, self._config, self._world = stream, config, world
         self.tokens_per_step = config.train.batch_size * config.train.seq_len
         self._thread = ThreadPoolExecutor(1)
-        self._ahead: dict[int, Future[list[Batch]]] = {}
+        self._ahead: dict[tuple[int, int], Future[list[Batch]]] = {}
 
-    def batches(self, position: int) -> list[Batch]:
+    def batches(self, step: int, position: int) -> list[Batch]:
         """This rank's micro-batches of the step that starts at `position`."""
-        ready = self._ahead.get(position)
-        batches = ready.result() if ready else self._read(position)
-        following = position + self.tokens_per_step
-        self._ahead = {following: self._thread.submit(self._read, following)}
+        ready = self._ahead.get((step, position))
+        batches = ready.result() if ready else self._read(step, position)
+        following = (step + 1, position + self.tokens_per_step)
+        self._ahead = {following: self._thread.submit(self._read, *following)}
         return batches
 
-    def _read(self, position: int) -> list[Batch]:
-        seq_len, micro, rows = self.train.seq_len, self.train.micro_batch_size or 1, self.train.batch_size // self.world.size
-        starts = range(self.world.rank * rows, (self.world.rank + 1) * rows, micro)
-        return [pinned(self.stream.batch(position + row * seq_len, micro, seq_len), self.world) for row in starts]
+    def _read(self, step: int, position: int) -> list[Batch]:
+        train, (rank, ranks) = self._config.train, data_rank(self._config, self._world)
+        seq_len, share = sequence_length(step, train), self.tokens_per_step // ranks
+        # Shorter sequences come in more rows: as many as take the memory of one row of the full length.
+        ratio, columns = train.seq_len // seq_len, train.segment_len or train.seq_len
+        more = max(n for n in range(1, ratio + 1) if ratio % n == 0 and n * min(seq_len, columns) <= columns)
+        micro = (train.micro_batch_size or 1) * more * seq_len
+        starts = range(position + rank * share, position + (rank + 1) * share, micro)
+        return [pinned(self.stream.batch(start, micro // seq_len, seq_len), self._world) for start in starts]
 
 
 def pinned(batch: Batch, world: World) -> Batch:
@@ -57,21 +77,3 @@ def pinned(batch: Batch, world: World) -> Batch:
         return batch
     with torch.cuda.device(world.device):
         return Batch(*(x.pin_memory() for x in batch))
-
-
-def validation_batches(corpus: Corpus, config: Config, world: World) -> list[Batch]:
-    """This rank's share of rows that are evenly spread over the corpus, and the same for any number of ranks."""
-    stream, seq_len = TokenStream(corpus, None), min(config.train.seq_len, corpus.num_tokens)
-    count = max(1, min(config.validation.tokens, corpus.num_tokens) // seq_len)
-    rows = [stream.batch(row * (corpus.num_tokens // count), 1, seq_len) for row in range(count)]
-    filler = rows[0]._replace(labels=torch.full_like(rows[0].labels, IGNORE))
-    mine = (rows + [filler] * (-count % world.size))[world.rank :: world.size]
-    micro = config.train.micro_batch_size or 1
-    return [_join(mine[first : first + micro]) for first in range(0, len(mine), micro)]
-
-
-def _join(rows: list[Batch]) -> Batch:
-    seq_len = rows[0].input_ids.shape[1]
-    ends = [row.cu_seqlens[1:] + i * seq_len for i, row in enumerate(rows)]
-    input_ids, labels, _ = zip(*rows)
-    return Batch(torch.cat(input_ids), torch.cat(labels), torch.cat([rows[0].cu_seqlens[:1], *ends]))

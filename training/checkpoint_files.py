@@ -64,7 +64,9 @@ def read_manifest(folder: Path) -> Manifest:
     try:
         record = json.loads((folder / MANIFEST).read_text())
         if record["version"] > VERSION:
-            raise RunError(f"{folder} has format version {record['version']}, but this tnl reads up to {VERSION}. Upgrade tnl.")
+            raise RunError(
+                f"{folder} has format version {record['version']}, but this tnl reads up to {VERSION}. Upgrade tnl."
+            )
         if record.pop("checksum") != _checksum(record):
             raise ValueError("it does not match its checksum")
         return Manifest(**{name: record[name] for name in Manifest.__dataclass_fields__})

@@ -1,22 +1,27 @@
 """Saving and resuming. Every rank calls these together."""
 
+import io
 import logging
+import shutil
+from argparse import Namespace
+from contextlib import redirect_stderr, redirect_stdout
 from dataclasses import asdict
 from pathlib import Path
 
 from ..configs.schema import Config
-from ..data.corpus import Corpus
+from ..data.mixture import Mixture
 from ..model.architecture import KERNEL_OPTIONS, Architecture
 from . import checkpoint_files as files
 from .checkpoint_files import Manifest
 from .engine import Engine
 from .errors import RunError
+from .hardware import GIB
 from .world import World
 
 log = logging.getLogger(__name__)
 
 
-def find_resumable(run: Path, config: Config, corpus: Corpus, world: World) -> Manifest | None:
+def find_resumable(run: Path, config: Config, mixture: Mixture, world: World) -> Manifest | None:
     """The newest whole checkpoint, or None in a run that has saved nothing."""
     world.on_main(lambda: files.remove_leftovers(run))
     damaged: list[Path] = []
@@ -28,7 +33,7 @@ def find_resumable(run: Path, config: Config, corpus: Corpus, world: World) -> M
             damaged.append(folder)
             continue
         manifest = files.read_manifest(folder)
-        _check_same_run(run, manifest, config, corpus, world)
+        _check_same_run(run, manifest, config, mixture)
         world.on_main(lambda: list(map(files.set_aside, damaged)))
         return manifest
     if damaged:
@@ -36,37 +41,66 @@ def find_resumable(run: Path, config: Config, corpus: Corpus, world: World) -> M
     return None
 
 
-def load(engine: Engine, run: Path, manifest: Manifest) -> None:
-    folder = files.folder_of(run, manifest.step)
+def restore(run: Path, saved: Manifest, config: Config, world: World) -> Engine:
+    """Shards for another number of ranks are first converted to DeepSpeed's universal format, in a scratch folder."""
+    folder = files.folder_of(run, saved.step)
+    universal = saved.ranks != world.size and config.parallel.zero_stage > 0
+    engine = Engine(config, world, universal=universal)
+    if universal:
+        log.info("Converting the checkpoint from %d ranks to %d.", saved.ranks, world.size)
+        source, folder = folder, folder.parent / ".partial" / folder.name
+        world.on_main(lambda: _convert(source, folder))
     engine.deepspeed.load_checkpoint(str(folder.parent), folder.name)
     engine.apply_settings()
+    world.on_main(lambda: None)  # every rank has loaded
+    world.on_main(lambda: files.remove_leftovers(run))
+    return engine
 
 
-def save(engine: Engine, run: Path, step: int, tokens: int, corpus: Corpus) -> None:
+def save(engine: Engine, run: Path, step: int, tokens: int, mixture: Mixture) -> None:
     world, config, final = engine.world, engine.config, files.folder_of(run, step)
     partial = final.parent / ".partial" / final.name
-    engine.deepspeed.save_checkpoint(str(partial.parent), partial.name, save_latest=False)
-    names = world.on_main(lambda: sorted(path.name for path in partial.iterdir()))
-    mine = names[world.rank :: world.size]
+    try:
+        engine.deepspeed.save_checkpoint(str(partial.parent), partial.name, save_latest=False)
+    except (OSError, RuntimeError) as error:  # torch.save reports a full disk as a RuntimeError
+        free = shutil.disk_usage(run).free / GIB
+        files.remove_leftovers(run)
+        raise RunError(
+            f"Saving step {step} failed, with {free:.1f} GiB free in {run}: {error}\n"
+            "The earlier checkpoints are whole. Make room or lower checkpoint.keep_last, and run the same command."
+        ) from error
+    mine = world.on_main(lambda: sorted(path.name for path in partial.iterdir()))[world.rank :: world.size]
     shares = world.on_all(lambda: {name: files.describe_file(partial / name, sync=True) for name in mine})
     described = {name: entry for share in shares for name, entry in share.items()}
-    manifest = Manifest(step, tokens, world.size, asdict(config), corpus.fingerprint, corpus.tokenizer_fingerprint, described)
-    world.on_main(lambda: files.commit(partial, final, manifest))
+    data = (mixture.fingerprint, mixture.tokenizer_fingerprint)
+    world.on_main(
+        lambda: files.commit(partial, final, Manifest(step, tokens, world.size, asdict(config), *data, described))
+    )
     world.on_main(lambda: files.prune(run, config.checkpoint.keep_last, config.checkpoint.keep_every))
 
 
-def _check_same_run(run: Path, saved: Manifest, config: Config, corpus: Corpus, world: World) -> None:
+def _convert(source: Path, target: Path) -> None:
+    from deepspeed.checkpoint import ds_to_universal
+
+    folders = {"input_folder": str(source), "output_folder": str(target)}
+    workers = {"num_extract_workers": 1, "num_merge_workers": 1}  # more would fork a process that holds a GPU
+    with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
+        ds_to_universal.main(
+            Namespace(**folders, **workers, keep_temp_folder=False, strict=True, inject_missing_state=True)
+        )
+
+
+def _check_same_run(run: Path, saved: Manifest, config: Config, mixture: Mixture) -> None:
     then, now = saved.config, asdict(config)
     then = then | {"model": asdict(Architecture(**then["model"]))}  # options added since have their defaults
     keys = [("model", name) for name in now["model"] if name not in KERNEL_OPTIONS]
     keys += [("run", "seed"), ("train", "precision"), ("parallel", "zero_stage")]
     changes = [f"{a}.{b} was {then[a][b]} and is now {now[a][b]}" for a, b in keys if then[a][b] != now[a][b]]
-    if saved.tokenizer != corpus.tokenizer_fingerprint:
+    if saved.tokenizer != mixture.tokenizer_fingerprint:
         changes.append(f"the tokenizer is not the same (data.tokenizer was {then['data']['tokenizer'] or 'not set'})")
-    elif saved.corpus != corpus.fingerprint:
-        changes.append(f"the corpus has other tokens (data.path was {then['data']['path'] or 'not set'})")
-    if saved.ranks != world.size:
-        changes.append(f"it had {saved.ranks} ranks and now has {world.size}")
+    elif saved.corpus != mixture.fingerprint:
+        key = "sources" if then["data"].get("sources") else "path"
+        changes.append(f"the corpus has other tokens or weights (data.{key} was {then['data'][key] or 'not set'})")
     if changes:
         raise RunError(
             f"{run} holds another run: {'; '.join(changes)}. Restore those settings to resume it, or set a new run.dir."

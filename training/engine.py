@@ -1,9 +1,11 @@
 """A model and its optimizer under DeepSpeed, and one training step."""
 
+import io
 import logging
 import math
 import os
 from collections.abc import Sequence
+from contextlib import redirect_stdout
 from dataclasses import asdict
 from typing import Any, NamedTuple
 
@@ -15,6 +17,7 @@ from ..data.stream import Batch
 from ..model.configuration import TnlConfig
 from ..model.modeling import TnlForCausalLM
 from .hardware import limit_memory
+from .passes import Passes
 from .plan import DTYPES
 from .world import World
 
@@ -26,24 +29,35 @@ class StepResult(NamedTuple):
 
 
 class Engine:
-    """Built from a config in which `plan` has made every choice."""
+    """Built from a config in which `plan` has made every choice. `universal`: it will load a universal checkpoint."""
 
-    def __init__(self, config: Config, world: World) -> None:
+    def __init__(
+        self, config: Config, world: World, weights: dict[str, Tensor] | None = None, universal: bool = False
+    ) -> None:
         self.config, self.world = config, world
         self.dtype = DTYPES[config.train.precision]
         limit_memory(world.device, config.train.memory_limit_gib)
         torch.manual_seed(config.run.seed)
         with world.device:
             self.model = TnlForCausalLM(TnlConfig(**asdict(config.model)))
-        self.parameter_count = self.model.num_parameters()
+        if weights is not None:
+            self.model.load_state_dict(weights)
         self.model.set_recompute(config.train.recompute)
         if config.train.compile:
             self.model.compile_blocks()
         self.optimizer = torch.optim.AdamW(self._parameter_groups(), fused=True)
         self.apply_settings()
-        self.deepspeed = import_deepspeed(world).initialize(
-            model=self.model, optimizer=self.optimizer, config=deepspeed_config(config, world), dist_init_required=False
-        )[0]
+        deepspeed, split = import_deepspeed(world), config.parallel.sequence
+        with redirect_stdout(io.StringIO()):  # it prints its memory use
+            self.deepspeed = deepspeed.initialize(
+                model=self.model,
+                optimizer=self.optimizer,
+                config=deepspeed_config(config, world) | {"checkpoint": {"load_universal": universal}},
+                mesh_param=(world.size // split, split) if split > 1 else None,
+                dist_init_required=False,
+            )[0]
+        self._passes = Passes(self.deepspeed, config, world)
+        self._flops = self.model.flops_per_token(0), self.model.flops_per_token(1)
 
     def step(self, batches: Sequence[Batch], lr: float) -> StepResult:
         """One optimizer step on this rank's micro-batches."""
@@ -57,10 +71,8 @@ class Engine:
         """Forward and backward passes. They only queue work: the host waits for nothing."""
         total = torch.zeros((), device=self.world.device)
         for batch in batches:
-            loss = self._loss(batch) / len(batches)
-            self.deepspeed.backward(loss)
-            total += loss.detach()
-        return self.world.sum(total) / self.world.size
+            total += self._passes.backward(batch, 1 / len(batches))
+        return self.world.sum(total) / (self.world.size // self.config.parallel.sequence)
 
     @torch.no_grad()
     def evaluate(self, batches: Sequence[Batch]) -> float:
@@ -69,9 +81,10 @@ class Engine:
         self.deepspeed.eval()
         with torch.compiler.set_stance("force_eager"):  # too short to repay a second compilation
             for batch in batches:
-                count = int((batch.labels >= 0).sum())
-                sums[0] += self._loss(batch).double() * count
-                sums[1] += count
+                for loss, columns in self._passes.losses(batch):
+                    count = int((batch.labels[:, columns.start : columns.stop] >= 0).sum())
+                    sums[0] += loss.double() * count
+                    sums[1] += count
         self.deepspeed.train()
         total, counted = self.world.sum(sums).tolist()
         return total / counted
@@ -80,10 +93,7 @@ class Engine:
         lengths = torch.cat([batch.cu_seqlens.diff() for batch in batches]).double()
         longest = batches[0].input_ids.shape[1]
         length = float(lengths.square().sum() / lengths.sum()) if self.config.data.reset_documents else longest
-        return self.model.flops_per_token(length / 2)
-
-    def kernel_names(self) -> list[str]:
-        return sorted({block.mixer.kernel_name(self.world.device, self.dtype) for block in self.model.model.layers})
+        return self._flops[0] + (self._flops[1] - self._flops[0]) * length / 2
 
     def apply_settings(self) -> None:
         """Sets the optimizer as the config says, which loading a checkpoint undoes."""
@@ -96,11 +106,7 @@ class Engine:
 
     def close(self) -> None:
         self.deepspeed.destroy()
-
-    def _loss(self, batch: Batch) -> Tensor:
-        input_ids, targets, cu_seqlens = (x.to(self.world.device, non_blocking=True) for x in batch)
-        packing = cu_seqlens if self.config.data.reset_documents else None
-        return self.deepspeed(input_ids, targets=targets, cu_seqlens=packing).loss
+        import_deepspeed(self.world).utils.groups.mesh_device = None  # or the next engine would inherit it
 
     def _parameter_groups(self) -> list[dict[str, Any]]:
         groups = [
@@ -118,7 +124,9 @@ class Engine:
         norms = []
 
         def clip_or_skip(*_: Any) -> None:
-            norms.append(float(torch.nn.utils.clip_grad_norm_(self.model.parameters(), self.config.optimizer.clip or math.inf)))
+            norms.append(
+                float(torch.nn.utils.clip_grad_norm_(self.model.parameters(), self.config.optimizer.clip or math.inf))
+            )
             if not math.isfinite(norms[0]):
                 self.optimizer.zero_grad()
 
@@ -156,7 +164,8 @@ def import_deepspeed(world: World) -> Any:
     import deepspeed
 
     logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
-    # On a CPU it would compile a shared-memory op, which takes a minute and a compiler. The switch is private.
-    getattr(deepspeed.ops, "__compatible_ops__", {})["deepspeed_shm_comm"] = False
+    # We use none of its C++ ops. Probing them takes seconds, and on a CPU it would compile one for a minute.
+    # This switch is private, and setting it does no harm to a release that lacks it.
+    deepspeed.ops.__compatible_ops__ = {}
     deepspeed.init_distributed(dist_init_required=False)
     return deepspeed

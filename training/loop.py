@@ -1,6 +1,7 @@
 """A training run, from its config to its last checkpoint."""
 
 import logging
+import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
@@ -10,18 +11,22 @@ from typing import Any
 import torch
 
 from ..configs.checks import check
-from ..configs.schema import RECOMPUTE_LEVELS, Config
+from ..configs.schema import Config
 from ..data.corpus import Corpus
-from ..data.stream import Batch, TokenStream
+from ..data.mixture import Mixture
 from . import checkpoints
-from .batches import Loader, open_corpora, validation_batches
+from .batches import Loader, open_data
 from .engine import Engine
 from .errors import RunError
-from .hardware import device_name
+from .health import Health
+from .init_from import adopt_export, initial_weights
 from .metrics import Reporter, Stopwatch, tracing
 from .plan import choose_kernels, choose_sizes
-from .run_folder import RunFolder
+from .run_folder import RunFolder, read_metrics
 from .schedule import learning_rate
+from .stopping import StopRequest
+from .summary import describe, memory_advice
+from .validation import Validation
 from .world import World
 
 log = logging.getLogger(__name__)
@@ -35,69 +40,81 @@ class Job:
 
     engine: Engine
     path: Path
-    corpus: Corpus
+    mixture: Mixture
     loader: Loader
-    validation: list[Batch]
+    validation: Validation
+    health: Health
     report: Callable[[dict[str, Any], bool], None]
     step: int  # the last one taken
     tokens: int
 
 
-def train(config: Config) -> Path:
-    """Trains, or resumes if `run.dir` holds a checkpoint. Returns the run folder."""
-    world = World.find()
-    check(config, world.size)
-    planned = choose_kernels(config, world)
-    corpus, held_out = open_corpora(config.data, config.validation.every > 0)  # slow: before any collective can time out
-    planned = choose_sizes(planned, world, corpus.vocab_size)
+def train(config: Config) -> Path | None:
+    """Trains, or resumes if `run.dir` holds a checkpoint. Returns the run folder, or None after a dry run."""
+    world, asked = World.find(), adopt_export(config)
+    deadline = time.monotonic() + 3600 * config.run.max_hours if config.run.max_hours else None
+    check(asked, world.size)
+    config = choose_kernels(asked, world)
+    mixture, held_out = open_data(config)  # can take hours, so it comes before any collective that could time out
+    config = choose_sizes(config, world, mixture.vocab_size)
+    log.info(describe(asked, config, world, mixture))
+    if config.run.dry:
+        return None
     world.connect(config.parallel.timeout_minutes)
     try:
         with ExitStack() as stack:
-            job = _set_up(stack, config, planned, world, corpus, held_out)
-            _loop(job, planned)
+            job = _set_up(stack, config, world, mixture, held_out)
+            with StopRequest(world, deadline) as stop:
+                _loop(job, config, stop)
     except torch.OutOfMemoryError as error:
-        raise RunError(_memory_advice(planned, world)) from error
+        raise RunError(memory_advice(config, world)) from error
     return job.path
 
 
-def _loop(job: Job, config: Config) -> None:
+def _loop(job: Job, config: Config, stop: StopRequest) -> None:
     engine, steps, first = job.engine, config.train.steps, job.step + 1
     last = min(steps, config.run.stop_at_step or steps)
-    stopwatch, skipped = Stopwatch(engine), 0
+    stopwatch = Stopwatch(engine)
     for step in range(first, last + 1):
-        batches = job.loader.batches(job.tokens)
+        batches = job.loader.batches(step, job.tokens)
         lr = learning_rate(step, steps, config.optimizer.lr or 0.0, config.schedule)
         traced = config.train.profile and engine.world.is_main and step == min(first + PROFILED_STEP - 1, last)
         with tracing(job.path / "trace.json.gz" if traced else None):
             result = engine.step(batches, lr)
         job.step, job.tokens = step, job.tokens + job.loader.tokens_per_step
-        metrics: dict[str, Any] = {"step": step, "loss": result.loss, "lr": lr, "grad_norm": result.grad_norm}
-        metrics |= {"tokens": job.tokens, **stopwatch.lap(batches)}
 
-        skipped = skipped + 1 if result.skipped else 0
-        if result.skipped:
-            metrics["skipped"] = True
-            log.warning("Step %d was skipped, because its gradient is not finite.", step)
-        if job.validation and (step % config.validation.every == 0 or step == steps):
-            metrics["val_loss"] = engine.evaluate(job.validation)
-        failed = skipped >= config.train.max_skipped_steps
-        due = step == last or (config.checkpoint.every > 0 and step % config.checkpoint.every == 0 and not skipped)
+        metrics: dict[str, Any] = {"step": step, "loss": result.loss, "lr": lr, "grad_norm": result.grad_norm}
+        metrics |= {"tokens": job.tokens, **stopwatch.lap(batches), **job.health.flags(step, result)}
+        if config.data.sources:
+            metrics["source_tokens"] = job.loader.stream.tokens_by_source(job.tokens)
+        if _is_due(step, config.validation.every) or step == steps:
+            metrics |= job.validation.run(engine)
+        failed, reason = job.health.skipped_in_a_row >= config.train.max_skipped_steps, stop.reason()
+        due = reason is not None or step == last or (_is_due(step, config.checkpoint.every) and not result.skipped)
         saving = config.checkpoint.enabled and due and not failed
         job.report(metrics, saving)
 
         if failed:
             raise RunError(
-                f"{skipped} steps in a row had non-finite gradients. The last checkpoint is intact: "
-                "run the same command with a lower optimizer.lr to resume from it."
+                f"{job.health.skipped_in_a_row} steps in a row had non-finite gradients. The last checkpoint is "
+                "intact: run the same command with a lower optimizer.lr to resume from it."
             )
         if saving:
-            checkpoints.save(engine, job.path, step, job.tokens, job.corpus)
+            checkpoints.save(engine, job.path, step, job.tokens, job.mixture)
+        if reason and step < last:
+            log.info("Stopped by %s after step %d. Add run.dir=%s to resume.", reason, step, job.path)
+            return
         if saving or "val_loss" in metrics:
             stopwatch.restart()
+    engine.world.on_main(lambda: RunFolder.mark_finished(job.path))
     log.info("At step %d of %d. The run is in %s", job.step, steps, job.path)
 
 
-def _set_up(stack: ExitStack, asked: Config, config: Config, world: World, corpus: Corpus, held_out: Corpus | None) -> Job:
+def _is_due(step: int, every: int) -> bool:
+    return every > 0 and step % every == 0
+
+
+def _set_up(stack: ExitStack, config: Config, world: World, mixture: Mixture, held_out: dict[str, Corpus]) -> Job:
     folders: list[RunFolder] = []  # on rank 0
 
     def take_folder() -> Path:
@@ -106,42 +123,18 @@ def _set_up(stack: ExitStack, asked: Config, config: Config, world: World, corpu
 
     path = world.on_main(take_folder)
     config.run.dir = str(path)
-    saved = checkpoints.find_resumable(path, config, corpus, world)
-    step, tokens = (saved.step, saved.tokens) if saved else (0, 0)
-    engine = stack.enter_context(closing(Engine(config, world)))
-    _describe(engine, asked, corpus)
+    log.info("Folder:   %s", path)
+    saved = checkpoints.find_resumable(path, config, mixture, world)
     if saved:
-        checkpoints.load(engine, path, saved)
-        log.info("Resumed from step %d.", step)
-    world.on_main(lambda: folders[0].start(config, corpus.tokenizer_dir, step))
+        engine = stack.enter_context(closing(checkpoints.restore(path, saved, config, world)))
+        log.info("Resumed from step %d.", saved.step)
+    else:
+        engine = stack.enter_context(closing(Engine(config, world, initial_weights(config, mixture))))
+    step, tokens = (saved.step, saved.tokens) if saved else (0, 0)
+    world.on_main(lambda: folders[0].start(config, mixture.tokenizer_dir, step))
+    health = Health(read_metrics(path) if world.is_main else [])
     report = stack.enter_context(Reporter(folders[0], config)).report if world.is_main else lambda *_: None
-    loader = Loader(TokenStream(corpus, config.run.seed), config, world)
-    validation = validation_batches(held_out, config, world) if held_out else []
-    return Job(engine, path, corpus, loader, validation, report, step, tokens)
-
-
-def _describe(engine: Engine, asked: Config, corpus: Corpus) -> None:
-    config, world, train = engine.config, engine.world, engine.config.train
-    tokens = train.steps * train.batch_size * train.seq_len
-    log.info(
-        f"Model:    {config.run.name}, {engine.parameter_count:,} parameters\n"
-        f"Data:     {corpus.num_tokens:,} tokens in {corpus.num_documents:,} documents\n"
-        f"Training: {train.steps:,} steps of {train.batch_size} x {train.seq_len:,} tokens, "
-        f"{tokens / corpus.num_tokens:.2f} epochs, in micro-batches of {train.micro_batch_size}\n"
-        f"Hardware: {world.size} x {device_name(world.device)}, {train.precision}, ZeRO-{config.parallel.zero_stage}\n"
-        f"Kernels:  {', '.join(engine.kernel_names())}, {'compiled' if train.compile else 'not compiled'}, "
-        f"recompute={train.recompute}{' (the fastest that fits)' if asked.train.recompute == 'auto' else ''}\n"
-        f"Folder:   {config.run.dir}"
+    loader = Loader(mixture.stream(config.run.seed), config, world)
+    return Job(
+        engine, path, mixture, loader, Validation(held_out, mixture, config, world), health, report, step, tokens
     )
-
-
-def _memory_advice(config: Config, world: World) -> str:
-    train, fixes = config.train, []
-    if leaner := RECOMPUTE_LEVELS[RECOMPUTE_LEVELS.index(train.recompute) + 1 :]:
-        fixes.append(f"train.recompute={' or '.join(leaner)}")
-    if train.micro_batch_size != 1:
-        fixes.append(f"a train.micro_batch_size below {train.micro_batch_size}")
-    if world.size > 1 and config.parallel.zero_stage < 3:
-        fixes.append(f"parallel.zero_stage={config.parallel.zero_stage + 1}")
-    fixes.append(f"a train.seq_len below {train.seq_len:,}")
-    return f"The GPU ran out of memory. Try, in this order: {'; '.join(fixes)}."

@@ -31,7 +31,8 @@ class Stopwatch:
     def lap(self, batches: Sequence[Batch]) -> dict[str, float]:
         """Call it after `Engine.step`, which returns once the device has finished."""
         start, self._start = self._start, time.perf_counter()
-        tgs = sum(batch.input_ids.numel() for batch in batches) / (self._start - start)
+        tokens = sum(batch.input_ids.numel() for batch in batches) / self._engine.config.parallel.sequence
+        tgs = tokens / (self._start - start)
         return {
             "tgs": tgs,
             "mfu": tgs * self._engine.flops_per_token(batches) / self._peak,

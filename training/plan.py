@@ -47,8 +47,8 @@ def choose_kernels(config: Config, world: World) -> Config:
     if config.optimizer.lr is None:
         config.optimizer.lr = 0.6 / model.hidden_size
     if train.micro_batch_size is None:
-        rows = train.batch_size // world.size
-        fitting = [n for n in range(1, rows + 1) if rows % n == 0 and n * train.seq_len <= MICRO_BATCH_TOKENS]
+        rows = train.batch_size * config.parallel.sequence // world.size
+        fitting = [n for n in range(1, rows + 1) if rows % n == 0 and n * _held(config) <= MICRO_BATCH_TOKENS]
         train.micro_batch_size = max(fitting, default=1)
     return config
 
@@ -79,7 +79,7 @@ def empty_model(config: Config) -> TnlForCausalLM:
 def estimate_memory_gib(config: Config, world: World) -> dict[str, float]:
     """One rank's peak at each level of recomputation."""
     model, train, stage = empty_model(config), config.train, config.parallel.zero_stage
-    element, tokens = DTYPES[train.precision].itemsize, (train.micro_batch_size or 1) * train.seq_len
+    element, tokens = DTYPES[train.precision].itemsize, (train.micro_batch_size or 1) * _held(config)
     weights, gradients, optimizer = element, 4, 8 + (4 if element == 2 or stage else 0)
     sharded = sum(size for size, first in ((optimizer, 1), (gradients, 2), (weights, 3)) if stage >= first)
     buckets = 4 if stage != 1 or element == 4 else 0  # these optimizers copy the gradients into one buffer
@@ -92,6 +92,11 @@ def estimate_memory_gib(config: Config, world: World) -> dict[str, float]:
         level: (fixed + sum(layer[level] for layer in kept) * tokens * element + max(loss, working)) / GIB
         for level in RECOMPUTE_LEVELS
     }
+
+
+def _held(config: Config) -> int:
+    """How many of a sequence's tokens have their activations on one rank at once."""
+    return min(-(-config.train.seq_len // config.parallel.sequence), config.train.segment_len or config.train.seq_len)
 
 
 def _kept_per_token(block: Block, compiled: bool) -> dict[str, int]:

@@ -16,7 +16,16 @@ from filelock import FileLock, Timeout
 from ..configs.schema import Config
 from .errors import RunError
 
-CONFIG, METRICS, DISCARDED, TOKENIZER, LOCK = "config.yaml", "metrics.jsonl", "metrics.discarded.jsonl", "tokenizer", ".lock"
+CONFIG, METRICS, DISCARDED, TOKENIZER, LOCK = (
+    "config.yaml",
+    "metrics.jsonl",
+    "metrics.discarded.jsonl",
+    "tokenizer",
+    ".lock",
+)
+
+
+FINISHED = "finished"  # an empty file, there while nothing is left to do
 
 
 class RunFolder:
@@ -27,7 +36,9 @@ class RunFolder:
         if self.path.exists() and not (self.path / LOCK).exists() and not (self.path / METRICS).exists():
             for name in (CONFIG, TOKENIZER, "checkpoints"):
                 if (self.path / name).exists():
-                    raise RunError(f"{self.path} is no run folder, and a run would replace its {name}. Set another run.dir.")
+                    raise RunError(
+                        f"{self.path} is no run folder, and a run would replace its {name}. Set another run.dir."
+                    )
         self.path.mkdir(parents=True, exist_ok=True)
         self._lock = FileLock(self.path / LOCK)
         try:
@@ -38,6 +49,7 @@ class RunFolder:
     def start(self, config: Config, tokenizer_dir: Path, step: int) -> None:
         """Records the settings, and sets aside the metrics of the steps after `step`, which are run again."""
         (self.path / METRICS).touch()
+        (self.path / FINISHED).unlink(missing_ok=True)
         lines = (self.path / METRICS).read_text(errors="replace").splitlines(keepends=True)
         kept = list(itertools.takewhile(lambda line: _step_of(line) <= step, lines))
         if len(kept) < len(lines):
@@ -59,12 +71,18 @@ class RunFolder:
                 file.flush()
                 os.fsync(file.fileno())
 
+    @staticmethod
+    def mark_finished(path: Path) -> None:
+        (path / FINISHED).touch()
+
     def close(self) -> None:
         self._lock.release()
 
 
 def read_metrics(run: Path) -> list[dict[str, Any]]:
-    return [json.loads(line) for line in (run / METRICS).read_text().splitlines(keepends=True) if _step_of(line) < math.inf]
+    return [
+        json.loads(line) for line in (run / METRICS).read_text().splitlines(keepends=True) if _step_of(line) < math.inf
+    ]
 
 
 def write_atomically(path: Path, text: str) -> None:

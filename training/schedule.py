@@ -1,8 +1,8 @@
-"""The learning rate, as a function of the step alone."""
+"""The learning rate and the sequence length, as functions of the step alone."""
 
 import math
 
-from ..configs.schema import Schedule
+from ..configs.schema import Schedule, Train
 
 
 def learning_rate(step: int, steps: int, peak: float, schedule: Schedule) -> float:
@@ -15,3 +15,7 @@ def learning_rate(step: int, steps: int, peak: float, schedule: Schedule) -> flo
     progress = max(0, step - start) / max(1, steps - start)
     remaining = (1 + math.cos(math.pi * progress)) / 2 if schedule.kind == "cosine" else 1 - progress
     return peak * (schedule.final_ratio + (1 - schedule.final_ratio) * remaining)
+
+
+def sequence_length(step: int, train: Train) -> int:
+    return next((length for last, length in train.length_warmup if step <= last), train.seq_len)

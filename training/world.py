@@ -25,8 +25,6 @@ class World:
 
     @classmethod
     def find(cls) -> "World":
-        if "PYTORCH_ALLOC_CONF" not in os.environ:  # at long lengths, fragmentation would cost several GiB
-            os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
         local_rank = int(os.environ.setdefault("LOCAL_RANK", "0"))
         gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
         if 0 < gpus <= local_rank:

@@ -35,6 +35,14 @@ def test_an_experiment_sets_the_model_and_the_command_line_overrides_it():
         ("data.path=a(1).txt", "quote"),
         ("train.batch_size=6 train.micro_batch_size=4", "Set train.batch_size=8"),
         ("model.num_attention_heads=5", "must divide model.hidden_size=128"),
+        ("+data.sources.a.paht=x", "Did you mean data.sources.a.path"),
+        ("+data.sources.a.path=x data.path=y", "Set data.sources.NAME.path"),
+        ("+data.sources.a.weight=2", "needs a path"),
+        ("train.segment_len=64 parallel.sequence=2", "do not combine"),
+        ("model=llama_tiny train.segment_len=64", "state of fixed size"),
+        ("parallel.sequence=2", "must divide the number of ranks"),
+        ("train.length_warmup=[[5,100]]", "must divide train.seq_len=256"),
+        ("train.length_warmup=[[5,64],[3,128]]", "in order of steps"),
         ("model.mixers=[softmax]", r"model.lrpe_layers=\[\]"),
         ("model=llama_tiny model.softmax_kernel=cudnn", "Set data.reset_documents=false"),
     ],
@@ -46,14 +54,16 @@ def test_a_mistake_names_its_fix(overrides, message):
 
 def test_the_batch_must_divide_among_the_ranks(monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "3")
-    with pytest.raises(ConfigError, match=r"3 ranks. Set train.batch_size=9"):
+    with pytest.raises(ConfigError, match=r"3 data ranks. Set train.batch_size=9"):
         compose([])
 
 
 @pytest.mark.parametrize("mistake", ["train.step=5", "train.micro_batch_size=5"])
 def test_the_command_fails_before_it_imports_pytorch_and_writes_nothing(tmp_path, mistake):
     code = "import sys; sys.modules['torch'] = None; from tnl.scripts.cli import main; main()"
-    result = subprocess.run([sys.executable, "-c", code, "train", mistake], cwd=tmp_path, capture_output=True, text=True)
+    result = subprocess.run(
+        [sys.executable, "-c", code, "train", mistake], cwd=tmp_path, capture_output=True, text=True
+    )
     assert result.returncode == 1
     assert result.stderr.startswith("Error: ")
     assert len(result.stderr.splitlines()) == 1

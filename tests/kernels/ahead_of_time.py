@@ -43,7 +43,9 @@ def compile_launches(launch, capability, shared_bytes):
         source = ASTSource(kernel, signature, constants, attributes)
         compiled.append(triton.compile(source, GPUTarget("cuda", capability, 32), options))
 
-    cards = [mock.patch.object(m, "card", lambda _: Card(132, shared_bytes)) for m in (attention_launch, quadratic_triton)]
+    cards = [
+        mock.patch.object(m, "card", lambda _: Card(132, shared_bytes)) for m in (attention_launch, quadratic_triton)
+    ]
     with mock.patch.object(JITFunction, "run", run), cards[0], cards[1]:
         launch()
     return compiled

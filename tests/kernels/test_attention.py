@@ -110,7 +110,17 @@ def test_fused_silu_matches_the_recurrence(backend, dtype, states):
     shape=st.sampled_from([(32, 32), (5, 19)]),
 )
 def test_any_packing_matches_the_recurrence(backend, lengths, slope, states, scale, decay, shape):
-    check(backend, torch.float32, decay, K=shape[0], V=shape[1], lengths=lengths, slopes=[slope], states=states, scale=scale)
+    check(
+        backend,
+        torch.float32,
+        decay,
+        K=shape[0],
+        V=shape[1],
+        lengths=lengths,
+        slopes=[slope],
+        states=states,
+        scale=scale,
+    )
 
 
 @pytest.mark.parametrize("decay", DECAYS)

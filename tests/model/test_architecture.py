@@ -91,7 +91,7 @@ def test_slopes_and_positions_keep_their_precision_in_bf16():
 
 
 def test_angles_are_accurate_at_a_hundred_million():
-    cos, sin = cos_sin(torch.tensor([10**8 + 1]), torch.tensor([0.9 / math.tau], dtype=torch.float64))
+    cos, sin = cos_sin(torch.tensor([10**8 + 1]), torch.tensor([0.9 / math.tau], dtype=torch.float64))[0]
     assert (cos.item(), sin.item()) == pytest.approx(
         (math.cos(0.9 * (10**8 + 1)), math.sin(0.9 * (10**8 + 1))), abs=1e-6
     )

@@ -9,7 +9,12 @@ from helpers import DEVICE, error, gradients, small_model, worst_error
 from tnl.configs.schema import RECOMPUTE_LEVELS
 from tnl.model.cache import TnlCache
 
-MODELS = {"tnl": ["model=tnl_tiny"], "llama": ["model=llama_tiny"], "per_token": ["model.decay=per_token"], "hybrid": ["model.mixers=[linear,softmax]"]}
+MODELS = {
+    "tnl": ["model=tnl_tiny"],
+    "llama": ["model=llama_tiny"],
+    "per_token": ["model.decay=per_token"],
+    "hybrid": ["model.mixers=[linear,softmax]"],
+}
 
 
 @pytest.fixture(params=MODELS)
@@ -61,7 +66,7 @@ def test_recomputation_changes_no_gradient(model, level):
 
 def test_one_compilation_serves_all_lengths_and_each_level_keeps_less(monkeypatch):
     compile_ = torch.compile
-    monkeypatch.setattr(torch, "compile", lambda f, options, **rest: compile_(f, backend="aot_eager", **rest))
+    monkeypatch.setattr(torch, "compile", lambda f, **options: compile_(f, backend="aot_eager", **options))
     kept = {}
     for level in RECOMPUTE_LEVELS[1:]:
         torch.compiler.reset()

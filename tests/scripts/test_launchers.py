@@ -27,7 +27,9 @@ def launch(folder, *command, **environment):
 
 
 def test_plain_python_learns_the_standard_library_and_reports_it(tmp_path):
-    result = launch(tmp_path, TRAIN, "train.steps=30", "train.seq_len=64", "validation.tokens=2048", "train.profile=true")
+    result = launch(
+        tmp_path, TRAIN, "train.steps=30", "train.seq_len=64", "validation.tokens=2048", "train.profile=true"
+    )
     [run] = (tmp_path / "runs").iterdir()
     assert [path.name for path in tmp_path.iterdir()] == ["runs"]
     assert {"config.yaml", "checkpoints", "metrics.jsonl", "trace.json.gz"} <= {path.name for path in run.iterdir()}
@@ -47,13 +49,20 @@ def test_a_late_rank_writes_to_the_same_folder(tmp_path, text, launcher):
         address = ["--master_addr=127.0.0.1", f"--master_port={free.getsockname()[1]}"]
     commands = {
         "torchrun": ["-m", "torch.distributed.run", "--nproc_per_node=2"],
-        "deepspeed": [Path(sys.executable).with_name("deepspeed"), "--include=localhost:0,1", "--no_ssh", "--node_rank=0"],
+        "deepspeed": [
+            Path(sys.executable).with_name("deepspeed"),
+            "--include=localhost:0,1",
+            "--no_ssh",
+            "--node_rank=0",
+        ],
     }
     (tmp_path / "hostfile").write_text("localhost slots=2\n")
     (tmp_path / "sitecustomize.py").write_text(LATE_RANK)
     hosts = ["--hostfile=hostfile"] * (launcher == "deepspeed")
     path = os.pathsep.join([str(tmp_path), *sys.path])
-    result = launch(tmp_path, *commands[launcher], *hosts, *address, TRAIN, *SMALL, f"data.path={text}", PYTHONPATH=path)
+    result = launch(
+        tmp_path, *commands[launcher], *hosts, *address, TRAIN, *SMALL, f"data.path={text}", PYTHONPATH=path
+    )
     [run] = (tmp_path / "runs").iterdir()
     assert "2 x CPU" in result.stderr
     assert column(run, "step") == list(range(1, 11))

@@ -13,9 +13,10 @@ from tnl.data.stream import TokenStream
 from tnl.model.configuration import TnlConfig
 from tnl.model.linear_attention import slopes
 from tnl.model.modeling import TnlForCausalLM
-from tnl.training.batches import Loader, open_corpora, validation_batches
+from tnl.training.batches import Loader, open_data
 from tnl.training.engine import Engine
 from tnl.training.plan import choose_kernels, choose_sizes
+from tnl.training.validation import validation_batches
 from tnl.training.world import World
 
 # With so large an epsilon the update is proportional to the gradient, so a wrong scale shows in the weights.
@@ -24,16 +25,16 @@ LINEAR = ["optimizer.eps=1", "optimizer.clip=0.5", "model.norm=rms"]
 
 def build(text, *overrides):
     world, config = World.find(), small_config(text, "unused", *overrides)
-    corpus, held_out = open_corpora(config.data, True)
-    config = choose_sizes(choose_kernels(config, world), world, corpus.vocab_size)
+    mixture, held_out = open_data(config)
+    config = choose_sizes(choose_kernels(config, world), world, mixture.vocab_size)
     world.connect(2)
-    return Engine(config, world), Loader(TokenStream(corpus, 0), config, world), held_out
+    return Engine(config, world), Loader(mixture.stream(0), config, world), held_out["train"]
 
 
 def two_steps(text, *overrides):
     engine, loader, held_out = build(text, *LINEAR, *overrides)
     before = weights(engine)
-    results = [engine.step(loader.batches(position), 1.0)[:2] for position in (0, 256)]
+    results = [engine.step(loader.batches(1, position), 1.0)[:2] for position in (0, 256)]
     validation = engine.evaluate(validation_batches(held_out, engine.config, engine.world))
     return results, validation, {name: x - before[name] for name, x in weights(engine).items()}
 
@@ -41,7 +42,8 @@ def two_steps(text, *overrides):
 @pytest.fixture(scope="module")
 def plain(text):
     config = small_config(text, "unused", *LINEAR, "model.vocab_size=384", "data.validation_fraction=0.1")
-    corpus, held_out = open_corpora(config.data, True)
+    corpus = open_data(config)[0].corpora["train"]
+    held_out = corpus.validation
     torch.manual_seed(0)
     model = TnlForCausalLM(TnlConfig(**asdict(config.model)))
     before = {name: x.detach().clone() for name, x in model.named_parameters()}
@@ -67,7 +69,9 @@ def plain(text):
 def test_accumulation_ranks_and_sharding_change_nothing(text, plain, stage, ranks, micro):
     overrides = [f"parallel.zero_stage={stage}", f"train.micro_batch_size={micro}", "data.validation_fraction=0.1"]
     recompute = "train.recompute=" + {1: "none", 4: "full", 2: "elementwise"}[micro]
-    for results, validation, change in run_ranks(ranks, two_steps, text, *overrides, recompute, "validation.tokens=160"):
+    for results, validation, change in run_ranks(
+        ranks, two_steps, text, *overrides, recompute, "validation.tokens=160"
+    ):
         assert torch.allclose(torch.tensor(results), torch.tensor(plain[0]), rtol=1e-5)
         assert validation == pytest.approx(plain[1], rel=1e-5)
         assert worst_error(*({k: x for k, x in c.items() if x.ndim == 2} for c in (change, plain[2]))) < 1e-5
@@ -85,7 +89,11 @@ def tiny_gradients_in_bf16(text, stage):
     engine.deepspeed.step()
     master = next(iter(engine.optimizer.state))
     dtypes = weight.dtype, master.dtype
-    return float(engine.deepspeed.get_global_grad_norm()), dtypes, engine.model.model.layers[0].mixer.decay.slopes().tolist()
+    return (
+        float(engine.deepspeed.get_global_grad_norm()),
+        dtypes,
+        engine.model.model.layers[0].mixer.decay.slopes().tolist(),
+    )
 
 
 @pytest.mark.parametrize("stage", [1, 2, 3])
@@ -103,13 +111,13 @@ def poisoned_step(text, *overrides):
         moments = [x.clone() for state in engine.optimizer.state.values() for x in state.values()]
         return [*weights(engine).values(), *moments]
 
-    results = [engine.step(loader.batches(0), 0.01) for _ in range(2)]
+    results = [engine.step(loader.batches(1, 0), 0.01) for _ in range(2)]
     before = snapshot()
     factor = torch.inf if engine.world.rank == 1 else 1.0
     with engine.model.model.norm.register_forward_hook(lambda _, __, x: x.register_hook(lambda g: g * factor) and None):
-        results.append(engine.step(loader.batches(0), 0.01))
+        results.append(engine.step(loader.batches(1, 0), 0.01))
     unchanged = all(map(torch.equal, snapshot(), before))
-    results.append(engine.step(loader.batches(0), 0.01))
+    results.append(engine.step(loader.batches(1, 0), 0.01))
     return [result.skipped for result in results], unchanged, all(x.isfinite().all() for x in snapshot())
 
 
@@ -122,12 +130,12 @@ def test_an_infinite_gradient_on_one_rank_skips_the_step_on_all(text, stage, pre
 
 def inputs_of_two_steps(text):
     _, loader, _ = build(text, "train.micro_batch_size=2")
-    return [torch.cat([batch.input_ids for batch in loader.batches(position)]) for position in (0, 256)]
+    return [torch.cat([batch.input_ids for batch in loader.batches(1, position)]) for position in (0, 256)]
 
 
 def test_ranks_share_the_stream_without_gap_or_overlap(text):
     first, second = run_ranks(2, inputs_of_two_steps, text)
-    corpus, _ = open_corpora(small_config(text, "unused").data, False)
+    corpus = open_data(small_config(text, "unused"))[0].corpora["train"]
     expected = TokenStream(corpus, 0).batch(0, 16, 32).input_ids
     assert torch.equal(torch.cat([first[0], second[0], first[1], second[1]]), expected)
 
@@ -135,8 +143,8 @@ def test_ranks_share_the_stream_without_gap_or_overlap(text):
 @pytest.mark.gpu
 def test_forward_and_backward_never_make_the_host_wait(text):
     engine, loader, _ = build(text, "model.hidden_size=256", "train.micro_batch_size=4", "train.compile=false")
-    engine.step(loader.batches(0), 1e-3)
-    batches = loader.batches(256)
+    engine.step(loader.batches(1, 0), 1e-3)
+    batches = loader.batches(1, 256)
     torch.cuda.set_sync_debug_mode("error")
     try:
         loss = engine.accumulate(batches)

@@ -21,10 +21,13 @@ def planned(*overrides, tokenizer_size=64_000):
 
 
 @pytest.mark.parametrize(
-    ("size", "limit", "level"), [("0.4b", "null", "none"), ("0.4b", 78, "elementwise"), ("1b", 78, "mlp"), ("3b", 78, "full")]
+    ("size", "limit", "level"),
+    [("0.4b", "null", "none"), ("0.4b", 78, "elementwise"), ("1b", 78, "mlp"), ("3b", 78, "full")],
 )
 def test_auto_picks_the_fastest_recomputation_that_fits(size, limit, level):
-    assert planned(f"model=tnl_{size}", "train.seq_len=94208", f"train.memory_limit_gib={limit}").train.recompute == level
+    assert (
+        planned(f"model=tnl_{size}", "train.seq_len=94208", f"train.memory_limit_gib={limit}").train.recompute == level
+    )
 
 
 def test_a_gpu_gets_bf16_compilation_and_a_micro_batch_that_divides_the_batch():

@@ -6,7 +6,11 @@ from tnl.training.schedule import learning_rate
 
 @pytest.mark.parametrize(
     ("kind", "rates"),
-    [("cosine", [1, 2, 1.7364, 1.1, 0.4636, 0.2]), ("linear", [1, 2, 1.55, 1.1, 0.65, 0.2]), ("wsd", [1, 2, 2, 2, 1.1, 0.2])],
+    [
+        ("cosine", [1, 2, 1.7364, 1.1, 0.4636, 0.2]),
+        ("linear", [1, 2, 1.55, 1.1, 0.65, 0.2]),
+        ("wsd", [1, 2, 2, 2, 1.1, 0.2]),
+    ],
 )
 def test_rates_at_every_step(kind, rates):
     schedule = Schedule(kind, warmup_steps=2, final_ratio=0.1, decay_fraction=1 / 3)

@@ -1,0 +1,178 @@
+"""Signals, kills, full disks and bad steps, on real processes."""
+
+import errno
+import os
+import random
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from ranks import Ranks, run_ranks
+from runs import column, same_weights, small_config, train
+
+from tnl.training import checkpoint_files, engine, loop
+from tnl.training.errors import RunError
+from tnl.training.run_folder import RunFolder, read_metrics
+
+KILLS = int(os.environ.get("TNL_TEST_KILLS", 4))
+
+
+def wait_until(condition, ranks):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert ranks.running(), ranks.results()
+        assert time.monotonic() < deadline
+        time.sleep(0.001)
+
+
+def logged(run):
+    return len(read_metrics(run)) if (run / "metrics.jsonl").exists() else 0
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT])
+def test_a_signal_to_one_rank_makes_both_save_and_exit(text, tmp_path, number):
+    ranks = Ranks(2, train, text, tmp_path, "train.steps=100000", "checkpoint.every=0")
+    wait_until(lambda: logged(tmp_path) >= 2, ranks)
+    os.kill(ranks.processes[1].pid, number)
+    (first, said), (second, _) = ranks.results()
+    assert f"Stopped by {number.name} after step {logged(tmp_path)}" in said
+    assert same_weights(first, second)
+    assert checkpoint_files.saved_steps(tmp_path) == [logged(tmp_path)]
+    assert not (tmp_path / "finished").exists()
+
+
+def test_the_time_limit_saves_and_exits(text, tmp_path):
+    said = run_ranks(2, train, text, tmp_path, "run.max_hours=1e-9")[0][1]
+    assert "Stopped by run.max_hours after step 1" in said
+    assert checkpoint_files.saved_steps(tmp_path) == [1]
+
+
+def test_kills_at_random_moments_change_nothing(text, tmp_path):
+    settings = [f"train.steps={8 * KILLS + 8}", "checkpoint.every=2", "validation.every=5"]
+    whole, run, generator, in_a_save = tmp_path / "whole", tmp_path / "killed", random.Random(0), 0
+    expected = run_ranks(2, train, text, whole, *settings)[0][0]
+    for kill in range(KILLS):
+        ranks, seen = Ranks(2, train, text, run, *settings), logged(run)
+        wait_until(lambda seen=seen: logged(run) > seen, ranks)
+        if kill % 2:
+            time.sleep(generator.uniform(0, 0.04))
+        else:
+            wait_until(lambda: any(run.glob("checkpoints/.partial/*")), ranks)
+            time.sleep(generator.uniform(0, 0.002))
+        ranks.kill()
+        in_a_save += any(run.glob("checkpoints/.partial/*"))
+    assert in_a_save
+    assert same_weights(run_ranks(2, train, text, run, *settings)[0][0], expected)
+    for key in ("step", "loss", "val_loss"):
+        assert column(run, key) == column(whole, key)
+
+
+def train_with_a_bad_save(text, run, fault):
+    save = torch.save
+
+    def failing(state, path, *args, **options):
+        if os.environ["RANK"] == "1" and "step_00000004" in str(path):
+            Path(path).write_bytes(b"half a file")
+            if fault == "kill":
+                os.kill(os.getpid(), signal.SIGKILL)
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        save(state, path, *args, **options)
+
+    torch.save = failing
+    train(text, run, "checkpoint.every=2", "checkpoint.keep_last=1")
+
+
+@pytest.mark.parametrize(("fault", "message"), [("kill", "."), ("full disk", "Saving step 4 failed")])
+def test_a_failed_save_leaves_the_earlier_one_and_blocks_no_retry(text, tmp_path, fault, message):
+    with pytest.raises(Exception, match=message):
+        run_ranks(2, train_with_a_bad_save, text, tmp_path, fault)
+    assert checkpoint_files.saved_steps(tmp_path) == [2]
+    assert "Resumed from step 2" in run_ranks(2, train, text, tmp_path, "run.stop_at_step=4")[0][1]
+    assert sorted(path.name for path in (tmp_path / "checkpoints").iterdir()) == ["step_00000002", "step_00000004"]
+
+
+def train_with_bad_steps(text, run, factors, *overrides):
+    """Multiplies the loss of some steps on the last rank."""
+    step, accumulate = [0], engine.Engine.accumulate
+
+    def scaled(self, batches):
+        step[0] += 1
+        factor = factors.get(step[0], 1.0) if self.world.rank == self.world.size - 1 else 1.0
+        if factor == "memory":
+            raise torch.OutOfMemoryError
+        with self.model.model.norm.register_forward_hook(lambda _, __, x: x * factor):
+            return accumulate(self, batches)
+
+    engine.Engine.accumulate = scaled
+    return train(text, run, *overrides)
+
+
+def test_skipped_steps_and_spikes_are_logged_and_training_goes_on(text, tmp_path):
+    said = run_ranks(
+        2, train_with_bad_steps, text, tmp_path, {3: torch.inf, 20: -30.0}, "train.steps=22", "train.precision=bf16"
+    )[0][1]
+    assert [line["step"] for line in read_metrics(tmp_path) if line.get("skipped")] == [3]
+    assert [line["step"] for line in read_metrics(tmp_path) if line.get("spike")] == [20]
+    assert "Step 3 was skipped" in said
+    assert "Loss spike at step 20" in said
+
+
+def test_a_run_of_skipped_steps_stops_with_the_last_good_checkpoint(text, tmp_path):
+    bad = dict.fromkeys(range(3, 11), torch.nan)
+    with pytest.raises(RunError, match="5 steps in a row"):
+        run_ranks(2, train_with_bad_steps, text, tmp_path, bad, "checkpoint.every=1", "checkpoint.keep_last=1")
+    assert checkpoint_files.saved_steps(tmp_path) == [2]
+
+
+def test_out_of_memory_names_the_settings_to_change(text, tmp_path):
+    with pytest.raises(RunError, match=r"train.recompute=elementwise.*micro_batch_size below 8.*train.segment_len=16"):
+        run_ranks(1, train_with_bad_steps, text, tmp_path, {1: "memory"})
+
+
+def test_two_runs_cannot_share_a_folder(text, tmp_path):
+    first = RunFolder(small_config(text, tmp_path))
+    with pytest.raises(RunError, match="Another run is writing"):
+        run_ranks(2, train, text, tmp_path)
+    first.close()
+
+
+def test_a_folder_of_other_files_is_not_overwritten(text, tmp_path):
+    (tmp_path / "config.yaml").write_text("mine")
+    with pytest.raises(RunError, match="is no run folder"):
+        RunFolder(small_config(text, tmp_path))
+
+
+def train_with_a_slow_tokenizer(text, run):
+    from tnl.data.tokenizer import Encoder
+
+    encode, delays = Encoder.encode, iter([7])
+    Encoder.encode = lambda self, texts: (time.sleep(next(delays, 0)), encode(self, texts))[1]
+    os.environ["TNL_CACHE"] = str(run / "cache")
+    return loop.train(small_config(text, run / "run", "train.steps=1", "parallel.timeout_minutes=0.1"))
+
+
+def test_tokenising_may_outlast_the_collective_timeout(text, tmp_path):
+    run_ranks(2, train_with_a_slow_tokenizer, text, tmp_path)
+    assert column(tmp_path / "run", "step") == [1]
+
+
+@pytest.mark.parametrize(("outcome", "requeued"), [("true", True), ('touch "$RUN/finished"', False), ("false", False)])
+def test_the_slurm_script_requeues_only_a_run_that_stopped_cleanly_before_its_end(tmp_path, outcome, requeued):
+    programs = {
+        "scontrol": '[ "$1" = show ] && printf "127.0.0.1\\nother\\n" || echo "$@"',
+        "srun": 'shift; SLURM_PROCID=9 SLURM_LOCALID=1 SLURM_NTASKS=16 "$@"',
+        "tnl": f'echo "$@" "$MASTER_ADDR $RANK $LOCAL_RANK $WORLD_SIZE $TRITON_CACHE_DIR"; {outcome}',
+    }
+    for name, body in programs.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
+        (tmp_path / name).chmod(0o755)
+    environment = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "RUN": tmp_path, "TMPDIR": "/local"}
+    environment |= {"SLURM_JOB_NODELIST": "nodes", "SLURM_JOB_ID": "7"}
+    script = Path(loop.__file__).parents[1] / "scripts" / "slurm.sh"
+    result = subprocess.run([script, tmp_path, "model=tnl_3b"], env=environment, capture_output=True, text=True)
+    assert f"train run.dir='{tmp_path}' model=tnl_3b 127.0.0.1 9 1 16 /local/" in result.stdout
+    assert ("requeue 7" in result.stdout) == requeued
+    assert (result.returncode == 0) == (outcome != "false")

@@ -1,0 +1,41 @@
+"""Reasons to save and exit early: a signal, or the clock."""
+
+import signal
+import threading
+import time
+from typing import Any
+
+import torch
+
+from .world import World
+
+SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+
+
+class StopRequest:
+    """Within its block a signal only sets a flag. The ranks then agree, so all stop after the same step."""
+
+    def __init__(self, world: World, deadline: float | None) -> None:
+        self._world, self._deadline, self._signal = world, deadline, 0
+        self._previous: dict[int, Any] = {}
+
+    def __enter__(self) -> "StopRequest":
+        if threading.current_thread() is threading.main_thread():  # no other may set handlers
+            self._previous = {number: signal.signal(number, self._note) for number in SIGNALS}
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._previous.items():
+            signal.signal(number, handler)
+
+    def reason(self) -> str | None:
+        """Every rank must call this at the same point."""
+        causes = [self._signal == number for number in SIGNALS]
+        causes.append(self._deadline is not None and time.monotonic() >= self._deadline)
+        if self._world.size > 1:
+            causes = self._world.sum(torch.tensor(causes, dtype=torch.int32, device=self._world.device)).tolist()
+        names = [*(number.name for number in SIGNALS), "run.max_hours"]
+        return next((name for name, cause in zip(names, causes) if cause), None)
+
+    def _note(self, number: int, _: Any) -> None:
+        self._signal = number

@@ -1,0 +1,46 @@
+"""The validation loss."""
+
+import torch
+
+from ..configs.schema import Config
+from ..data.corpus import Corpus
+from ..data.mixture import Mixture
+from ..data.stream import Batch, TokenStream
+from ..kernels.cross_entropy import IGNORE
+from .batches import data_rank
+from .engine import Engine
+from .world import World
+
+
+class Validation:
+    """Each source's held-out text is scored alone, and `val_loss` weights the scores as training weights the sources."""
+
+    def __init__(self, held_out: dict[str, Corpus], mixture: Mixture, config: Config, world: World) -> None:
+        self._batches = {name: validation_batches(corpus, config, world) for name, corpus in held_out.items()}
+        self._shares = {name: float(mixture.shares.get(name, 1)) for name in held_out}
+        self._by_source = bool(config.data.sources) and not config.data.validation_path
+
+    def run(self, engine: Engine) -> dict[str, float]:
+        losses = {name: engine.evaluate(batches) for name, batches in self._batches.items()}
+        if not losses:
+            return {}
+        mean = sum(self._shares[name] * loss for name, loss in losses.items()) / sum(self._shares.values())
+        return {"val_loss": mean} | {f"val_loss/{name}": loss for name, loss in losses.items() if self._by_source}
+
+
+def validation_batches(corpus: Corpus, config: Config, world: World) -> list[Batch]:
+    """This rank's share of rows that are evenly spread over the corpus, and the same for any number of ranks."""
+    stream, (rank, ranks) = TokenStream(corpus, None), data_rank(config, world)
+    seq_len = min(config.train.seq_len, max(corpus.num_tokens, config.parallel.sequence))
+    count = max(1, min(config.validation.tokens, corpus.num_tokens) // seq_len)
+    rows = [stream.batch(row * (corpus.num_tokens // count), 1, seq_len) for row in range(count)]
+    filler = rows[0]._replace(labels=torch.full_like(rows[0].labels, IGNORE))
+    mine, micro = (rows + [filler] * (-count % ranks))[rank::ranks], config.train.micro_batch_size or 1
+    return [_join(mine[first : first + micro]) for first in range(0, len(mine), micro)]
+
+
+def _join(rows: list[Batch]) -> Batch:
+    seq_len = rows[0].input_ids.shape[1]
+    ends = [row.cu_seqlens[1:] + i * seq_len for i, row in enumerate(rows)]
+    input_ids, labels, _ = zip(*rows)
+    return Batch(torch.cat(input_ids), torch.cat(labels), torch.cat([rows[0].cu_seqlens[:1], *ends]))
