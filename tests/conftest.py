@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -11,6 +12,7 @@ if not torch.cuda.is_available():
 
 
 def pytest_collection_modifyitems(items):
+    gc.freeze()  # the libraries are imported by now, and each full collection would search them
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))

@@ -1,7 +1,6 @@
 """Small trained runs and their exports, made once in a process and shared by the tests that only read them."""
 
 import functools
-import gc
 import os
 import tempfile
 from pathlib import Path
@@ -48,7 +47,6 @@ def train_each(text, runs):
         close(engine)
 
     Engine.close = look_and_close
-    gc.freeze()  # DeepSpeed collects garbage many times a run, and need not search the libraries for it
     for run, overrides in runs.items():
         loop.train(small_config(text, run, *overrides))
     return results
