@@ -50,8 +50,7 @@ def restore(run: Path, saved: Manifest, config: Config, world: World) -> Engine:
         log.info("Converting the checkpoint from %d ranks to %d.", saved.ranks, world.size)
         source, folder = folder, folder.parent / ".partial" / folder.name
         world.on_main(lambda: _convert(source, folder))
-    engine.deepspeed.load_checkpoint(str(folder.parent), folder.name)
-    engine.apply_settings()
+    engine.load(folder)
     world.on_main(lambda: None)  # every rank has loaded
     world.on_main(lambda: files.remove_leftovers(run))
     return engine

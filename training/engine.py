@@ -7,6 +7,7 @@ import os
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -45,8 +46,10 @@ class Engine:
         self.model.set_recompute(config.train.recompute)
         if config.train.compile:
             self.model.compile_blocks()
-        self.optimizer = torch.optim.AdamW(self._parameter_groups(), fused=True)
-        self.apply_settings()
+        groups = self._parameter_groups()
+        self._decayed = [group["params"][0].ndim > 1 for group in groups]  # a load may overwrite a flag in the group
+        self.optimizer = torch.optim.AdamW(groups, fused=True)
+        self._apply_settings()
         deepspeed, split = import_deepspeed(world), config.parallel.sequence
         with redirect_stdout(io.StringIO()):  # it prints its memory use
             self.deepspeed = deepspeed.initialize(
@@ -95,23 +98,30 @@ class Engine:
         length = float(lengths.square().sum() / lengths.sum()) if self.config.data.reset_documents else longest
         return self._flops[0] + (self._flops[1] - self._flops[0]) * length / 2
 
-    def apply_settings(self) -> None:
-        """Sets the optimizer as the config says, which loading a checkpoint undoes."""
-        settings = self.config.optimizer
-        for group in self.optimizer.param_groups:
-            decay = settings.weight_decay if group["matrices"] else 0.0
-            group.update(betas=tuple(settings.betas), eps=settings.eps, weight_decay=decay)
-        if hasattr(self, "deepspeed") and not _is_plain(self.config):
-            self.deepspeed.optimizer.clip_grad = settings.clip
+    def load(self, folder: Path) -> None:
+        """The checkpoint gives the weights and the moments, and the config still gives the settings."""
+        self.deepspeed.load_checkpoint(str(folder.parent), folder.name)
+        self._apply_settings()
+        # ZeRO-3 gives all partitions of a universal checkpoint one step counter, which each of them would advance.
+        for state in self.optimizer.state.values():
+            if isinstance(state.get("step"), Tensor):
+                state["step"] = state["step"].clone()
 
     def close(self) -> None:
         self.deepspeed.destroy()
         import_deepspeed(self.world).utils.groups.mesh_device = None  # or the next engine would inherit it
 
+    def _apply_settings(self) -> None:
+        settings = self.config.optimizer
+        for group, decayed in zip(self.optimizer.param_groups, self._decayed, strict=True):
+            decay = settings.weight_decay if decayed else 0.0
+            group.update(betas=tuple(settings.betas), eps=settings.eps, weight_decay=decay)
+        if hasattr(self, "deepspeed") and not _is_plain(self.config):
+            self.deepspeed.optimizer.clip_grad = settings.clip
+
     def _parameter_groups(self) -> list[dict[str, Any]]:
         groups = [
-            {"params": [p for p in self.model.parameters() if (p.ndim > 1) == matrices], "matrices": matrices}
-            for matrices in (True, False)
+            {"params": [p for p in self.model.parameters() if (p.ndim > 1) == matrices]} for matrices in (True, False)
         ]
         return [group for group in groups if group["params"]]
 

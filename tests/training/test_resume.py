@@ -45,12 +45,14 @@ def test_four_steps_and_six_equal_ten(text, tmp_path, ranks, settings):
         assert column(parts, key) == column(whole, key)
 
 
-@pytest.mark.parametrize("settings", ["parallel.zero_stage=0", "parallel.zero_stage=1", "parallel.zero_stage=3"])
-def test_two_ranks_then_one_then_two_continue_one_curve(text, tmp_path, settings):
+@pytest.mark.parametrize(("stage", "model"), [(0, "tnl"), (1, "tnl"), (2, "llama"), (3, "llama")])
+def test_two_ranks_then_one_then_two_continue_one_curve(text, tmp_path, stage, model):
+    """LLaMA's norms have weights, which form a second optimizer group."""
     whole, parts = tmp_path / "whole", tmp_path / "parts"
-    expected = run_ranks(1, train, text, whole, settings)[0][0]
+    settings = [f"parallel.zero_stage={stage}", f"model={model}_tiny"]
+    expected = run_ranks(1, train, text, whole, *settings)[0][0]
     for ranks, last in ((2, 3), (1, 6), (2, 10)):
-        actual = run_ranks(ranks, train, text, parts, settings, f"run.stop_at_step={last}")[0][0]
+        actual = run_ranks(ranks, train, text, parts, *settings, f"run.stop_at_step={last}")[0][0]
     assert column(parts, "loss") == pytest.approx(column(whole, "loss"), rel=1e-5)
     assert worst_error(actual, expected) < 1e-4
 
