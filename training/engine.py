@@ -4,6 +4,7 @@ import io
 import logging
 import math
 import os
+import warnings
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 from dataclasses import asdict
@@ -174,6 +175,7 @@ def import_deepspeed(world: World) -> Any:
     import deepspeed
 
     logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)  # DeepSpeed's calls
     # We use none of its C++ ops. Probing them takes seconds, and on a CPU it would compile one for a minute.
     # This switch is private, and setting it does no harm to a release that lacks it.
     deepspeed.ops.__compatible_ops__ = {}
