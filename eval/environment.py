@@ -11,7 +11,7 @@ PACKAGES = ("torch", "triton", "deepspeed", "transformers", "flash-attn", "fla-c
 
 
 def describe_environment(device: torch.device) -> dict[str, Any]:
-    versions = {}
+    versions: dict[str, str] = {}
     for package in PACKAGES:
         for distribution in metadata.distributions(name=package):
             versions.setdefault(package, distribution.version)

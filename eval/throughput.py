@@ -87,9 +87,7 @@ def measure_model(config: Config, lengths: list[int], protocol: Protocol, world:
                 while pending:
                     yield _measure(engine, protocol, pending[0]) | shared
                     pending.pop(0)
-        except (
-            torch.OutOfMemoryError
-        ):  # it leaves the engine in the middle of a step, so the next length gets a new one
+        except torch.OutOfMemoryError:  # it leaves the engine in mid-step, so the next length gets a new one
             length = pending.pop(0)
             yield {"length": length, "sequences": protocol.rows(length), "out_of_memory": True, **shared}
         engine = None  # type: ignore[assignment]
@@ -102,7 +100,8 @@ def _measure(engine: Engine, protocol: Protocol, length: int) -> Point:
     world, batches = engine.world, _batches(engine, protocol, length)
     tokens = batches[0].input_ids.numel()
     take_peak_memory_gib(world.device)
-    stopwatch, laps, warm = Stopwatch(engine), [], False
+    laps: list[dict[str, float]] = []
+    stopwatch, warm = Stopwatch(engine), False
     while len(laps) < protocol.steps or sum(tokens / lap["tgs"] for lap in laps) < protocol.seconds:
         if engine.step(batches, RATE).skipped:
             raise ConfigError(

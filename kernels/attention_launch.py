@@ -78,7 +78,7 @@ def own_states(
 def _backward_by_chunks(time: "_Direction", back: "_Direction", inputs: tuple, gradients: tuple) -> Tensor:
     """The decay's gradient needs S and dS of one chunk together, so both directions store theirs first."""
     q, k, v, do = inputs
-    total, H, K, V = *k.shape, v.shape[2]
+    (total, H, K), V = k.shape, v.shape[2]
     storing, (BK, BV, C, warps, stages) = chunk_settings(K, V, q.dtype)
     count = total // C + len(time.cu_seqlens) + len(time.carry)
     chunks = time.cu_seqlens.new_zeros(count, 2)
@@ -94,7 +94,7 @@ def _backward_by_chunks(time: "_Direction", back: "_Direction", inputs: tuple, g
 
 
 def _decay(log_decay: Tensor) -> Tensor:
-    """A decay per head as it is, and one per token as a clock. Only its differences count, so one scan does all heads."""
+    """A decay per head as it is, and one per token as a clock. Only differences count, so one scan does all heads."""
     if log_decay.ndim == 1:
         return log_decay
     total, H = log_decay.shape

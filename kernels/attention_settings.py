@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -28,7 +28,7 @@ class Card(NamedTuple):
 def card(device: torch.device) -> Card:
     if device.type != "cuda":  # the interpreter: few programs, but enough to carry states between them
         return Card(3, HOPPER_SHARED_BYTES)
-    properties = torch.cuda.get_device_properties(device)
+    properties: Any = torch.cuda.get_device_properties(device)  # PyTorch's stub lacks the opt-in size
     return Card(properties.multi_processor_count, properties.shared_memory_per_block_optin)
 
 

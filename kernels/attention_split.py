@@ -76,7 +76,7 @@ def exchange_states(
     scale: float,
     backend: str,
 ) -> Tensor:
-    """Each document's initial state from the earlier ranks or, given `do`, its final state's gradient from the later."""
+    """Each document's initial state from the earlier ranks or, given `do`, its last state's gradient from the later."""
     log_decay, reverse, rows = log_decay.contiguous(), do is not None, len(first)
     q, k, v = split_qkv(inputs) if backend == "triton" else activated(inputs)
     arguments = (*((k, v) if do is None else (q, do)), log_decay, cu_seqlens, scale, reverse)

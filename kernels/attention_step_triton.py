@@ -1,4 +1,3 @@
-# mypy: allow-untyped-defs
 """The Triton kernel of a decoding step. It reads the state once and writes it once."""
 
 import torch

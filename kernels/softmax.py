@@ -30,17 +30,18 @@ def softmax_attention(
             return flash_attn.flash_attn_func(*rows, causal=True).flatten(0, 1)
         backend = SDPBackend.CUDNN_ATTENTION if q.is_cuda and kernel == "cudnn" else SDPBackend.FLASH_ATTENTION
         with sdpa_kernel(backend):
-            o = F.scaled_dot_product_attention(*(x.transpose(1, 2) for x in rows), is_causal=True)
+            q, k, v = (x.transpose(1, 2) for x in rows)
+            o = F.scaled_dot_product_attention(q, k, v, is_causal=True)
         return o.transpose(1, 2).flatten(0, 1)
     if not q.is_cuda:
         lengths = [n for n in cu_seqlens.diff().tolist() if n]
         documents = zip(lengths, *(x.split(lengths) for x in (q, k, v)))
-        return torch.cat([softmax_attention(*qkv, cu_seqlens, n, True, kernel) for n, *qkv in documents])
+        return torch.cat([softmax_attention(q, k, v, cu_seqlens, n, True, kernel) for n, q, k, v in documents])
     if kernel == "cudnn":
         raise ValueError("cuDNN attention takes no packed documents or padding: use softmax_kernel='flash'")
     packing = (cu_seqlens, cu_seqlens, longest, longest)
     if flash_attn is not None:
         return flash_attn.flash_attn_varlen_func(q, k, v, *packing, causal=True)
-    o = varlen_attn(q, k, v, *packing, window_size=(-1, 0))
-    assert isinstance(o, Tensor)
-    return o
+    packed = varlen_attn(q, k, v, *packing, window_size=(-1, 0))
+    assert isinstance(packed, Tensor)
+    return packed

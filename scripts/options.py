@@ -4,7 +4,7 @@ import dataclasses
 import inspect
 import re
 from collections.abc import Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
@@ -22,7 +22,8 @@ def parse(schema: type[T], words: Sequence[str]) -> T:
     if {"-h", "--help"} & set(words):
         print(usage(schema))
         raise SystemExit(0)
-    typed, values = OmegaConf.structured(schema), {}
+    typed = OmegaConf.structured(schema)
+    values: dict[str, Any] = {}
     for word in words:
         key, equals, text = word.partition("=")
         if not equals:

@@ -61,7 +61,8 @@ class Passes:
         with torch.no_grad():
             for columns in segments[:-1]:
                 carries.append(self._segment(self._cut(batch, columns), carries[-1], with_loss=False)[1])
-        total, gradients = torch.zeros((), device=self._device), []
+        total = torch.zeros((), device=self._device)
+        gradients: list[Tensor | None] = []
         for columns in reversed(segments):
             incoming = [tuple(x.requires_grad_() for x in state) for state in carries.pop()]
             loss, outgoing = self._segment(self._cut(batch, columns), incoming, with_loss=True)

@@ -5,7 +5,7 @@ import netrc
 import os
 import secrets
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 from urllib.parse import urlparse
 
 from ..configs.schema import Wandb
@@ -79,7 +79,7 @@ def _start(settings: Wandb, mode: str, folder: Path, config: dict[str, Any], x_a
         resume="allow" if mode == "online" else None,
         dir=folder,
         config=config,
-        mode=mode,
+        mode=cast(Any, mode),  # it may come from WANDB_MODE, and wandb checks it
         settings=wandb.Settings(silent=True, console="off", init_timeout=30, finish_timeout=60),
     )
     run.define_metric("*", step_metric=x_axis)

@@ -13,7 +13,7 @@ from .world import World
 
 
 class Validation:
-    """Each source's held-out text is scored alone, and `val_loss` weights the scores as training weights the sources."""
+    """Each source's held-out text is scored alone, and `val_loss` weights the scores by the sources' shares."""
 
     def __init__(self, held_out: dict[str, Corpus], mixture: Mixture, config: Config, world: World) -> None:
         self._batches = {name: validation_batches(corpus, config, world) for name, corpus in held_out.items()}

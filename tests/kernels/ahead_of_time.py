@@ -1,4 +1,4 @@
-"""Compiles kernel launches for a GPU that is not there. Run as a script, it prints the most shared memory that each takes.
+"""Compiles kernel launches for a GPU that is not there. As a script, it prints each one's most shared memory.
 
 usage: ahead_of_time.py CAPABILITY SHARED_BYTES
 """
