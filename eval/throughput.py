@@ -98,7 +98,7 @@ def measure_model(config: Config, lengths: list[int], protocol: Protocol, world:
 
 def _measure(engine: Engine, protocol: Protocol, length: int) -> Point:
     world, batches = engine.world, _batches(engine, protocol, length)
-    tokens = batches[0].input_ids.numel()
+    tokens = batches[0].input_ids.numel() / engine.config.parallel.sequence  # on this rank, as in TGS
     take_peak_memory_gib(world.device)
     laps: list[dict[str, float]] = []
     stopwatch, warm = Stopwatch(engine), False

@@ -50,6 +50,7 @@ def main(words: list[str]) -> None:
         fixed = [f"model.vocab_size={vocabulary}", "data.reset_documents=false", f"train.batch_size={world.size}"]
         configs[name] = compose([f"model={preset}", *fixed, *KERNELS[kernel], *overrides])
     protocol = Protocol(options.tokens or lengths[-1], options.steps, options.seconds)
-    run_benchmark(configs, sorted(set(options.lengths or lengths)), protocol, Path(options.out))
+    out = Path(options.out).expanduser()
+    run_benchmark(configs, sorted(set(options.lengths or lengths)), protocol, out)
     if world.is_main:
-        print(f"\n{(Path(options.out) / 'tgs.md').read_text()}\nThe figure is {Path(options.out) / 'tgs.png'}")
+        print(f"\n{(out / 'tgs.md').read_text()}\nThe figure is {out / 'tgs.png'}")
