@@ -5,7 +5,7 @@ import sys
 import hydra
 from omegaconf import DictConfig
 
-from tnl.configs.load import check_overrides, to_config
+from tnl.configs.load import as_override, check_overrides, to_config
 from tnl.scripts.errors import plain_errors
 
 
@@ -21,6 +21,7 @@ def run(composed: DictConfig) -> None:
 def main() -> None:
     sys.argv = [word for word in sys.argv if not word.startswith(("--local_rank=", "--local-rank="))]  # from launchers
     own_presets = any(word.startswith(("--config-", "-cd", "-cp", "hydra.searchpath")) for word in sys.argv)
+    sys.argv[1:] = [as_override(word, sweep=bool({"-m", "--multirun"} & set(sys.argv))) for word in sys.argv[1:]]
     with plain_errors():
         check_overrides([word for word in sys.argv[1:] if "=" in word and not word.startswith("-")], own_presets)
     run()

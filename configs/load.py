@@ -10,6 +10,7 @@ from typing import Any
 import hydra
 from hydra.core.config_store import ConfigStore
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
@@ -23,14 +24,23 @@ GROUPS = {
     folder.name: sorted(file.stem for file in folder.glob("[!_]*.yaml"))
     for folder in Path(__file__).parent.glob("[!_]*/")
 }
+LISTS = {
+    "model.mixers": "[linear,softmax]",
+    "model.lrpe_layers": "[0]",
+    "optimizer.betas": "[0.9,0.95]",
+    "train.length_warmup": "[[100,512],[200,1024]]",
+}
+TEXT_KEYS = ("path", "validation_path", "tokenizer", "text_column", "subset", "split", "dir", "name", "init_from",
+             "project", "entity")  # fmt: skip
 
 
 def compose(overrides: Sequence[str]) -> Config:
     """The config that `train.py` runs with these arguments."""
+    overrides = [as_override(word) for word in overrides]
     check_overrides(overrides)
     with hydra.initialize_config_module(__package__, version_base="1.3"):
         try:
-            return to_config(hydra.compose("train", list(overrides), return_hydra_config=True))
+            return to_config(hydra.compose("train", overrides, return_hydra_config=True))
         except HydraException as error:
             raise ConfigError(f"{error}: {error.__cause__}" if error.__cause__ else str(error)) from None
 
@@ -44,12 +54,27 @@ def to_config(composed: DictConfig) -> Config:
         assert isinstance(plain, dict)
         for key in flatten(plain):
             check_key(key, KEYS)
+        _check_lists(plain)
         config = OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(Config), plain))
     except OmegaConfBaseException as error:
         raise ConfigError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
     assert isinstance(config, Config)
     check(config, int(os.environ.get("WORLD_SIZE", 1)))
     return config
+
+
+def as_override(word: str, sweep: bool = False) -> str:
+    """Lets a path or a name be written as it is, and a source be added without `+`.
+
+    Hydra would refuse `~/bücher (2).txt` and read `007` as 7. In a sweep, commas and `choice(...)` keep their meaning.
+    """
+    key, equals, value = word.partition("=")
+    if not equals or word.startswith("-"):
+        return word
+    is_text = key.lstrip("+").rpartition(".")[2] in TEXT_KEYS and not key.lstrip("+").startswith("hydra")
+    if is_text and value != "null" and not value.startswith(("'", '"')) and not (sweep and set(value) & set(",(")):
+        value = QuotedString(value, Quote.single).with_quotes()
+    return f"{'++' * key.startswith('data.sources.')}{key}={value}"
 
 
 def check_overrides(overrides: Iterable[str], own_presets: bool = False) -> None:
@@ -67,11 +92,19 @@ def check_overrides(overrides: Iterable[str], own_presets: bool = False) -> None
             ) from None
         if (
             key in GROUPS
-            and not own_presets
-            and not override.is_sweep_override()
-            and value not in (*GROUPS[key], "null")
+            and not (own_presets or override.is_sweep_override() or override.is_delete())
+            and value not in GROUPS[key]
         ):
             raise ConfigError(f"There is no preset {key}={value}. Choose one of {', '.join(GROUPS[key])}.")
+
+
+def _check_lists(plain: dict[Any, Any]) -> None:
+    """OmegaConf's own message names its node classes, and for a list within a list not even the key."""
+    for key, example in LISTS.items():
+        section, name = key.split(".")
+        value = plain.get(section, {}).get(name, [])
+        if not isinstance(value, list) or any(isinstance(x, list) != example.startswith("[[") for x in value):
+            raise ConfigError(f"{key} must be a list such as {example}, not {value}.")
 
 
 def check_key(key: str, known: Sequence[str]) -> None:

@@ -32,7 +32,10 @@ def test_an_experiment_sets_the_model_and_the_command_line_overrides_it():
         ("optimizer.lr=nan", "optimizer.lr must be 0 or more"),
         ("train.precision=fp16", "one of auto, bf16, fp32"),
         ("parallel.zero_stage=4", "one of 0, 1, 2, 3"),
-        ("data.path=a(1).txt", "quote"),
+        ("train.precision=a(1", "quote"),
+        ("model=null", "Choose one of"),
+        ("model.mixers=foo", r"model.mixers must be a list such as \[linear"),
+        ("train.length_warmup=[5,64]", r"train.length_warmup must be a list such as \[\["),
         ("train.batch_size=6 train.micro_batch_size=4", "Set train.batch_size=8"),
         ("model.num_attention_heads=5", "must divide model.hidden_size=128"),
         ("+data.sources.a.paht=x", "Did you mean data.sources.a.path"),
@@ -50,6 +53,13 @@ def test_an_experiment_sets_the_model_and_the_command_line_overrides_it():
 def test_a_mistake_names_its_fix(overrides, message):
     with pytest.raises(ConfigError, match=message):
         compose(overrides.split())
+
+
+@pytest.mark.parametrize("path", ["~/my books/*.txt", "bücher (2).txt", "lang=en/[ab],c", "it's", "007", "a\\"])
+def test_paths_are_taken_as_written(path):
+    assert compose([f"data.path={path}"]).data.path == path
+    config = compose([f"data.sources.a.path={path}", "data.sources.a.weight=2", f"run.dir={path}"])
+    assert (config.data.sources["a"].path, config.data.sources["a"].weight, config.run.dir) == (path, 2, path)
 
 
 def test_the_batch_must_divide_among_the_ranks(monkeypatch):
