@@ -1,11 +1,14 @@
 """Trains a model: `python train.py model=tnl_0.4b data.path=corpus/`. docs/training.md lists the keys."""
 
+import os
 import sys
 
 import hydra
+from hydra.core.hydra_config import HydraConfig
+from hydra.types import RunMode
 from omegaconf import DictConfig
 
-from tnl.configs.load import as_override, check_overrides, to_config
+from tnl.configs.load import as_override, check_overrides, job_folder, to_config
 from tnl.scripts.errors import plain_errors
 
 
@@ -13,9 +16,16 @@ from tnl.scripts.errors import plain_errors
 def run(composed: DictConfig) -> None:
     with plain_errors():
         config = to_config(composed)
+        job = HydraConfig.get()
+        sweeping = job.mode == RunMode.MULTIRUN
+        if sweeping and config.run.dir:
+            config.run.dir = os.path.join(config.run.dir, job_folder(job.overrides.task, sys.argv[1:]))
         from tnl.training.loop import train  # after the checks, which need not wait for PyTorch
+        from tnl.training.run_folder import FINISHED
 
-        train(config)
+        path = train(config)
+        if sweeping and path and not (path / FINISHED).exists():
+            raise SystemExit(0)  # a request to stop holds for the later jobs too
 
 
 def main() -> None:

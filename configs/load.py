@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import hydra
 from hydra.core.config_store import ConfigStore
@@ -75,6 +76,13 @@ def as_override(word: str, sweep: bool = False) -> str:
     if is_text and value != "null" and not value.startswith(("'", '"')) and not (sweep and set(value) & set(",(")):
         value = QuotedString(value, Quote.single).with_quotes()
     return f"{'++' * key.startswith('data.sources.')}{key}={value}"
+
+
+def job_folder(overrides: Iterable[str], command: Sequence[str]) -> str:
+    """A sweep's job is named for its swept values, so that a longer sweep resumes the same jobs."""
+    parsed = OverridesParser.create().parse_overrides([word for word in command if "=" in word and word[0] != "-"])
+    swept = {override.get_key_element() for override in parsed if override.is_sweep_override()} - {"run.dir"}
+    return ",".join(quote(word.lstrip("+"), safe="=") for word in overrides if word.partition("=")[0] in swept)
 
 
 def check_overrides(overrides: Iterable[str], own_presets: bool = False) -> None:

@@ -19,3 +19,18 @@ hydra:
   sweep:
     dir: runs
     subdir: .
+  help:
+    template: |
+      Trains a model. The same run.dir again resumes.
+
+      usage: tnl train [key=value ...]        or: python train.py [key=value ...]
+
+        model=NAME        tnl_tiny, tnl_0.4b, tnl_1b, tnl_3b, or llama_* likewise
+        experiment=NAME   a tnl_* model with a batch, a rate and a schedule that suit it
+        data.path=PATH    a file, folder, glob, hub name or prepared folder
+        run.dry=true      describe the run, and do not train
+        --multirun        one run for each value, as in optimizer.lr=1e-3,3e-3
+
+      The keys and their values:
+
+      $CONFIG

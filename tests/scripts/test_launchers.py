@@ -1,5 +1,6 @@
 """`train.py` as users start it."""
 
+import contextlib
 import json
 import os
 import socket
@@ -8,8 +9,10 @@ import sys
 from pathlib import Path
 
 import pytest
-from ranks import CPU_ONLY
+from ranks import CPU_ONLY, run_ranks
 from runs import SMALL, column
+
+from tnl.scripts import cli
 
 TRAIN = Path(__file__).parents[2] / "train.py"
 LATE_RANK = """
@@ -67,3 +70,19 @@ def test_a_late_rank_writes_to_the_same_folder(tmp_path, text, launcher):
     assert "2 x CPU" in result.stderr
     assert column(run, "step") == list(range(1, 11))
     assert len(list(run.glob("checkpoints/*/*optim_states.pt"))) == 2
+
+
+def sweep(folder, *words):
+    os.chdir(folder)
+    sys.argv = ["tnl", "train", "--multirun", *(word for word in SMALL if "lr=" not in word), "train.steps=2", *words]
+    with contextlib.suppress(SystemExit):
+        cli.main()
+
+
+def test_each_job_of_a_sweep_has_its_own_folder_and_a_stop_ends_the_sweep(tmp_path, text):
+    words = [tmp_path, f"data.path={text}", "run.dir=my sweep", "optimizer.lr=0.01,0.02"]
+    run_ranks(1, sweep, *words, "run.max_hours=1e-9")
+    assert [path.name for path in (tmp_path / "my sweep").iterdir()] == ["optimizer.lr=0.01"]
+    run_ranks(1, sweep, *words)
+    for lr in (0.01, 0.02):
+        assert column(tmp_path / "my sweep" / f"optimizer.lr={lr}", "lr") == [lr / 2, lr]
