@@ -120,3 +120,7 @@ class Config:
     parallel: Parallel = field(default_factory=Parallel)
     run: Run = field(default_factory=Run)
     wandb: Wandb = field(default_factory=Wandb)
+
+    @property
+    def last_step(self) -> int:
+        return min(self.train.steps, self.run.stop_at_step or self.train.steps)

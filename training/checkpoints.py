@@ -7,6 +7,7 @@ from argparse import Namespace
 from contextlib import redirect_stderr, redirect_stdout
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 from ..configs.schema import Config
 from ..data.mixture import Mixture
@@ -78,6 +79,19 @@ def save(engine: Engine, run: Path, step: int, tokens: int, mixture: Mixture) ->
     world.on_main(lambda: files.prune(run, config.checkpoint.keep_last, config.checkpoint.keep_every))
 
 
+def changed_settings(saved: Manifest, config: Config) -> list[str]:
+    """What a resumed run may change, but what changes its result: perhaps an argument was forgotten."""
+    now = asdict(config)
+    keys = [(section, name) for section in ("optimizer", "schedule") for name in now[section]]
+    keys += [("train", name) for name in ("steps", "seq_len", "batch_size", "length_warmup")]
+    return _changes(saved.config, now, [*keys, ("data", "reset_documents")])
+
+
+def _changes(then: dict[str, Any], now: dict[str, Any], keys: list[tuple[str, str]]) -> list[str]:
+    known = [(a, b) for a, b in keys if b in then[a]]
+    return [f"{a}.{b} was {then[a][b]} and is now {now[a][b]}" for a, b in known if then[a][b] != now[a][b]]
+
+
 def _convert(source: Path, target: Path) -> None:
     from deepspeed.checkpoint import ds_to_universal
 
@@ -94,7 +108,7 @@ def _check_same_run(run: Path, saved: Manifest, config: Config, mixture: Mixture
     then = then | {"model": asdict(Architecture(**then["model"]))}  # options added since have their defaults
     keys = [("model", name) for name in now["model"] if name not in KERNEL_OPTIONS]
     keys += [("run", "seed"), ("train", "precision"), ("parallel", "zero_stage")]
-    changes = [f"{a}.{b} was {then[a][b]} and is now {now[a][b]}" for a, b in keys if then[a][b] != now[a][b]]
+    changes = _changes(then, now, keys)
     if saved.tokenizer != mixture.tokenizer_fingerprint:
         changes.append(f"the tokenizer is not the same (data.tokenizer was {then['data']['tokenizer'] or 'not set'})")
     elif saved.corpus != mixture.fingerprint:

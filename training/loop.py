@@ -72,8 +72,9 @@ def train(config: Config) -> Path | None:
 
 
 def _loop(job: Job, config: Config, stop: StopRequest) -> None:
-    engine, steps, first = job.engine, config.train.steps, job.step + 1
-    last = min(steps, config.run.stop_at_step or steps)
+    engine, steps, first, last = job.engine, config.train.steps, job.step + 1, config.last_step
+    if first > last:
+        log.info("Nothing is left to train. Raise train.steps to go on, or set a new run.dir for a new run.")
     stopwatch = Stopwatch(engine)
     for step in range(first, last + 1):
         batches = job.loader.batches(step, job.tokens)
@@ -128,6 +129,8 @@ def _set_up(stack: ExitStack, config: Config, world: World, mixture: Mixture, he
     if saved:
         engine = stack.enter_context(closing(checkpoints.restore(path, saved, config, world)))
         log.info("Resumed from step %d.", saved.step)
+        for change in checkpoints.changed_settings(saved, config):
+            log.warning("%s.", change)
     else:
         engine = stack.enter_context(closing(Engine(config, world, initial_weights(config, mixture))))
     step, tokens = (saved.step, saved.tokens) if saved else (0, 0)

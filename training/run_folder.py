@@ -56,7 +56,8 @@ class RunFolder:
             with (self.path / DISCARDED).open("a") as discarded:
                 discarded.writelines(line for line in lines[len(kept) :] if line.endswith("\n"))
             write_atomically(self.path / METRICS, "".join(kept))
-        write_atomically(self.path / CONFIG, yaml.safe_dump(asdict(config), sort_keys=False))
+        if step < config.last_step:  # or the file would describe settings that no step ran with
+            write_atomically(self.path / CONFIG, yaml.safe_dump(asdict(config), sort_keys=False))
         if step == 0:
             shutil.rmtree(self.path / TOKENIZER, ignore_errors=True)
         if not (self.path / TOKENIZER).exists():

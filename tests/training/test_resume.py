@@ -78,7 +78,9 @@ def test_harmless_changes_pass_and_take_effect(text, run):
     ]
     frozen = ["optimizer.clip=1e-30", "optimizer.betas=[0,0]", "optimizer.weight_decay=0"]
     before = run_ranks(1, train, text, run, "train.steps=4")[0][0]
-    after = run_ranks(1, train, text, run, *changes, *frozen)[0][0]
+    after, said = run_ranks(1, train, text, run, *changes, *frozen)[0]
+    assert "train.seq_len was 32 and is now 16" in said
+    assert "micro_batch_size was" not in said
     assert column(run, "tokens") == [256, 512, 768, 1024, 1152, 1280]
     assert same_weights(after, before)
 
@@ -138,3 +140,11 @@ def test_a_newer_format_is_refused(run):
 def test_the_last_checkpoints_and_every_nth_are_kept(text, run):
     run_ranks(1, train, text, run, "checkpoint.every=1", "checkpoint.keep_last=3", "checkpoint.keep_every=3")
     assert checkpoint_files.saved_steps(run) == [6, 8, 9, 10]
+
+
+def test_a_finished_run_keeps_the_record_of_its_settings(text, run):
+    before = (run / "config.yaml").read_text()
+    [(_, said)] = run_ranks(1, train, text, run, "train.steps=4", "optimizer.lr=0.5")
+    assert "Nothing is left to train" in said
+    assert (run / "config.yaml").read_text() == before
+    assert (run / "finished").exists()
