@@ -2,6 +2,7 @@
 
 import logging
 import os
+import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -25,5 +26,8 @@ def plain_errors() -> Iterator[None]:
         yield
     except (ConfigError, DataError, RunError) as error:
         raise SystemExit(f"Error: {error}") from None
+    except KeyboardInterrupt:
+        log.info("Interrupted.")
+        raise SystemExit(128 + signal.SIGINT) from None
     finally:
         log.handlers, log.propagate = [], True

@@ -1,6 +1,7 @@
 """A training run, from its config to its last checkpoint."""
 
 import logging
+import shlex
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing
@@ -103,7 +104,8 @@ def _loop(job: Job, config: Config, stop: StopRequest) -> None:
         if saving:
             checkpoints.save(engine, job.path, step, job.tokens, job.mixture)
         if reason and step < last:
-            log.info("Stopped by %s after step %d. Add run.dir=%s to resume.", reason, step, job.path)
+            advice = f"Add run.dir={shlex.quote(str(job.path))} to resume." if saving else "Nothing was saved."
+            log.info("Stopped by %s after step %d. %s", reason, step, advice)
             return
         if saving or "val_loss" in metrics:
             stopwatch.restart()

@@ -66,11 +66,17 @@ class RunFolder:
     def record(self, metrics: dict[str, Any], durable: bool) -> None:
         """JSON has no NaN or infinity, so they are written as null."""
         values = {key: None if isinstance(x, float) and not math.isfinite(x) else x for key, x in metrics.items()}
-        with (self.path / METRICS).open("a") as file:
-            file.write(json.dumps(values) + "\n")
-            if durable:
-                file.flush()
-                os.fsync(file.fileno())
+        try:
+            with (self.path / METRICS).open("a") as file:
+                file.write(json.dumps(values) + "\n")
+                if durable:
+                    file.flush()
+                    os.fsync(file.fileno())
+        except OSError as error:
+            raise RunError(
+                f"Cannot write {self.path / METRICS}: {error}\n"
+                "The checkpoints are whole. Make room, and run the same command."
+            ) from error
 
     @staticmethod
     def mark_finished(path: Path) -> None:

@@ -6,13 +6,16 @@ import random
 import signal
 import subprocess
 import time
+from contextlib import closing
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 from ranks import Ranks, run_ranks
 from runs import column, same_weights, small_config, train
 
+from tnl.scripts.errors import plain_errors
 from tnl.training import checkpoint_files, engine, loop
 from tnl.training.errors import RunError
 from tnl.training.run_folder import RunFolder, read_metrics
@@ -143,6 +146,24 @@ def test_a_folder_of_other_files_is_not_overwritten(text, tmp_path):
     (tmp_path / "config.yaml").write_text("mine")
     with pytest.raises(RunError, match="is no run folder"):
         RunFolder(small_config(text, tmp_path))
+
+
+def test_a_full_disk_under_the_metrics_names_the_fix(text, tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "fsync", mock.Mock(side_effect=OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))))
+    with closing(RunFolder(small_config(text, tmp_path))) as folder, pytest.raises(RunError, match="Make room"):
+        folder.record({"step": 1}, durable=True)
+
+
+def test_an_interrupt_outside_the_loop_exits_without_a_traceback():
+    with pytest.raises(SystemExit, match="130"), plain_errors():
+        signal.default_int_handler(signal.SIGINT, None)
+
+
+def test_a_corpus_of_one_short_document_trains_and_validates(tmp_path):
+    (tmp_path / "note.txt").write_text("A short note.")
+    run_ranks(1, train, tmp_path / "note.txt", tmp_path / "run")
+    assert column(tmp_path / "run", "val_loss")[-1] > 0
+    assert column(tmp_path / "run", "loss")[-1] < column(tmp_path / "run", "loss")[0] - 1
 
 
 def train_with_a_slow_tokenizer(text, run):
