@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .attention_op import attention
-from .attention_settings import MAX_HEAD_SIZE
+from .attention_settings import MAX_HEAD_SIZE, fuses_silu
 from .attention_split import Split, split_attention
 from .backend import resolve_backend
 
@@ -59,12 +59,13 @@ def silu_lightning_attention(
 ) -> tuple[Tensor, Tensor | None]:
     """`lightning_attention(*silu(qkv).chunk(3, dim=2), ...)` for a fused projection `[B, T, 3 H, K]`.
 
-    With a fixed decay per head, the kernels apply SiLU and its derivative on chip, so neither result reaches memory.
+    With a fixed decay and heads of 128, the kernels apply SiLU and its derivative on chip: neither reaches memory.
     """
     if qkv.ndim != 4 or qkv.shape[2] % 3:
         raise ValueError(f"qkv must be [B, T, 3 H, K], but is {list(qkv.shape)}")
     check_qkv(*qkv.chunk(3, 2))
-    inputs = [F.silu(x) for x in qkv.chunk(3, 2)] if _per_token(log_decay) else [qkv]
+    fused = fuses_silu(qkv.shape[3], qkv.dtype) and not _per_token(log_decay)
+    inputs = [qkv] if fused else [F.silu(x) for x in qkv.chunk(3, 2)]
     return _run(inputs, log_decay, 1.0, initial_state, output_final_state, cu_seqlens, backend, split)
 
 

@@ -152,7 +152,7 @@ class _Direction:
         transposed: bool = False,
         pre: Tensor | None = None,
     ) -> None:
-        setting = sweep_setting(k.shape[2], v.shape[2], q.dtype, card(q.device).shared_bytes)
+        setting = sweep_setting(k.shape[2], v.shape[2], q.dtype, card(q.device).shared_bytes, transposed)
         self.launch_sweep((q, k, v, o), (pre, None, None), setting, (transposed, *silu))
 
     def launch_sweep(self, qkvo: tuple, extras: tuple, setting: tuple, flags: tuple) -> None:

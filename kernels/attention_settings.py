@@ -9,6 +9,8 @@ import torch
 
 MAX_HEAD_SIZE = 256
 HOPPER_SHARED_BYTES = 232_448
+# Triton miscompiles some tile shapes on Hopper, so every (K, V) runs as one of these, which the GPU tests cover.
+SHAPES = ((16, 16), (16, 32), (32, 32), (64, 64), (128, 64), (128, 128), (256, 128), (256, 256))
 
 
 class Setting(NamedTuple):
@@ -36,6 +38,15 @@ def padded(size: int) -> int:
     return max(16, 1 << (size - 1).bit_length())
 
 
+def tile_shape(K: int, V: int) -> tuple[int, int]:
+    return next(shape for shape in SHAPES if shape[0] >= K and shape[1] >= V)
+
+
+def fuses_silu(K: int, dtype: torch.dtype) -> bool:
+    """In bf16, SiLU is fused only in the shape of the presets, which is the one that it is tuned and tested for."""
+    return dtype != torch.bfloat16 or 64 < K <= 128
+
+
 _overrides: list[Setting] = []
 
 
@@ -49,11 +60,11 @@ def override_sweep(setting: Setting) -> Iterator[None]:
         _overrides.pop()
 
 
-def sweep_setting(K: int, V: int, dtype: torch.dtype, shared_bytes: int) -> Setting:
-    """A program holds all K rows of the state and `value_tile` of its columns."""
+def sweep_setting(K: int, V: int, dtype: torch.dtype, shared_bytes: int, transposed: bool) -> Setting:
+    """A program holds all rows of the state, or of its transpose, and `value_tile` of its columns."""
     if _overrides:
         return _overrides[-1]
-    BK, BV = padded(K), padded(V)
+    BK, BV = reversed(tile_shape(V, K)) if transposed else tile_shape(K, V)
     if dtype != torch.bfloat16:  # fp32 operands
         return Setting(BK, min(BV, 32), 16 if BK > 64 else 32, 4, 1)
     if shared_bytes < HOPPER_SHARED_BYTES:
@@ -63,15 +74,15 @@ def sweep_setting(K: int, V: int, dtype: torch.dtype, shared_bytes: int) -> Sett
 
 
 def fold_setting(K: int, V: int, dtype: torch.dtype, silu: bool) -> Setting:
+    BK, BV = (min(size, 128) for size in tile_shape(K, V))
     if dtype != torch.bfloat16:
-        return Setting(min(padded(K), 64), min(padded(V), 32), 32, 4, 2)
-    BK, BV = min(padded(K), 128), min(padded(V), 128)
+        return Setting(min(BK, 64), min(BV, 32), 32, 4, 2)
     return Setting(BK, BV, 32, 8, 4) if silu and BK == BV == 128 else Setting(BK, BV, 64, 4, 3)
 
 
 def chunk_settings(K: int, V: int, dtype: torch.dtype) -> tuple[Setting, Setting]:
     """For a decay per token: the sweeps that store each chunk's states, and the kernel that reads them."""
-    BK, BV = padded(K), padded(V)
+    BK, BV = tile_shape(K, V)
     if dtype != torch.bfloat16:
         return Setting(BK, min(BV, 32), 32, 4, 1), Setting(min(BK, 32), min(BV, 32), 32, 4, 1)
     return Setting(BK, min(BV, 64), 64, 4, 2 if BK > 128 else 3), Setting(min(BK, 64), min(BV, 64), 64, 4, 1)

@@ -7,8 +7,10 @@ from hypothesis import strategies as st
 
 from tnl.kernels.attention import lightning_attention, silu_lightning_attention
 from tnl.kernels.attention_reference import recurrent_attention
+from tnl.kernels.attention_settings import SHAPES, tile_shape
 
 SLOPES = (0.0, 1e-4, 1.0, 8.0)
+HEAD_SIZES = [(8, 8), (96, 96), (192, 192), (256, 128), (128, 64), (128, 128), (64, 64), (5, 19)]
 DECAYS = ["fixed", "per_token"]
 
 
@@ -75,9 +77,7 @@ def test_a_decay_per_head_can_be_learned(backend, silu):
     check(backend, torch.float32, "learned", lengths=(90, 40), slopes=[0.01, 0.5], silu=silu)
 
 
-@pytest.mark.parametrize(
-    ("K", "V"), [(8, 8), (96, 96), (192, 192), (256, 128), (128, 64), (128, 128), (64, 64), (5, 19)]
-)
+@pytest.mark.parametrize(("K", "V"), HEAD_SIZES)
 @pytest.mark.parametrize(("backend", "dtype"), PATHS)
 @pytest.mark.parametrize("decay", DECAYS)
 def test_ordinary_head_sizes_match_the_recurrence(backend, dtype, decay, K, V):
@@ -191,3 +191,13 @@ def test_bad_arguments_are_named(change, message):
     x = torch.zeros(1, 8, 2, 4)
     with pytest.raises(ValueError, match=message):
         lightning_attention(**{"q": x, "k": x, "v": x, "log_decay": torch.zeros(2)} | change)
+
+
+def test_these_tests_cover_every_tile_shape():
+    assert {tile_shape(K, V) for K, V in [*HEAD_SIZES, (32, 32)]} == set(SHAPES)
+
+
+@pytest.mark.parametrize("decay", DECAYS)
+@pytest.mark.parametrize(("K", "V"), [(24, 8), (8, 40)])
+def test_sizes_between_the_tile_shapes_run_in_the_next_one(decay, K, V):
+    check("triton", torch.float32, decay, T=40, K=K, V=V, slopes=[0.01])

@@ -46,7 +46,8 @@ def test_one_graph_with_no_breaks_serves_all_lengths(backend):
         assert all(map(torch.equal, actual, torch.autograd.grad(loss(*arguments), leaves)))
 
 
-def test_kernels_launch_under_the_device_of_their_inputs(monkeypatch):
+@pytest.mark.parametrize("decay_shape", [(1,), (8, 1)])
+def test_kernels_launch_under_the_device_of_their_inputs(monkeypatch, decay_shape):
     events = []
 
     class Guard:
@@ -67,7 +68,7 @@ def test_kernels_launch_under_the_device_of_their_inputs(monkeypatch):
         is_cuda = True
         device = torch.device("cuda", 3)
 
-    x, shared = torch.zeros(8, 1, 16).as_subclass(OnGpu3), (torch.zeros(1), None, torch.tensor([0, 8]), 1.0)
+    x, shared = torch.zeros(8, 1, 16).as_subclass(OnGpu3), (torch.zeros(decay_shape), None, torch.tensor([0, 8]), 1.0)
     monkeypatch.setattr(torch.cuda, "device", Guard)
     monkeypatch.setattr(attention_launch, "span_count", lambda *_: 2)
     monkeypatch.setattr(attention_launch, "card", lambda _, card=attention_launch.card: card(torch.device("cpu")))
