@@ -1,0 +1,59 @@
+"""Files that release 0.1 wrote still open and mean the same. The export is kept without its generated code."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from ranks import run_ranks
+from runs import column
+
+from tnl.configs.load import compose
+from tnl.data.corpus import Corpus
+from tnl.data.stream import TokenStream
+from tnl.training import loop
+from tnl.training.pretrained import load_pretrained
+
+STORED = Path(__file__).with_name("version_1")
+SETTINGS = [
+    "model.num_hidden_layers=2", "model.hidden_size=8", "model.num_attention_heads=2", "model.intermediate_size=16",
+    "train.seq_len=32", "train.steps=6", "schedule.warmup_steps=2", "optimizer.lr=0.05", "wandb.mode=disabled",
+]  # fmt: skip
+LOSSES = [
+    5.958057,
+    5.858372,
+    5.476964,
+    4.842195,
+    4.526973,
+    4.411612,
+]  # of that release, which saved at step 3 on two ranks
+
+
+def test_the_shards_hold_the_text():
+    corpus = Corpus(STORED / "corpus")
+    stored = [bytes(ids[:-1].tolist()).decode() for part in (corpus, corpus.validation) for ids in part.documents()]
+    assert sorted(stored) == sorted(
+        json.loads(line)["text"] for line in (STORED / "text.jsonl").read_text().splitlines()
+    )
+
+
+def resume(run):
+    loop.train(compose([*SETTINGS, f"data.path='{STORED / 'corpus'}'", f"run.dir='{run}'"]))
+
+
+@pytest.mark.parametrize("ranks", [2, 1])
+def test_the_run_resumes_along_the_same_curve(tmp_path, ranks):
+    run = shutil.copytree(STORED / "run", tmp_path / "run")
+    run_ranks(ranks, resume, run)
+    assert not (run / "metrics.discarded.jsonl").exists()
+    assert column(run, "loss") == pytest.approx(LOSSES, abs=1e-4)
+
+
+@pytest.mark.parametrize("source", ["export", "run"])
+@torch.no_grad()
+def test_the_weights_give_the_loss_of_the_next_step(source):
+    model = load_pretrained(str(STORED / source), device="cpu").model
+    batch = TokenStream(Corpus(STORED / "corpus"), 0).batch(3 * 8 * 32, 8, 32)
+    loss = model(batch.input_ids, targets=batch.labels, cu_seqlens=batch.cu_seqlens).loss
+    assert loss.item() == pytest.approx(LOSSES[3], abs=1e-4)
