@@ -121,7 +121,7 @@ class MixtureStream:
 
 def _check_weights(names: list[str], weights: dict[str, float]) -> None:
     if not names:
-        raise DataError("data.sources is empty. Add one with +data.sources.NAME.path=..., or set data.path.")
+        raise DataError("data.sources is empty. Add one with data.sources.NAME.path=..., or set data.path.")
     if set(names) != set(weights):
         raise DataError(f"The sources are {names}, but the weights are for {list(weights)}. Give each source one.")
     for name, weight in weights.items():

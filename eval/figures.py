@@ -34,7 +34,9 @@ def panels(path: Path, count: int, title: str) -> Iterator[list[Any]]:
         yield axes
         lines = {label: line for axis in axes for line, label in zip(*axis.get_legend_handles_labels())}
         if lines:
-            figure.legend(lines.values(), lines, loc="outside upper center", ncols=min(len(lines), max(2, 2 * count)))
+            figure.legend(
+                lines.values(), lines, loc="outside upper center", ncols=min(len(lines), 2 * count if count > 1 else 2)
+            )
         figure.supxlabel(title, fontsize=8.5, color="#555555")
         figure.savefig(path, dpi=170)
 
@@ -48,7 +50,7 @@ def length_axis(axis: Any, lengths: Sequence[int], label: str = "Sequence length
     axis.set_xscale("log", base=2)
     ticks: list[int] = []
     for length in sorted(set(lengths), reverse=True):
-        if not ticks or ticks[-1] / length >= 1.4:
+        if not ticks or ticks[-1] / length >= 1.9:
             ticks.append(length)
     axis.set_xticks(ticks, [short_length(length) for length in ticks], fontsize=9)
     axis.xaxis.set_minor_locator(NullLocator())

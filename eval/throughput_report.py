@@ -76,8 +76,8 @@ def _draw(axis: Any, size: str, panel: dict[str, list[dict[str, Any]]], families
         lengths, speeds = [point["length"] for point in timed], [point["tgs"] for point in timed]
         dashes = {"linestyle": ":", "linewidth": 1.2} if family == "llama+cudnn" else {}
         axis.plot(lengths, speeds, label=FAMILIES.get(family, family), **style, **dashes)
-        failed = [point["length"] for point in points if "tgs" not in point]
-        axis.plot(failed, [0] * len(failed), "x", color=style["color"], clip_on=False)
+        if failed := [point["length"] for point in points if "tgs" not in point]:
+            axis.plot(failed, [0] * len(failed), "x", color=style["color"], clip_on=False)
         if timed:
             ends[family] = (lengths[-1], speeds[-1])
     if "tnl" in ends and "llama" in ends and ends["tnl"][0] == ends["llama"][0]:
