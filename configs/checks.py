@@ -40,6 +40,10 @@ def check(config: Config, ranks: int) -> None:
             "model.softmax_kernel=cudnn cannot keep packed documents apart, which data.reset_documents=true asks for. "
             "Set data.reset_documents=false or model.softmax_kernel=flash."
         )
+    if "tnn" in model.layer_mixers and config.data.reset_documents:
+        raise ConfigError(
+            "TNN convolves whole rows, and cannot keep packed documents apart. Set data.reset_documents=false."
+        )
     if config.parallel.overlap_communication and config.parallel.zero_stage < 2:
         raise ConfigError(
             f"parallel.overlap_communication=true needs parallel.zero_stage 2 or 3, not {config.parallel.zero_stage}."
@@ -82,11 +86,13 @@ def _check_cuts(config: Config, ranks: int) -> None:
             "train.segment_len and parallel.sequence do not combine: a rank would wait for all segments of those "
             "before it. Use segments for a length that the ranks cannot hold, and else parallel.sequence alone."
         )
-    if cuts and (set(config.model.layer_mixers) != {"linear"} or config.model.linear_kernel != "lightning2"):
+    if cuts and (not config.model.is_recurrent or config.model.linear_kernel != "lightning2"):
         raise ConfigError(
-            f"{cuts[0]} needs a state of fixed size in every layer, which softmax attention and Lightning "
+            f"{cuts[0]} needs a state of fixed size in every layer, which softmax attention, TNN and Lightning "
             f"Attention-1 lack. Use model.mixers=[linear] with model.linear_kernel=lightning2, or leave {cuts[0]} out."
         )
+    if split > 1 and "hgrn" in config.model.layer_mixers:
+        raise ConfigError("HGRN does not exchange states between ranks. Use train.segment_len, not parallel.sequence.")
     if ranks % split:
         raise ConfigError(
             f"parallel.sequence={split} must divide the number of ranks, {ranks}. Start a multiple of it."

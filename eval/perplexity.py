@@ -39,7 +39,7 @@ def open_documents(source: str, encoder: Encoder, text_column: str | None = None
 
 def default_window(model: Any) -> int | None:
     """None, for whole documents, if the model's state has a fixed size. Otherwise the context that it names."""
-    recurrent = model.config.model_type == "tnl" and "softmax" not in model.config.architecture.layer_mixers
+    recurrent = model.config.model_type == "tnl" and model.config.architecture.is_recurrent
     return None if recurrent else getattr(model.config, "max_position_embeddings", CHUNK)
 
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 BACKENDS = ("auto", "triton", "torch")
+BACKEND_NAMES = {"triton": "Triton", "torch": "PyTorch"}
 HAS_TRITON = importlib.util.find_spec("triton") is not None
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 

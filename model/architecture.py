@@ -11,7 +11,7 @@ CHOICES = {
     "softmax_kernel": ("flash", "cudnn"),
     "backend": ("auto", "triton", "torch"),
 }
-MIXERS = ("linear", "softmax")
+MIXERS = ("linear", "softmax", "hgrn", "tnn")
 # These choose how the function is computed, not which: weights move freely between their values.
 KERNEL_OPTIONS = ("linear_kernel", "softmax_kernel", "backend")
 
@@ -52,6 +52,11 @@ class Architecture:
     @property
     def layer_mixers(self) -> list[str]:
         return [self.mixers[layer % len(self.mixers)] for layer in range(self.num_hidden_layers)]
+
+    @property
+    def is_recurrent(self) -> bool:
+        """Whether every layer's state has a fixed size."""
+        return set(self.layer_mixers) <= {"linear", "hgrn"}
 
     def check(self) -> None:
         for name in ("hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size", "vocab_size",

@@ -9,14 +9,18 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from .architecture import Architecture
+from .hgrn import Hgrn
 from .layers import GatedFeedForward, Mixer, State, norm
 from .layout import Layout
 from .linear_attention import LinearAttention
 from .softmax_attention import SoftmaxAttention
+from .tnn import Tnn
 
 MIXER_CLASSES: dict[str, Callable[[Architecture, int], Mixer]] = {
     "linear": LinearAttention,
     "softmax": SoftmaxAttention,
+    "hgrn": Hgrn,
+    "tnn": Tnn,
 }
 
 

@@ -35,6 +35,18 @@ def document_of(tokens: Tensor, cu_seqlens: Tensor) -> Tensor:
     return torch.searchsorted(cu_seqlens[1:-1].long().contiguous(), tokens, right=True)
 
 
+def extend_history(state: tuple[Tensor, ...] | None, new: tuple[Tensor, ...], layout: Layout) -> tuple[Tensor, ...]:
+    """For a state that grows: puts tensors `[N, H, D]` at their positions in `[documents, H, positions, D]`."""
+    (N, H, D), documents = new[0].shape, len(layout.cu_seqlens) - 1
+    state = state or tuple(x.new_zeros(documents, H, 0, D) for x in new)
+    growth = max(0, int(layout.positions.max()) + 1 - state[0].shape[2])
+    state = tuple(F.pad(old, (0, 0, 0, growth)) for old in state)
+    document = document_of(torch.arange(N, device=new[0].device), layout.cu_seqlens)
+    for grown, x in zip(state, new):
+        grown[document, :, layout.positions] = x
+    return state
+
+
 def lay_out(
     x: Tensor, mask: Tensor | None, cu_seqlens: Tensor | None, offsets: Tensor | None
 ) -> tuple[Layout, Tensor | None]:

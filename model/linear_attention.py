@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from ..kernels.attention import lightning_attention, silu_lightning_attention
 from ..kernels.attention_step import attention_step
-from ..kernels.backend import resolve_backend
+from ..kernels.backend import BACKEND_NAMES, resolve_backend
 from ..kernels.quadratic import quadratic_attention
 from .architecture import Architecture
 from .layers import Constant, Mixer, State, cos_sin, linear
@@ -123,5 +123,5 @@ class LinearAttention(Mixer):
         return self.heads * (2 * context * (K + V) if self.quadratic else 4 * K * V)
 
     def kernel_name(self, device: torch.device, dtype: torch.dtype) -> str:
-        backend = {"triton": "Triton", "torch": "PyTorch"}[resolve_backend(self.backend, device, dtype)]
+        backend = BACKEND_NAMES[resolve_backend(self.backend, device, dtype)]
         return f"Lightning Attention-{1 if self.quadratic else 2} ({backend})"

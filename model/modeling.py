@@ -106,9 +106,7 @@ class TnlModel(TnlPreTrainedModel):
     ) -> BaseModelOutputWithPast:
         """Reads a prompt in chunks, so that memory does not grow with it. Only the last column of the result counts."""
         x = input_ids if embeds is None else embeds
-        if (
-            chunk is None and self.rotary is None
-        ):  # softmax attention is faster in one piece, and its cache grows anyway
+        if chunk is None and self.config.architecture.is_recurrent:  # a state that grows is faster in one piece
             chunk = PREFILL_CHUNK
         if x is None or chunk is None or x.shape[1] <= chunk:
             return self(input_ids, mask, embeds, cache)

@@ -10,7 +10,7 @@ from ..kernels.rotary import rotate_qkv
 from ..kernels.softmax import softmax_attention, softmax_kernel_name
 from .architecture import Architecture
 from .layers import Mixer, State, linear
-from .layout import Layout, document_of
+from .layout import Layout, document_of, extend_history
 
 
 def rotary_frequencies(architecture: Architecture) -> list[float]:
@@ -31,7 +31,7 @@ class SoftmaxAttention(Mixer):
     def forward(self, x: Tensor, layout: Layout, state: State | None, want_state: bool) -> tuple[Tensor, State | None]:
         assert layout.rotary is not None
         q, k, v = rotate_qkv(self.qkv(x).view(-1, 3 * self.heads, self.head_size), layout.rotary, self.backend)
-        history = _append(state, (k, v), layout) if want_state or state is not None else None
+        history = extend_history(state, (k, v), layout) if want_state or state is not None else None
         if state is None or history is None:
             o = softmax_attention(q, k, v, layout.cu_seqlens, layout.longest, layout.equal, self.kernel)
         else:
@@ -43,17 +43,6 @@ class SoftmaxAttention(Mixer):
 
     def kernel_name(self, device: torch.device, dtype: torch.dtype) -> str:
         return softmax_kernel_name(self.kernel, device)
-
-
-def _append(state: State | None, new: State, layout: Layout) -> State:
-    (N, H, D), documents = new[0].shape, len(layout.cu_seqlens) - 1
-    state = state or tuple(x.new_zeros(documents, H, 0, D) for x in new)
-    growth = max(0, int(layout.positions.max()) + 1 - state[0].shape[2])
-    state = tuple(F.pad(old, (0, 0, 0, growth)) for old in state)
-    document = document_of(torch.arange(N, device=new[0].device), layout.cu_seqlens)
-    for grown, x in zip(state, new):
-        grown[document, :, layout.positions] = x
-    return state
 
 
 def _attend_to_history(q: Tensor, history: State, layout: Layout) -> Tensor:

@@ -11,6 +11,7 @@ VERBS = {
     "export": "save a checkpoint as a HuggingFace model",
     "generate": "continue a prompt",
     "eval": "score a model: perplexity, passkey retrieval, lm-evaluation-harness",
+    "compare": "draw the validation losses of several runs",
     "bench": "measure the speed of training, the kernels, decoding or data",
 }
 

@@ -34,6 +34,7 @@ class Stopwatch:
         tokens = sum(batch.input_ids.numel() for batch in batches) / self._engine.config.parallel.sequence
         tgs = tokens / (self._start - start)
         return {
+            "seconds": self._start - start,
             "tgs": tgs,
             "mfu": tgs * self._engine.flops_per_token(batches) / self._peak,
             "peak_memory_gib": take_peak_memory_gib(self._engine.world.device),

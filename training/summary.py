@@ -43,7 +43,7 @@ def memory_advice(config: Config, world: World) -> str:
         fixes.append(f"a train.micro_batch_size below {train.micro_batch_size}")
     if world.size > 1 and config.parallel.zero_stage < 3:
         fixes.append(f"parallel.zero_stage={config.parallel.zero_stage + 1}")
-    if "softmax" in config.model.layer_mixers:
+    if not config.model.is_recurrent:
         fixes.append(f"a train.seq_len below {train.seq_len:,}")
     elif config.parallel.sequence > 1:
         fixes.append(f"a parallel.sequence above {config.parallel.sequence}")

@@ -9,7 +9,7 @@ from tnl.configs.schema import ConfigError
 
 @pytest.mark.parametrize("group", GROUPS)
 def test_every_preset_composes(group):
-    names = {compose([f"{group}={preset}"]).run.name for preset in GROUPS[group]}
+    names = {compose([f"{group}={preset}", "data.reset_documents=false"]).run.name for preset in GROUPS[group]}
     assert names == set(GROUPS[group]) if group == "model" else names <= set(GROUPS["model"])
 
 
@@ -43,6 +43,7 @@ def test_an_experiment_sets_the_model_and_the_command_line_overrides_it():
         ("+data.sources.a.weight=2", "needs a path"),
         ("train.segment_len=64 parallel.sequence=2", "do not combine"),
         ("model=llama_tiny train.segment_len=64", "state of fixed size"),
+        ("model=tnn_tiny", "Set data.reset_documents=false"),
         ("parallel.sequence=2", "must divide the number of ranks"),
         ("train.length_warmup=[[5,100]]", "must divide train.seq_len=256"),
         ("train.length_warmup=[[5,64],[3,128]]", "in order of steps"),

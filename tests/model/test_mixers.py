@@ -10,6 +10,8 @@ from tnl.configs.schema import RECOMPUTE_LEVELS
 from tnl.model.cache import TnlCache
 
 MODELS = {
+    "hgrn": ["model=hgrn_tiny"],
+    "tnn": ["model=tnn_tiny", "data.reset_documents=false"],
     "tnl": ["model=tnl_tiny"],
     "llama": ["model=llama_tiny"],
     "per_token": ["model.decay=per_token"],
@@ -107,3 +109,9 @@ def test_the_fused_bf16_model_is_as_close_to_fp32_as_the_unfused_one(kind, packe
         errors.append(worst_error(gradients(model, actual), expected))
     assert errors[1] < 1.2 * errors[0]
     assert errors[1] < 0.05
+
+
+@torch.no_grad()
+def test_generation_equals_the_full_forward_pass(model):
+    ids = model.generate(torch.randint(384, (2, 20)), max_new_tokens=10, do_sample=False)
+    assert torch.equal(ids[:, 20:], model(ids[:, :-1]).logits[:, 19:].argmax(-1))

@@ -38,7 +38,18 @@ def test_plain_python_learns_the_standard_library_and_reports_it(tmp_path):
     assert {"config.yaml", "checkpoints", "metrics.jsonl", "trace.json.gz"} <= {path.name for path in run.iterdir()}
     assert len(list(run.glob("wandb/offline-run-*"))) == 1
     last = json.loads((run / "metrics.jsonl").read_text().splitlines()[-1])
-    assert list(last) == ["step", "loss", "lr", "grad_norm", "tokens", "tgs", "mfu", "peak_memory_gib", "val_loss"]
+    assert set(last) - {"seconds"} == {
+        "step",
+        "loss",
+        "lr",
+        "grad_norm",
+        "tokens",
+        "tgs",
+        "mfu",
+        "peak_memory_gib",
+        "val_loss",
+    }
+    assert last["seconds"] * last["tgs"] == pytest.approx(8 * 64)
     assert (last["step"], last["tokens"]) == (30, 30 * 8 * 64)
     assert last["val_loss"] < column(run, "loss")[0] - 2
     assert "Lightning Attention-2 (PyTorch)" in result.stderr

@@ -1,0 +1,2 @@
+mixers: [hgrn]
+lrpe_layers: []

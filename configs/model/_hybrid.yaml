@@ -1,0 +1,1 @@
+mixers: [linear, linear, linear, softmax]

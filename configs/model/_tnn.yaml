@@ -1,0 +1,2 @@
+mixers: [tnn]
+lrpe_layers: []

@@ -1,0 +1,80 @@
+"""The linear scan `h_t = a_t h_{t-1} + b_t`. It never divides by a product of the `a`, so `a = 0` is a reset."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .backend import NAMESPACE, resolve_backend
+
+
+def linear_scan(a: Tensor, b: Tensor, h0: Tensor | None = None, backend: str = "auto") -> Tensor:
+    """All `h`, `[B, T, D]` like `a` and `b`, from `h0` `[B, D]` or from zero. It computes in fp32 at least."""
+    if a.ndim != 3 or a.shape != b.shape or not a.is_floating_point() or not b.is_floating_point():
+        raise ValueError(
+            f"a and b must be floats [B, T, D], but are {a.dtype} {list(a.shape)} and {b.dtype} {list(b.shape)}"
+        )
+    if h0 is not None and h0.shape != a.shape[::2]:
+        raise ValueError(f"h0 must be [B, D] = {list(a.shape[::2])}, but is {list(h0.shape)}")
+    if any(x is not None and x.device != b.device for x in (a, h0)):
+        raise ValueError(f"a and h0 must be on {b.device}, where b is")
+    start = b.new_zeros(b.shape[::2]) if h0 is None else h0
+    return scan(a, b, start, resolve_backend(backend, b.device, torch.promote_types(a.dtype, b.dtype)))
+
+
+@torch.library.custom_op(f"{NAMESPACE}::scan", mutates_args=())
+def scan(a: Tensor, b: Tensor, h0: Tensor, backend: str) -> Tensor:
+    if backend == "triton":
+        from .scan_triton import forward
+
+        return forward(a.contiguous(), b.contiguous(), h0.contiguous())
+    return _doubling(a, b, h0).to(b.dtype).contiguous()
+
+
+@torch.library.custom_op(f"{NAMESPACE}::scan_backward", mutates_args=())
+def scan_backward(a: Tensor, h: Tensor, h0: Tensor, dh: Tensor, backend: str) -> tuple[Tensor, Tensor]:
+    """The reverse scan `db_t = a_{t+1} db_{t+1} + dh_t`, and `da_t = db_t h_{t-1}`."""
+    if backend == "triton":
+        from .scan_triton import backward
+
+        return backward(a.contiguous(), h, h0.contiguous(), dh.contiguous())
+    db = _doubling(F.pad(a, (0, 0, 0, 1))[:, 1:].flip(1), dh.flip(1), torch.zeros_like(h0)).flip(1)
+    da = db * torch.cat([h0[:, None], h], 1)[:, :-1]
+    return da.to(a.dtype).contiguous(), db.to(h.dtype).contiguous()
+
+
+def _doubling(a: Tensor, b: Tensor, h0: Tensor) -> Tensor:
+    """In log2 T rounds: after each, a position holds the map of twice as many steps that end there."""
+    wide = torch.promote_types(torch.promote_types(a.dtype, b.dtype), torch.float32)
+    a, b, reach = a.to(wide, copy=True), b.to(wide, copy=True), 1
+    b[:, :1] += a[:, :1] * h0[:, None]
+    while reach < b.shape[1]:
+        b[:, reach:] = torch.addcmul(b[:, reach:], a[:, reach:], b[:, :-reach])
+        a[:, reach:] = a[:, reach:] * a[:, :-reach]
+        reach *= 2
+    return b
+
+
+@scan.register_fake
+def _(a: Tensor, b: Tensor, *_: Any) -> Tensor:
+    return b.new_empty(b.shape)
+
+
+@scan_backward.register_fake
+def _(a: Tensor, h: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return a.new_empty(a.shape), h.new_empty(h.shape)
+
+
+def _save(ctx: Any, inputs: tuple, output: Tensor) -> None:
+    a, _, h0, ctx.backend = inputs
+    ctx.save_for_backward(a, output, h0)
+
+
+def _backward(ctx: Any, dh: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
+    a, h, h0 = ctx.saved_tensors
+    da, db = scan_backward(a, h, h0, dh, ctx.backend)
+    return da, db, (a[:, :1] * db[:, :1]).sum(1).to(h0.dtype), None
+
+
+scan.register_autograd(_backward, setup_context=_save)
