@@ -98,11 +98,10 @@ def measure_model(config: Config, lengths: list[int], protocol: Protocol, world:
 
 def _measure(engine: Engine, protocol: Protocol, length: int) -> Point:
     world, batches = engine.world, _batches(engine, protocol, length)
-    tokens = batches[0].input_ids.numel() / engine.config.parallel.sequence  # on this rank, as in TGS
     take_peak_memory_gib(world.device)
     laps: list[dict[str, float]] = []
     stopwatch, warm = Stopwatch(engine), False
-    while len(laps) < protocol.steps or sum(tokens / lap["tgs"] for lap in laps) < protocol.seconds:
+    while len(laps) < protocol.steps or sum(lap["seconds"] for lap in laps) < protocol.seconds:
         if engine.step(batches, RATE).skipped:
             raise ConfigError(
                 "A step had non-finite gradients and was skipped, so its time would not count the optimizer."

@@ -8,7 +8,7 @@ from ..kernels.backend import BACKEND_NAMES, resolve_backend
 from ..kernels.scan import linear_scan
 from .architecture import Architecture
 from .layers import Constant, Mixer, State, linear
-from .layout import Layout
+from .layout import Layout, document_of
 
 
 class Hgrn(Mixer):
@@ -32,8 +32,8 @@ class Hgrn(Mixer):
         update = (1 - lowest - width * self.bound.to(forget.dtype).sigmoid()) * (-forget).sigmoid()  # 1 - f
         a, b = 1 - update, update * F.silu(candidate)
 
-        tokens, ends = torch.arange(len(x), device=x.device), layout.cu_seqlens[1:].long()
-        document = torch.searchsorted(ends, tokens, right=True)
+        tokens = torch.arange(len(x), device=x.device)
+        document = document_of(tokens, layout.cu_seqlens)
         opens = (tokens == layout.cu_seqlens[document])[:, None]
         if state is not None:
             b = torch.where(opens, b + a * state[0][document], b)
@@ -42,7 +42,7 @@ class Hgrn(Mixer):
         if not want_state:
             return mixed, None
         empty = (layout.cu_seqlens.diff() == 0)[:, None]
-        return mixed, (torch.where(empty, 0 if state is None else state[0], h[ends - 1]),)
+        return mixed, (torch.where(empty, 0 if state is None else state[0], h[layout.cu_seqlens[1:] - 1]),)
 
     def empty_state(self, documents: int, device: torch.device) -> State:
         return (torch.zeros(documents, self.out.in_features, device=device),)

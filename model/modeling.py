@@ -54,7 +54,7 @@ class TnlModel(TnlPreTrainedModel):
         architecture = config.architecture
         self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
         self.layers: Any = nn.ModuleList(Block(architecture, layer) for layer in range(config.num_hidden_layers))
-        self.norm = norm(architecture)
+        self.norm, self.is_recurrent = norm(architecture), architecture.is_recurrent
         self.rotary = Constant(rotary_frequencies(architecture)) if "softmax" in architecture.layer_mixers else None
         self.post_init()
 
@@ -106,7 +106,7 @@ class TnlModel(TnlPreTrainedModel):
     ) -> BaseModelOutputWithPast:
         """Reads a prompt in chunks, so that memory does not grow with it. Only the last column of the result counts."""
         x = input_ids if embeds is None else embeds
-        if chunk is None and self.config.architecture.is_recurrent:  # a state that grows is faster in one piece
+        if chunk is None and self.is_recurrent:  # a state that grows is faster in one piece
             chunk = PREFILL_CHUNK
         if x is None or chunk is None or x.shape[1] <= chunk:
             return self(input_ids, mask, embeds, cache)

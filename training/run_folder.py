@@ -16,15 +16,8 @@ from filelock import FileLock, Timeout
 from ..configs.schema import Config
 from .errors import RunError
 
-CONFIG, METRICS, DISCARDED, TOKENIZER, LOCK = (
-    "config.yaml",
-    "metrics.jsonl",
-    "metrics.discarded.jsonl",
-    "tokenizer",
-    ".lock",
-)
-
-
+CONFIG, TOKENIZER, LOCK = "config.yaml", "tokenizer", ".lock"
+METRICS, DISCARDED = "metrics.jsonl", "metrics.discarded.jsonl"
 FINISHED = "finished"  # an empty file, there while nothing is left to do
 
 
