@@ -3,8 +3,6 @@
 import importlib.util
 import logging
 import math
-import statistics
-import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import pairwise
@@ -17,6 +15,7 @@ from ..kernels.attention import lightning_attention
 from ..kernels.attention_settings import Setting, override_sweep, padded
 from ..kernels.quadratic import quadratic_attention
 from ..kernels.softmax import softmax_attention
+from .timing import copy_ms, time_passes
 
 log = logging.getLogger(__name__)
 
@@ -115,9 +114,7 @@ class Bench:
         return torch.randn(rows, length, self.heads, self.head_size, device=self.device, dtype=self.dtype)
 
     def _floor(self, rows: int, length: int) -> Row:
-        source = self._random(4 * rows, length)
-        target = torch.empty_like(source)
-        per_tensor = self._time([lambda: target.copy_(source)])[0][0] / 8
+        per_tensor = copy_ms(self._random(4 * rows, length)) / 8
         forward, backward = (per_tensor * count for count in FLOOR_TENSORS)
         times = {"forward_ms": forward, "backward_ms": backward, "total_ms": forward + backward}
         return {"kernel": FLOOR, "rows": rows, "length": length, **times}
@@ -134,7 +131,7 @@ class Bench:
         ]
         row: Row = {"kernel": name, "rows": rows, "length": length}
         try:
-            forward, backward, total = self._time(passes)
+            forward, backward, total = time_passes(passes, self.device)
             row |= {"forward_ms": forward[0], "backward_ms": backward[0], "total_ms": total[0], "range_ms": total[1:]}
             if self.device.type == "cuda":
                 torch.cuda.reset_peak_memory_stats()
@@ -147,29 +144,6 @@ class Bench:
             row["failure"] = "out of memory"
         log.info("%-36s %3d x %-7d %s", name, rows, length, row.get("failure") or f"{row['total_ms']:.3f} ms")
         return row
-
-    def _time(self, passes: list[Callable[[], Any]]) -> list[tuple[float, float, float]]:
-        """The median, least and most milliseconds of each pass, and then of their sum."""
-        self._time_once(passes)
-        runs = [self._time_once(passes) for _ in range(3)]
-        while len(runs) < 20 and sum(map(sum, runs)) < 100:
-            runs.append(self._time_once(passes))
-        return [(statistics.median(times), min(times), max(times)) for times in (*zip(*runs), list(map(sum, runs)))]
-
-    def _time_once(self, passes: list[Callable[[], Any]]) -> list[float]:
-        if self.device.type != "cuda":
-            moments = [time.perf_counter(), *((run(), time.perf_counter())[1] for run in passes)]
-            return [1000 * (end - start) for start, end in pairwise(moments)]
-        filler = torch.empty(2**30, dtype=torch.uint8, device=self.device)
-        for _ in range(12):  # empties the cache, and lasts while Python queues the passes: only GPU time is counted
-            filler.zero_()
-        events = [torch.cuda.Event(enable_timing=True) for _ in range(len(passes) + 1)]
-        events[0].record()
-        for run, event in zip(passes, events[1:]):
-            run()
-            event.record()
-        events[-1].synchronize()
-        return [start.elapsed_time(end) for start, end in pairwise(events)]
 
 
 def _ours(log_decay: Tensor, cu_seqlens: Tensor | None = None) -> Attend:

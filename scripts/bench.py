@@ -7,6 +7,7 @@ from ..configs.schema import ConfigError
 BENCHMARKS = {
     "tgs": "tokens per GPU per second of whole training steps, by model and length",
     "kernels": "the attention kernel beside its peers",
+    "scan": "the linear scan beside a copy",
     "decoding": "time per generated token, and the cache's size",
     "data": "tokenising and loading",
 }

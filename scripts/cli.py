@@ -12,7 +12,7 @@ VERBS = {
     "generate": "continue a prompt",
     "eval": "score a model: perplexity, passkey retrieval, lm-evaluation-harness",
     "compare": "draw the validation losses of several runs",
-    "bench": "measure the speed of training, the kernels, decoding or data",
+    "bench": "measure the speed of training, the kernels, the scan, decoding or data",
 }
 
 

@@ -27,12 +27,27 @@ def check(backend, a):
         assert error(*pair) < BOUND[a.dtype], name
 
 
-@pytest.mark.parametrize("shape", [(2, 1, 3), (1, 65, 33), (1, 270, 3)])
+@pytest.mark.parametrize("shape", [(2, 1, 3), (1, 65, 33), (1, 270, 3), (1, 700, 3)])
 @pytest.mark.parametrize(("backend", "dtype"), PATHS)
 def test_outputs_and_gradients_match_a_loop(backend, dtype, shape):
     a = 1 - torch.rand(shape, device=DEVICE) ** 8
     a[:, 40:41, 0] = 0
     check(backend, a.to(dtype))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("shape", [(8, 1100, 1024), (1, 9000, 1024), (1, 9000, 512)])
+def test_wide_inputs_match_a_loop_whole_and_in_spans(shape, dtype):
+    check("triton", (1 - torch.rand(shape, device=DEVICE) ** 8).to(dtype))
+
+
+@pytest.mark.gpu
+def test_the_last_row_beyond_two_billion_values_equals_itself_alone():
+    a, b = (torch.rand(129, 16384, 1024, dtype=torch.bfloat16, device=DEVICE).requires_grad_() for _ in range(2))
+    together, alone = linear_scan(a, b)[-1:], linear_scan(a[-1:], b[-1:])
+    assert error(together, alone) < BOUND[a.dtype]
+    assert error(*(torch.autograd.grad(h.sum(), a)[0][-1] for h in (together, alone))) < BOUND[a.dtype]
 
 
 @pytest.mark.parametrize("backend", ["torch", pytest.param("triton", marks=pytest.mark.gpu)])
