@@ -19,7 +19,8 @@ def run(composed: DictConfig) -> None:
         job = HydraConfig.get()
         sweeping = job.mode == RunMode.MULTIRUN
         if sweeping and config.run.dir:
-            config.run.dir = os.path.join(config.run.dir, job_folder(job.overrides.task, sys.argv[1:]))
+            folder = job_folder(job.overrides.task, sys.argv[1:], job.sweeper.get("params") or ())
+            config.run.dir = os.path.join(config.run.dir, folder)
         from tnl.training.loop import train  # after the checks, which need not wait for PyTorch
         from tnl.training.run_folder import FINISHED
 

@@ -4,11 +4,12 @@ import math
 from itertools import pairwise
 from operator import attrgetter
 
-from .schema import RECOMPUTE_LEVELS, Config, ConfigError, Data
+from .schema import OPTIMIZERS, RECOMPUTE_LEVELS, Config, ConfigError, Data
 
 CHOICES = {
     "train.precision": ("auto", "bf16", "fp32"),
     "train.recompute": ("auto", *RECOMPUTE_LEVELS),
+    "optimizer.kind": tuple(OPTIMIZERS),
     "schedule.kind": ("cosine", "linear", "wsd"),
     "parallel.zero_stage": (0, 1, 2, 3),
     "wandb.mode": ("auto", "online", "offline", "disabled"),
@@ -20,7 +21,7 @@ POSITIVE = (
 )  # fmt: skip
 NOT_NEGATIVE = (
     "optimizer.lr", "optimizer.weight_decay", "optimizer.clip", "schedule.warmup_steps", "validation.every",
-    "checkpoint.every", "checkpoint.keep_every", "run.seed",
+    "checkpoint.every", "checkpoint.keep_every", "run.seed", "data.shuffle_rows",
 )  # fmt: skip
 FRACTIONS = ("schedule.final_ratio", "schedule.decay_fraction")
 
@@ -65,6 +66,8 @@ def _check_values(config: Config) -> None:
     betas = config.optimizer.betas
     if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
         raise ConfigError(f"optimizer.betas must be two numbers from 0 to below 1, such as [0.9,0.95], not {betas}.")
+    if not 0 <= config.optimizer.momentum < 1:
+        raise ConfigError(f"optimizer.momentum must be from 0 to below 1, not {config.optimizer.momentum}.")
 
 
 def _check_sources(data: Data) -> None:

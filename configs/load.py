@@ -78,10 +78,14 @@ def as_override(word: str, sweep: bool = False) -> str:
     return f"{'++' * key.startswith('data.sources.')}{key}={value}"
 
 
-def job_folder(overrides: Iterable[str], command: Sequence[str]) -> str:
-    """A sweep's job is named for its swept values, so that a longer sweep resumes the same jobs."""
+def job_folder(overrides: Iterable[str], command: Sequence[str], preset: Iterable[str] = ()) -> str:
+    """A sweep's job is named for its swept values, so that a longer sweep resumes the same jobs.
+
+    `preset`: the keys that the experiment sweeps. They count even where the command gives them one value.
+    """
     parsed = OverridesParser.create().parse_overrides([word for word in command if "=" in word and word[0] != "-"])
-    swept = {override.get_key_element() for override in parsed if override.is_sweep_override()} - {"run.dir"}
+    swept = {*preset, *(override.get_key_element() for override in parsed if override.is_sweep_override())}
+    swept.discard("run.dir")
     return ",".join(quote(word.lstrip("+"), safe="=") for word in overrides if word.partition("=")[0] in swept)
 
 
@@ -100,7 +104,7 @@ def check_overrides(overrides: Iterable[str], own_presets: bool = False) -> None
             ) from None
         if (
             key in GROUPS
-            and not (own_presets or override.is_sweep_override() or override.is_delete())
+            and not (own_presets or value.startswith("{") or override.is_sweep_override() or override.is_delete())
             and value not in GROUPS[key]
         ):
             raise ConfigError(f"There is no preset {key}={value}. Choose one of {', '.join(GROUPS[key])}.")

@@ -1,10 +1,12 @@
 """Every key of a run config, with its type and default. The `model` keys are those of `Architecture`."""
 
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
+from typing import Any
 
 from ..model.architecture import Architecture
 
 RECOMPUTE_LEVELS = ("none", "elementwise", "mlp", "full")  # from the fastest to the smallest
+OPTIMIZERS = {"adamw": "AdamW", "muon": "Muon"}
 
 
 class ConfigError(ValueError):
@@ -33,6 +35,7 @@ class Data:
     max_tokens: int | None = None
     validation_fraction: float = 0.005  # held out of raw text, unless there is a validation_path
     reset_documents: bool = True  # false: state and attention flow across the documents in a sequence
+    shuffle_rows: int = 0  # shuffle this many sequences at a time, for documents as long as a step. 0: off
 
 
 @dataclass
@@ -53,9 +56,11 @@ class Train:
 
 @dataclass
 class Optimizer:
+    kind: str = "adamw"  # or muon, for the blocks' matrices
     lr: float | None = None  # the peak. None: 0.6 / model.hidden_size
     betas: list[float] = field(default_factory=lambda: [0.9, 0.95])
     eps: float = 1e-8
+    momentum: float = 0.95  # Muon's
     weight_decay: float = 0.1  # on matrices
     clip: float = 1.0  # the largest gradient norm. 0: no clipping
 
@@ -124,3 +129,8 @@ class Config:
     @property
     def last_step(self) -> int:
         return min(self.train.steps, self.run.stop_at_step or self.train.steps)
+
+
+def with_defaults(stored: dict[str, Any]) -> dict[str, Any]:
+    """A stored config, in which the keys that were added since have their defaults."""
+    return {section: defaults | stored.get(section, {}) for section, defaults in asdict(Config()).items()}

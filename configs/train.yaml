@@ -4,6 +4,7 @@ defaults:
   - _self_
   - model: tnl_tiny
   - data: null
+  - optimizer: null
   - experiment: null
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
@@ -25,8 +26,9 @@ hydra:
 
       usage: tnl train [key=value ...]        or: python train.py [key=value ...]
 
-        model=NAME        tnl_tiny, tnl_0.4b, tnl_1b, tnl_3b, or llama_* likewise
-        experiment=NAME   a tnl_* model with a batch, a rate and a schedule that suit it
+        model=NAME        tnl_tiny, tnl_0.4b, tnl_1b, tnl_3b, or llama_*, hybrid_*, hgrn_*, tnn_* likewise
+        experiment=NAME   a tnl_* model with a batch and a schedule that suit it, or a sweep such as rivals_50m
+        optimizer=muon    Muon in the place of AdamW
         data.path=PATH    a file, folder, glob, hub name or prepared folder
         run.dry=true      describe the run, and do not train
         --multirun        one run for each value, as in optimizer.lr=1e-3,3e-3

@@ -1,19 +1,25 @@
-"""Validation loss of several runs against tokens and against time, with the spread over seeds."""
+"""Joins runs into curves of validation loss: seeds are averaged, and a swept setting is chosen."""
 
 import json
+import math
 from collections import defaultdict
+from dataclasses import dataclass, field
 from itertools import accumulate
 from pathlib import Path
-from statistics import mean
+from statistics import mean, median
 from typing import Any, NamedTuple
 
 import yaml
 
+from ..configs.load import check_key
+from ..configs.schema import with_defaults
 from ..training.errors import RunError
 from ..training.run_folder import CONFIG, METRICS, read_metrics
-from .figures import markdown_table, panels, series_style
+from .comparison_report import write_report
 
 SECTIONS = ("model", "data", "train", "optimizer", "schedule", "parallel")  # runs that agree in these are seeds of one
+
+Settings = dict[str, Any]
 
 
 class Point(NamedTuple):
@@ -24,66 +30,106 @@ class Point(NamedTuple):
     most: float
 
 
-def compare(runs: list[Path], out: Path) -> None:
-    """Writes `compare.md` and `compare.png`."""
-    groups: dict[str, list[Path]] = defaultdict(list)
-    for run in runs:
-        groups[json.dumps(_settings(run), sort_keys=True)].append(run)
-    labels = _labels([json.loads(key) for key in groups])
-    curves = {label: _curve(seeds) for label, seeds in zip(labels, groups.values())}
-    rows = []
-    for (label, curve), seeds in zip(curves.items(), groups.values()):
-        end = curve[-1]
-        spread = f"{end.least:.4f}-{end.most:.4f}" if len(seeds) > 1 else ""
-        rows.append([label, str(len(seeds)), f"{end.tokens:,}", f"{end.seconds:,.0f}", f"{end.mean:.4f}", spread])
-    out.mkdir(parents=True, exist_ok=True)
-    (out / "compare.md").write_text(markdown_table(["Run", "Seeds", "Tokens", "Seconds", "Loss", "Range"], rows))
-    with panels(out / "compare.png", 2, "Means over seeds, with their range shaded") as axes:
-        for axis, key, name in zip(axes, ("tokens", "seconds"), ("Tokens", "Seconds of training steps")):
-            for index, (label, curve) in enumerate(curves.items()):
-                x, style = [getattr(point, key) for point in curve], series_style(index)
-                axis.plot(x, [point.mean for point in curve], label=label, **style)
-                band = ([point.least for point in curve], [point.most for point in curve])
-                axis.fill_between(x, *band, color=style["color"], alpha=0.2, linewidth=0)
-            axis.set_xlabel(name)
-        axes[0].set_ylabel("Validation loss")
+class Run(NamedTuple):
+    path: Path
+    seed: int
+    validations: dict[int, tuple[float, float]]  # by tokens: the seconds so far, and the loss
 
 
-def _settings(run: Path) -> dict[str, Any]:
-    if not (run / CONFIG).is_file() or not (run / METRICS).is_file():
-        raise RunError(f"{run} has no {CONFIG} and {METRICS}. Name the folders of runs.")
-    config = yaml.safe_load((run / CONFIG).read_text())
-    values = {f"{section}.{key}": value for section in SECTIONS for key, value in config[section].items()}
-    return values | {"name": config["run"]["name"]}
+@dataclass
+class Group:
+    """The seeds of one run."""
+
+    settings: Settings
+    runs: list[Run] = field(default_factory=list)
+    tried: dict[str, float | None] = field(default_factory=dict)  # the loss at each value that it was chosen among
 
 
-def _labels(groups: list[dict[str, Any]]) -> list[str]:
-    """A run's name, and the settings in which it differs from others of that name."""
-    labels = []
+def compare(runs: list[Path], out: Path, best: str | None = None) -> None:
+    """Writes `compare.json`, `.md` and `.png`. Of runs that differ only in the key `best`, the lowest loss stays."""
+    found: dict[str, Group] = {}
+    for path in dict.fromkeys(path.resolve() for path in runs):
+        settings, run = _read(path)
+        found.setdefault(json.dumps(settings, sort_keys=True), Group(settings)).runs.append(run)
+    groups = list(found.values())
+    if best is not None:
+        check_key(best, [key for key in groups[0].settings if key != "name"])
+        groups = [_choose(candidates, best) for candidates in _differing_only_in(best, groups)]
+    entries = [
+        {
+            "label": label,
+            "seeds": [run.seed for run in group.runs],
+            "curve": [point._asdict() for point in _curve(group.runs)],
+            **({"chosen": str(group.settings[best]), "tried": group.tried} if best else {}),
+        }
+        for label, group in zip(_labels([_without(best, group.settings) for group in groups]), groups)
+    ]
+    write_report({"version": 1, "best": best, "runs": entries}, out)
+
+
+def _read(path: Path) -> tuple[Settings, Run]:
+    if not (path / CONFIG).is_file() or not (path / METRICS).is_file():
+        advice = f"Name the runs in it: {path}/*" if any(path.glob(f"*/{METRICS}")) else "Name the folders of runs."
+        raise RunError(f"{path} has no {CONFIG} and {METRICS}. {advice}")
+    config, lines = with_defaults(yaml.safe_load((path / CONFIG).read_text())), read_metrics(path)
+    seconds = [line["seconds"] for line in lines]
+    seconds[:1] = [median(seconds)] if seconds else []  # the first step compiles, unless an earlier job already has
+    validations = {
+        line["tokens"]: (elapsed, line["val_loss"])
+        for line, elapsed in zip(lines, accumulate(seconds))
+        if line.get("val_loss") is not None
+    }
+    return _flat(config) | {"name": config["run"]["name"]}, Run(path, config["run"]["seed"], validations)
+
+
+def _flat(config: dict[str, Any]) -> Settings:
+    return {f"{section}.{key}": value for section in SECTIONS for key, value in config[section].items()}
+
+
+def _without(key: str | None, settings: Settings) -> Settings:
+    return {name: value for name, value in settings.items() if name != key}
+
+
+def _differing_only_in(key: str, groups: list[Group]) -> list[list[Group]]:
+    families = defaultdict(list)
+    for group in groups:
+        families[json.dumps(_without(key, group.settings), sort_keys=True)].append(group)
+    return list(families.values())
+
+
+def _choose(candidates: list[Group], key: str) -> Group:
+    """By the seeds that all have, and where the longest ended: a run that diverged or stopped before then loses."""
+    seeds = set.intersection(*({run.seed for run in group.runs} for group in candidates))
+    if not seeds:
+        raise RunError(
+            f"The {candidates[0].settings['name']} runs share no run.seed, so {key} cannot be chosen fairly."
+        )
+    contest = [[run for run in group.runs if run.seed in seeds] for group in candidates]
+    end = max((tokens for runs in contest for run in runs for tokens in run.validations), default=0)
+    losses = [mean(run.validations.get(end, (0, math.inf))[1] for run in runs) for runs in contest]
+    winner = candidates[losses.index(min(losses))]
+    winner.tried = {str(group.settings[key]): x if x < math.inf else None for group, x in zip(candidates, losses)}
+    return winner
+
+
+def _labels(groups: list[Settings]) -> list[str]:
+    """A run's name, and the settings in which it differs both from others of that name and from the default."""
+    labels, defaults = [], _flat(with_defaults({}))
     for own in groups:
         namesakes = [other for other in groups if other["name"] == own["name"]]
         differing = [key for key in own if any(other.get(key) != own[key] for other in namesakes)]
-        labels.append(" ".join([own["name"], *(f"{key.partition('.')[2]}={own[key]}" for key in differing)]))
+        shown = [f"{key.partition('.')[2]}={own[key]}" for key in differing if own[key] != defaults.get(key)]
+        labels.append(" ".join([own["name"], *shown]))
     return labels
 
 
-def _curve(seeds: list[Path]) -> list[Point]:
+def _curve(runs: list[Run]) -> list[Point]:
     """At the token counts where every seed was validated."""
-    runs = [_validations(run) for run in seeds]
     points = []
-    for tokens in sorted(set.intersection(*map(set, runs))):
-        seconds, losses = zip(*(run[tokens] for run in runs))
+    for tokens in sorted(set.intersection(*(set(run.validations) for run in runs))):
+        seconds, losses = zip(*(run.validations[tokens] for run in runs))
         points.append(Point(tokens, mean(seconds), mean(losses), min(losses), max(losses)))
     if not points:
-        raise RunError(
-            f"{', '.join(map(str, seeds))}: no step has a val_loss in each. Train with validation.every set."
-        )
+        names = ", ".join(str(run.path) for run in runs)
+        raise RunError(f"{names}: no step has a val_loss in each. Train with validation.every set.")
     return points
-
-
-def _validations(run: Path) -> dict[int, tuple[float, float]]:
-    lines = read_metrics(run)
-    elapsed = accumulate(line["seconds"] for line in lines)
-    return {
-        line["tokens"]: (t, line["val_loss"]) for line, t in zip(lines, elapsed) if line.get("val_loss") is not None
-    }

@@ -11,15 +11,17 @@ from .options import parse
 class Options:
     """`tnl compare RUN_DIR...` draws validation loss against tokens and time. Seeds of one run are joined."""
 
-    out: str = "comparison"  # the folder for compare.md and compare.png
+    out: str = "comparison"  # the folder for compare.json, compare.md and compare.png
+    best: str | None = None  # a swept key, such as optimizer.lr: keep each run's best value, and list the others
 
 
 def main(words: list[str]) -> None:
-    keyed = [word for word in words if word.startswith(("out=", "-"))]  # a sweep's folders have = in their names
-    out, runs = Path(parse(Options, keyed).out).expanduser(), [Path(w).expanduser() for w in words if w not in keyed]
+    keyed = [word for word in words if word.startswith(("out=", "best=", "-"))]  # a sweep's folders have = too
+    options, runs = parse(Options, keyed), [Path(word).expanduser() for word in words if word not in keyed]
+    out = Path(options.out).expanduser()
     if not runs:
         raise ConfigError("Name the folders of runs: `tnl compare runs/a runs/b`.")
     from ..eval.comparison import compare
 
-    compare(runs, out)
+    compare(runs, out, options.best)
     print(f"{(out / 'compare.md').read_text()}\nThe figure is {out / 'compare.png'}")

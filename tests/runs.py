@@ -8,7 +8,10 @@ import torch
 
 from tnl.configs.load import compose
 from tnl.training import checkpoints, loop
+from tnl.training.batches import Loader, open_data
 from tnl.training.engine import Engine
+from tnl.training.plan import choose_kernels, choose_sizes
+from tnl.training.world import World
 
 SMALL = [
     "model.num_hidden_layers=2", "model.hidden_size=32", "model.num_attention_heads=2", "model.intermediate_size=64",
@@ -26,6 +29,15 @@ def write_text(path, seed=0, documents=300):
 
 def small_config(text, run, *overrides):
     return compose([*SMALL, f"data.path='{text}'", f"run.dir='{run}'", *overrides])
+
+
+def build(text, *overrides):
+    """For `run_ranks`: an engine, its loader and the held-out text."""
+    world, config = World.find(), small_config(text, "unused", *overrides)
+    mixture, held_out = open_data(config)
+    config = choose_sizes(choose_kernels(config, world), world, mixture.vocab_size)
+    world.connect(2)
+    return Engine(config, world), Loader(mixture.stream(0), config, world), held_out["train"]
 
 
 def weights(engine):

@@ -10,6 +10,7 @@ from ..configs.schema import Config, Source
 from ..data.cache import open_corpus
 from ..data.corpus import Corpus
 from ..data.mixture import Mixture, MixtureStream
+from ..data.rows import ShuffledRows
 from ..data.shards import is_prepared
 from ..data.stream import Batch
 from .schedule import sequence_length
@@ -48,6 +49,8 @@ class Loader:
 
     def __init__(self, stream: MixtureStream, config: Config, world: World) -> None:
         self.stream, self._config, self._world = stream, config, world
+        window = config.data.shuffle_rows
+        self._rows = ShuffledRows(stream, config.train.seq_len, window, config.run.seed) if window else stream
         self.tokens_per_step = config.train.batch_size * config.train.seq_len
         self._thread = ThreadPoolExecutor(1)
         self._ahead: dict[tuple[int, int], Future[list[Batch]]] = {}
@@ -68,7 +71,7 @@ class Loader:
         more = max(n for n in range(1, ratio + 1) if ratio % n == 0 and n * min(seq_len, columns) <= columns)
         micro = (train.micro_batch_size or 1) * more * seq_len
         starts = range(position + rank * share, position + (rank + 1) * share, micro)
-        return [pinned(self.stream.batch(start, micro // seq_len, seq_len), self._world) for start in starts]
+        return [pinned(self._rows.batch(start, micro // seq_len, seq_len), self._world) for start in starts]
 
 
 def pinned(batch: Batch, world: World) -> Batch:

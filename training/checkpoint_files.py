@@ -13,7 +13,7 @@ import xxhash
 from .errors import RunError
 from .run_folder import write_atomically
 
-FORMAT, VERSION, MANIFEST = "tnl-checkpoint", 1, "manifest.json"
+FORMAT, VERSION, MANIFEST = "tnl-checkpoint", 2, "manifest.json"
 
 
 @dataclass

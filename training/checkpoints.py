@@ -1,22 +1,21 @@
 """Saving and resuming. Every rank calls these together."""
 
-import io
 import logging
 import shutil
-from argparse import Namespace
-from contextlib import redirect_stderr, redirect_stdout
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from ..configs.schema import Config
+from ..configs.schema import Config, with_defaults
 from ..data.mixture import Mixture
-from ..model.architecture import KERNEL_OPTIONS, Architecture
+from ..model.architecture import KERNEL_OPTIONS
 from . import checkpoint_files as files
 from .checkpoint_files import Manifest
 from .engine import Engine
 from .errors import RunError
 from .hardware import GIB
+from .optimizer import muon_runs_last
+from .resharding import to_universal
 from .world import World
 
 log = logging.getLogger(__name__)
@@ -46,11 +45,17 @@ def restore(run: Path, saved: Manifest, config: Config, world: World) -> Engine:
     """Shards for another number of ranks are first converted to DeepSpeed's universal format, in a scratch folder."""
     folder = files.folder_of(run, saved.step)
     universal = saved.ranks != world.size and config.parallel.zero_stage > 0
+    muon = config.optimizer.kind == "muon"
+    if universal and muon and not muon_runs_last(config):
+        raise RunError(
+            f"{run} was saved by {saved.ranks} ranks, and Muon's momentum moves to another number only at ZeRO-1 in "
+            f"bf16. Resume it on {saved.ranks}, or export it and start a new run with run.init_from."
+        )
     engine = Engine(config, world, universal=universal)
     if universal:
         log.info("Converting the checkpoint from %d ranks to %d.", saved.ranks, world.size)
         source, folder = folder, folder.parent / ".partial" / folder.name
-        world.on_main(lambda: _convert(source, folder))
+        world.on_main(lambda: to_universal(source, folder, muon))
     engine.load(folder)
     world.on_main(lambda: None)  # every rank has loaded
     world.on_main(lambda: files.remove_leftovers(run))
@@ -84,35 +89,23 @@ def changed_settings(saved: Manifest, config: Config) -> list[str]:
     now = asdict(config)
     keys = [(section, name) for section in ("optimizer", "schedule") for name in now[section]]
     keys += [("train", name) for name in ("steps", "seq_len", "batch_size", "length_warmup")]
-    return _changes(saved.config, now, [*keys, ("data", "reset_documents")])
+    return _changes(with_defaults(saved.config), now, [*keys, ("data", "reset_documents")])
 
 
 def _changes(then: dict[str, Any], now: dict[str, Any], keys: list[tuple[str, str]]) -> list[str]:
-    known = [(a, b) for a, b in keys if b in then[a]]
-    return [f"{a}.{b} was {then[a][b]} and is now {now[a][b]}" for a, b in known if then[a][b] != now[a][b]]
-
-
-def _convert(source: Path, target: Path) -> None:
-    from deepspeed.checkpoint import ds_to_universal
-
-    folders = {"input_folder": str(source), "output_folder": str(target)}
-    workers = {"num_extract_workers": 1, "num_merge_workers": 1}  # more would fork a process that holds a GPU
-    with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
-        ds_to_universal.main(
-            Namespace(**folders, **workers, keep_temp_folder=False, strict=True, inject_missing_state=True)
-        )
+    return [f"{a}.{b} was {then[a][b]} and is now {now[a][b]}" for a, b in keys if then[a][b] != now[a][b]]
 
 
 def _check_same_run(run: Path, saved: Manifest, config: Config, mixture: Mixture) -> None:
-    then, now = saved.config, asdict(config)
-    then = then | {"model": asdict(Architecture(**then["model"]))}  # options added since have their defaults
+    then, now = with_defaults(saved.config), asdict(config)
     keys = [("model", name) for name in now["model"] if name not in KERNEL_OPTIONS]
-    keys += [("run", "seed"), ("train", "precision"), ("parallel", "zero_stage")]
+    keys += [("run", "seed"), ("train", "precision"), ("parallel", "zero_stage"), ("optimizer", "kind")]
+    keys += [("data", "shuffle_rows"), *[("train", "seq_len")] * bool(config.data.shuffle_rows)]
     changes = _changes(then, now, keys)
     if saved.tokenizer != mixture.tokenizer_fingerprint:
         changes.append(f"the tokenizer is not the same (data.tokenizer was {then['data']['tokenizer'] or 'not set'})")
     elif saved.corpus != mixture.fingerprint:
-        key = "sources" if then["data"].get("sources") else "path"
+        key = "sources" if then["data"]["sources"] else "path"
         changes.append(f"the corpus has other tokens or weights (data.{key} was {then['data'][key] or 'not set'})")
     if changes:
         raise RunError(

@@ -1,12 +1,13 @@
 """A model and its optimizer under DeepSpeed, and one training step."""
 
+import functools
 import io
 import logging
 import math
 import os
 import warnings
 from collections.abc import Sequence
-from contextlib import redirect_stdout
+from contextlib import AbstractContextManager, nullcontext, redirect_stdout
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,6 +20,7 @@ from ..data.stream import Batch
 from ..model.configuration import TnlConfig
 from ..model.modeling import TnlForCausalLM
 from .hardware import limit_memory
+from .optimizer import Groups
 from .passes import Passes
 from .plan import DTYPES
 from .world import World
@@ -46,13 +48,12 @@ class Engine:
             self.model.load_state_dict(weights)
         self.model.set_recompute(config.train.recompute)
         if config.train.compile:
+            _compile_afresh(repr((config.model, config.train.precision, config.train.recompute, config.train.seq_len)))
             self.model.compile_blocks()
-        groups = self._parameter_groups()
-        self._decayed = [group["params"][0].ndim > 1 for group in groups]  # a load may overwrite a flag in the group
-        self.optimizer = torch.optim.AdamW(groups, fused=True)
-        self._apply_settings()
         deepspeed, split = import_deepspeed(world), config.parallel.sequence
-        with redirect_stdout(io.StringIO()):  # it prints its memory use
+        self._groups = Groups(self.model, config.optimizer)
+        self.optimizer = self._groups.optimizer
+        with redirect_stdout(io.StringIO()), self._muon_stance():  # it prints its memory use
             self.deepspeed = deepspeed.initialize(
                 model=self.model,
                 optimizer=self.optimizer,
@@ -60,15 +61,18 @@ class Engine:
                 mesh_param=(world.size // split, split) if split > 1 else None,
                 dist_init_required=False,
             )[0]
+        for state in self.optimizer.state.values():  # ZeRO-0 in bf16 allocates the moments by taking an empty step
+            if "step" in state:
+                state["step"].zero_()
         self._passes = Passes(self.deepspeed, config, world)
         self._flops = self.model.flops_per_token(0), self.model.flops_per_token(1)
 
     def step(self, batches: Sequence[Batch], lr: float) -> StepResult:
         """One optimizer step on this rank's micro-batches."""
         loss = self.accumulate(batches)
-        for group in self.optimizer.param_groups:
-            group["lr"] = lr
-        grad_norm = self._plain_update() if _is_plain(self.config) else self._update()
+        self._groups.set(lr)
+        with self._muon_stance():
+            grad_norm = self._plain_update() if _is_plain(self.config) else self._update()
         return StepResult(loss.item(), grad_norm, not math.isfinite(grad_norm))
 
     def accumulate(self, batches: Sequence[Batch]) -> Tensor:
@@ -102,7 +106,8 @@ class Engine:
     def load(self, folder: Path) -> None:
         """The checkpoint gives the weights and the moments, and the config still gives the settings."""
         self.deepspeed.load_checkpoint(str(folder.parent), folder.name)
-        self._apply_settings()
+        if not _is_plain(self.config):
+            self.deepspeed.optimizer.clip_grad = self.config.optimizer.clip
         # ZeRO-3 gives all partitions of a universal checkpoint one step counter, which each of them would advance.
         for state in self.optimizer.state.values():
             if isinstance(state.get("step"), Tensor):
@@ -112,19 +117,9 @@ class Engine:
         self.deepspeed.destroy()
         import_deepspeed(self.world).utils.groups.mesh_device = None  # or the next engine would inherit it
 
-    def _apply_settings(self) -> None:
-        settings = self.config.optimizer
-        for group, decayed in zip(self.optimizer.param_groups, self._decayed, strict=True):
-            decay = settings.weight_decay if decayed else 0.0
-            group.update(betas=tuple(settings.betas), eps=settings.eps, weight_decay=decay)
-        if hasattr(self, "deepspeed") and not _is_plain(self.config):
-            self.deepspeed.optimizer.clip_grad = settings.clip
-
-    def _parameter_groups(self) -> list[dict[str, Any]]:
-        groups = [
-            {"params": [p for p in self.model.parameters() if (p.ndim > 1) == matrices]} for matrices in (True, False)
-        ]
-        return [group for group in groups if group["params"]]
+    def _muon_stance(self) -> AbstractContextManager:
+        """DeepSpeed compiles Muon's update, whatever train.compile says."""
+        return nullcontext() if self.config.train.compile else torch.compiler.set_stance("force_eager")
 
     def _update(self) -> float:
         self.deepspeed.step()
@@ -146,6 +141,12 @@ class Engine:
         return norms[0]
 
 
+@functools.lru_cache(maxsize=1)
+def _compile_afresh(_model: str) -> None:
+    """Runs when the model differs from the last: a sweep's jobs share a process and its limit of recompilations."""
+    torch.compiler.reset()
+
+
 def _is_plain(config: Config) -> bool:
     return config.parallel.zero_stage == 0 and config.train.precision == "fp32"
 
@@ -160,6 +161,7 @@ def deepspeed_config(config: Config, world: World) -> dict[str, Any]:
         "zero_optimization": {
             "stage": stage,
             "overlap_comm": config.parallel.overlap_communication,
+            "reduce_scatter": stage < 3 or config.optimizer.kind != "muon",  # it needs whole matrices
             "reduce_bucket_size": 50_000_000 if world.on_gpu else 1_000_000,
             "leaf_module": {"classes": ["Block"]},  # ZeRO-3 gathers a block's weights at once
         },

@@ -5,6 +5,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from ..configs.schema import OPTIMIZERS, with_defaults
 from ..data.tokenizer import Encoder
 from ..model.modeling import TnlForCausalLM
 from .checkpoint_files import Manifest
@@ -40,7 +41,7 @@ PyTorch elsewhere.
 
 
 def run_facts(run: Path, manifest: Manifest, model: TnlForCausalLM) -> dict[str, Any]:
-    config, metrics = manifest.config, read_metrics(run) if (run / METRICS).exists() else []
+    config, metrics = with_defaults(manifest.config), read_metrics(run) if (run / METRICS).exists() else []
     at_step = next((line for line in metrics if line["step"] == manifest.step), {})
     return {
         "tnl": next((package.version for package in metadata.distributions(name="tnl")), "(not installed)"),
@@ -51,7 +52,7 @@ def run_facts(run: Path, manifest: Manifest, model: TnlForCausalLM) -> dict[str,
         "val_loss": at_step.get("val_loss"),
         "data": _data_name(config["data"]),
         "tokenizer": _tokenizer_name(run, config),
-        "init_from": _public_name(config["run"].get("init_from")),
+        "init_from": _public_name(config["run"]["init_from"]),
         "ranks": manifest.ranks,
         "train": {name: config["train"][name] for name in ("steps", "seq_len", "batch_size", "precision")},
         "optimizer": config["optimizer"],
@@ -72,14 +73,16 @@ def model_card(name: str, facts: dict[str, Any], own_code: bool) -> str:
         "Tokenizer": facts["tokenizer"],
         "Trained on": f"{facts['tokens']:,} tokens: step {facts['step']:,} of {train['steps']:,}",
         "Batch": f"{train['batch_size']:,} sequences of {train['seq_len']:,} tokens, in {train['precision']}",
+        "Optimizer": OPTIMIZERS[facts["optimizer"]["kind"]],
         "Learning rate": f"{facts['optimizer']['lr']:.3g} at its peak, {facts['schedule']['kind']} schedule",
         "Training loss": facts["loss"] and f"{facts['loss']:.4f}",
         "Validation loss": facts["val_loss"] and f"{facts['val_loss']:.4f}",
     }
+    tag, kind = _family(model["mixers"]) if own_code else ("llama", "A LLaMA language model")
     return CARD.format(
         name=name,
-        tag="linear-attention" if own_code else "llama",
-        kind="A TransNormerLLM-style language model" if own_code else "A LLaMA language model",
+        tag=tag,
+        kind=kind,
         parameters=facts["parameters"],
         version=facts["tnl"],
         trust=", trust_remote_code=True" if own_code else "",
@@ -88,8 +91,14 @@ def model_card(name: str, facts: dict[str, Any], own_code: bool) -> str:
     )
 
 
+def _family(mixers: list[str]) -> tuple[str, str]:
+    if "linear" in mixers:
+        return "linear-attention", "A TransNormerLLM-style language model"
+    return mixers[0], f"A language model of {' and '.join(dict.fromkeys(mixers))} layers"
+
+
 def _data_name(data: dict[str, Any]) -> str:
-    sources = list((data.get("sources") or {"all": data}).values())
+    sources = list((data["sources"] or {"all": data}).values())
     names = [_public_name(source["path"]) or "Python's standard library" for source in sources]
     if len(names) == 1:
         return names[0]
@@ -100,7 +109,7 @@ def _data_name(data: dict[str, Any]) -> str:
 def _tokenizer_name(run: Path, config: dict[str, Any]) -> str:
     if Encoder(str(run / TOKENIZER)).fingerprint == Encoder("bytes").fingerprint:
         return "bytes"
-    if config["run"].get("init_from"):
+    if config["run"]["init_from"]:
         return "that of the model it started from"
     return _public_name(config["data"]["tokenizer"]) or "that of the prepared corpus"
 

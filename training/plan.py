@@ -14,6 +14,7 @@ from ..model.block import Block
 from ..model.configuration import TnlConfig
 from ..model.modeling import TnlForCausalLM
 from .hardware import GIB, memory_gib
+from .optimizer import muon_runs_last
 from .world import World
 
 DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
@@ -31,6 +32,11 @@ def choose_kernels(config: Config, world: World) -> Config:
         raise ConfigError("This GPU has no bf16 arithmetic. Set train.precision=fp32.")
     if world.on_gpu and train.precision == "fp32" and "softmax" in model.layer_mixers:
         raise ConfigError("The softmax-attention kernels do not run in fp32 on a GPU. Set train.precision=bf16.")
+    if config.optimizer.kind == "muon" and config.optimizer.clip and not muon_runs_last(config):
+        raise ConfigError(
+            f"At ZeRO-{config.parallel.zero_stage} in {train.precision}, DeepSpeed would clip Muon's update instead of "
+            "the gradient. Set optimizer.clip=0, as optimizer=muon does, or use parallel.zero_stage=1 in bf16."
+        )
     try:
         backend = resolve_backend(model.backend, world.device, DTYPES[train.precision])
     except ValueError as error:

@@ -1,6 +1,6 @@
 """What a run tells its user about itself."""
 
-from ..configs.schema import RECOMPUTE_LEVELS, Config
+from ..configs.schema import OPTIMIZERS, RECOMPUTE_LEVELS, Config
 from ..data.mixture import Mixture
 from ..kernels.backend import triton_obstacle
 from .hardware import device_name
@@ -25,7 +25,7 @@ def describe(asked: Config, config: Config, world: World, mixture: Mixture) -> s
         "Model": f"{config.run.name}, {model.num_parameters():,} parameters",
         "Data": "\n          ".join(sources),
         "Training": f"{tokens:,} tokens: {train.steps:,} steps of {train.batch_size} x {train.seq_len:,}, "
-        f"in micro-batches of {train.micro_batch_size}{cuts}",
+        f"in micro-batches of {train.micro_batch_size}{cuts}, by {OPTIMIZERS[config.optimizer.kind]}",
         "Hardware": f"{world.size} x {device_name(world.device)}, {train.precision}, ZeRO-{config.parallel.zero_stage}",
         "Kernels": f"{', '.join(model.kernel_names(world.device, dtype))}, {'' if train.compile else 'not '}compiled"
         + (f". Not Triton, because {obstacle}" if obstacle else ""),

@@ -5,7 +5,7 @@ import torch
 from ..configs.schema import Config
 from ..data.corpus import Corpus
 from ..data.mixture import Mixture
-from ..data.stream import Batch, TokenStream
+from ..data.stream import Batch, TokenStream, join
 from ..kernels.cross_entropy import IGNORE
 from .batches import data_rank
 from .engine import Engine
@@ -36,11 +36,4 @@ def validation_batches(corpus: Corpus, config: Config, world: World) -> list[Bat
     rows = [stream.batch(row * (corpus.num_tokens // count), 1, seq_len) for row in range(count)]
     filler = rows[0]._replace(labels=torch.full_like(rows[0].labels, IGNORE))
     mine, micro = (rows + [filler] * (-count % ranks))[rank::ranks], config.train.micro_batch_size or 1
-    return [_join(mine[first : first + micro]) for first in range(0, len(mine), micro)]
-
-
-def _join(rows: list[Batch]) -> Batch:
-    seq_len = rows[0].input_ids.shape[1]
-    ends = [row.cu_seqlens[1:] + i * seq_len for i, row in enumerate(rows)]
-    input_ids, labels, _ = zip(*rows)
-    return Batch(torch.cat(input_ids), torch.cat(labels), torch.cat([rows[0].cu_seqlens[:1], *ends]))
+    return [join(mine[first : first + micro]) for first in range(0, len(mine), micro)]

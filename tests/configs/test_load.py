@@ -1,8 +1,11 @@
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
+import yaml
 
+from tnl.configs import load
 from tnl.configs.load import GROUPS, compose
 from tnl.configs.schema import ConfigError
 
@@ -11,6 +14,17 @@ from tnl.configs.schema import ConfigError
 def test_every_preset_composes(group):
     names = {compose([f"{group}={preset}", "data.reset_documents=false"]).run.name for preset in GROUPS[group]}
     assert names == set(GROUPS[group]) if group == "model" else names <= set(GROUPS["model"])
+
+
+@pytest.mark.parametrize("name", ["rivals_50m", "rivals_1b", "rivals_3b", "long_50m"])
+def test_every_model_that_an_experiment_sweeps_composes_with_it(name):
+    preset = yaml.safe_load((Path(load.__file__).parent / "experiment" / f"{name}.yaml").read_text())
+    models = preset["hydra"]["sweeper"]["params"]["model"].split(",")
+    assert [compose([f"experiment={name}", f"model={model}"]).run.name for model in models] == models
+
+
+def test_a_section_with_presets_still_takes_a_mapping():
+    assert compose(["optimizer={lr:0.5}"]).optimizer.lr == 0.5
 
 
 def test_an_experiment_sets_the_model_and_the_command_line_overrides_it():
@@ -30,6 +44,8 @@ def test_an_experiment_sets_the_model_and_the_command_line_overrides_it():
         ("train.steps=many", "train.steps"),
         ("train.steps=0", "train.steps must be positive"),
         ("optimizer.lr=nan", "optimizer.lr must be 0 or more"),
+        ("optimizer=sgd", "Choose one of adamw, muon"),
+        ("optimizer.momentum=1", "from 0 to below 1"),
         ("train.precision=fp16", "one of auto, bf16, fp32"),
         ("parallel.zero_stage=4", "one of 0, 1, 2, 3"),
         ("train.precision=a(1", "quote"),

@@ -5,6 +5,7 @@ import pytest
 import yaml
 
 from tnl.configs.load import compose
+from tnl.configs.schema import ConfigError
 from tnl.scripts.compare import main
 from tnl.training.errors import RunError
 
@@ -31,6 +32,45 @@ def test_seeds_are_joined_and_other_differences_are_named(tmp_path):
         "| llama_tiny | 1 | 100 | 2 | 7.0000 |  |",
     ]
     assert (tmp_path / "out" / "compare.png").exists()
+
+
+def test_the_best_value_is_chosen_on_the_seeds_that_all_have_and_an_unfinished_run_loses(tmp_path):
+    runs = [
+        write_run(tmp_path / "a", [5, 3], "optimizer.lr=0.1"),
+        write_run(tmp_path / "unlucky", [5, 9], "optimizer.lr=0.1", "run.seed=1"),
+        write_run(tmp_path / "b", [5, 4], "optimizer.lr=0.02"),
+        write_run(tmp_path / "diverged", [1, None], "optimizer.lr=0.3"),
+        write_run(tmp_path / "muon", [5, 2], "optimizer.lr=0.02", "optimizer.kind=muon"),
+    ]
+    main([*runs, "best=optimizer.lr", f"out={tmp_path}"])
+    lines = (tmp_path / "compare.md").read_text().splitlines()
+    assert lines[2] == "| tnl_tiny | 2 | 200 | 4 | 6.0000 | 3.0000-9.0000 |"
+    assert [lines[5], *lines[7:]] == [
+        "| Loss at optimizer.lr = | 0.02 | 0.1 | 0.3 |",
+        "| tnl_tiny | 4.0000 | **3.0000** | unfinished |",
+        "| tnl_tiny kind=muon | **2.0000** |  |  |",
+    ]
+    with pytest.raises(ConfigError, match=r"Did you mean optimizer\.lr"):
+        main([*runs, "best=lr", f"out={tmp_path}"])
+    with pytest.raises(RunError, match=r"share no run\.seed"):
+        main([*runs[1:], "best=optimizer.lr", f"out={tmp_path}"])
+
+
+def test_compilation_is_not_timed_and_a_run_from_before_a_key_existed_is_still_a_seed(tmp_path):
+    runs = [write_run(tmp_path / str(seed), [5, 4, 3], f"run.seed={seed}") for seed in (0, 1)]
+    for name, old, new in (("config.yaml", "  kind: adamw\n", ""), ("metrics.jsonl", "2.0", "60.0")):
+        text = (tmp_path / "0" / name).read_text()
+        assert old in text
+        (tmp_path / "0" / name).write_text(text.replace(old, new, 1))
+    main([*runs, f"out={tmp_path}"])
+    [run] = json.loads((tmp_path / "compare.json").read_text())["runs"]
+    assert (run["seeds"], [point["seconds"] for point in run["curve"]]) == ([0, 1], [2, 4, 6])
+
+
+def test_a_sweeps_own_folder_is_answered_with_its_runs(tmp_path):
+    write_run(tmp_path / "a", [1])
+    with pytest.raises(RunError, match=r"Name the runs in it: .*/\*"):
+        main([str(tmp_path)])
 
 
 def test_a_run_without_validation_is_refused(tmp_path):

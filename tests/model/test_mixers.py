@@ -14,7 +14,7 @@ MODELS = {
     "tnn": ["model=tnn_tiny", "data.reset_documents=false"],
     "tnl": ["model=tnl_tiny"],
     "llama": ["model=llama_tiny"],
-    "per_token": ["model.decay=per_token"],
+    "selective": ["model=selective_tiny"],
     "hybrid": ["model.mixers=[linear,softmax]"],
 }
 
@@ -88,8 +88,9 @@ def test_one_compilation_serves_all_lengths_and_each_level_keeps_less(monkeypatc
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("packed", [False, True])
-@pytest.mark.parametrize("kind", ["tnl", "llama"])
+@pytest.mark.parametrize(
+    ("kind", "packed"), [*((kind, False) for kind in MODELS), ("tnl", True), ("llama", True), ("hgrn", True)]
+)
 def test_the_fused_bf16_model_is_as_close_to_fp32_as_the_unfused_one(kind, packed):
     shape = ["model.hidden_size=256", "model.intermediate_size=704"]
     exact = small_model(*MODELS[kind], *shape).bfloat16().float()
@@ -101,6 +102,7 @@ def test_the_fused_bf16_model_is_as_close_to_fp32_as_the_unfused_one(kind, packe
         model.load_state_dict(copy.deepcopy(exact.state_dict()))
         model.to(DEVICE, torch.bfloat16)
         if fused:
+            torch.compiler.reset()
             model.set_recompute("elementwise")
             model.compile_blocks()
         on_gpu = ids.to(DEVICE)

@@ -47,14 +47,14 @@ def test_outputs_and_gradients_follow_the_formula(formula):
     assert worst_error(*(gradients(mixer, (y * upstream).sum()) for y in (actual, expected))) < 1e-10
 
 
-@pytest.mark.parametrize("size", ["tiny", "0.4b", "1b", "3b"])
+@pytest.mark.parametrize("size", ["tiny", "50m", "0.4b", "1b", "3b"])
 def test_presets_are_within_three_percent_of_ours(size):
     vocabulary = f"model.vocab_size={384 if size == 'tiny' else 64_000}"
     ours, *rivals = (
         empty_model(compose([f"model={name}_{size}", vocabulary, ROWS])).num_parameters()
-        for name in ("tnl", "hgrn", "tnn", "hybrid")
+        for name in ("tnl", "hgrn", "tnn", "hybrid", "selective")
     )
-    assert rivals == pytest.approx([ours] * 3, rel=0.03)
+    assert rivals == pytest.approx([ours] * 4, rel=0.03)
 
 
 @pytest.mark.parametrize("family", ["hgrn", "tnn"])

@@ -90,6 +90,18 @@ def sweep(folder, *words):
         cli.main()
 
 
+def test_an_experiments_sweep_takes_more_seeds_in_folders_of_the_same_form(tmp_path, text):
+    words = [tmp_path, "experiment=lightning_50m", f"data.path={text}", "data.tokenizer=bytes"]
+    run_ranks(1, sweep, *words)
+    run_ranks(1, sweep, *words, "model.linear_kernel=lightning2", "run.seed=1")
+    runs = sorted((tmp_path / "runs" / "lightning_50m").iterdir())
+    assert [run.name.split(",", 2)[2] for run in runs] == [
+        f"run.seed={seed},model.linear_kernel=lightning{kernel}" for seed, kernel in ((0, 1), (0, 2), (1, 2))
+    ]
+    assert column(runs[0], "loss") == pytest.approx(column(runs[1], "loss"), abs=1e-5)
+    assert column(runs[1], "loss") != column(runs[2], "loss")
+
+
 def test_each_job_of_a_sweep_has_its_own_folder_and_a_stop_ends_the_sweep(tmp_path, text):
     words = [tmp_path, f"data.path={text}", "run.dir=my sweep", "optimizer.lr=0.01,0.02"]
     run_ranks(1, sweep, *words, "run.max_hours=1e-9")

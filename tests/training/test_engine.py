@@ -1,5 +1,6 @@
 """One step under DeepSpeed is the step that plain PyTorch takes."""
 
+import math
 from dataclasses import asdict
 
 import pytest
@@ -7,28 +8,17 @@ import torch
 import torch.nn.functional as F
 from helpers import worst_error
 from ranks import run_ranks
-from runs import small_config, weights
+from runs import build, small_config, weights
 
 from tnl.data.stream import TokenStream
 from tnl.model.configuration import TnlConfig
 from tnl.model.linear_attention import slopes
 from tnl.model.modeling import TnlForCausalLM
-from tnl.training.batches import Loader, open_data
-from tnl.training.engine import Engine
-from tnl.training.plan import choose_kernels, choose_sizes
+from tnl.training.batches import open_data
 from tnl.training.validation import validation_batches
-from tnl.training.world import World
 
 # With so large an epsilon the update is proportional to the gradient, so a wrong scale shows in the weights.
 LINEAR = ["optimizer.eps=1", "optimizer.clip=0.5", "model.norm=rms"]
-
-
-def build(text, *overrides):
-    world, config = World.find(), small_config(text, "unused", *overrides)
-    mixture, held_out = open_data(config)
-    config = choose_sizes(choose_kernels(config, world), world, mixture.vocab_size)
-    world.connect(2)
-    return Engine(config, world), Loader(mixture.stream(0), config, world), held_out["train"]
 
 
 def two_steps(text, *overrides):
@@ -76,6 +66,18 @@ def test_accumulation_ranks_and_sharding_change_nothing(text, plain, stage, rank
         assert validation == pytest.approx(plain[1], rel=1e-5)
         assert worst_error(*({k: x for k, x in c.items() if x.ndim == 2} for c in (change, plain[2]))) < 1e-5
         assert all(torch.allclose(x, plain[2][name], atol=3e-7) for name, x in change.items())
+
+
+def first_update_in_bf16(text, stage):
+    engine, loader, _ = build(text, "train.precision=bf16", f"parallel.zero_stage={stage}", "optimizer.weight_decay=0")
+    before = weights(engine)
+    engine.step(loader.batches(1, 0), 0.5)
+    return max((x - before[name]).abs().max().item() for name, x in weights(engine).items())
+
+
+@pytest.mark.parametrize("stage", [0, 1])
+def test_adams_first_step_is_as_long_as_the_rate(text, stage):
+    assert run_ranks(1, first_update_in_bf16, text, stage) == [pytest.approx(0.5, rel=0.01)]
 
 
 def tiny_gradients_in_bf16(text, stage):
@@ -126,6 +128,27 @@ def poisoned_step(text, *overrides):
 def test_an_infinite_gradient_on_one_rank_skips_the_step_on_all(text, stage, precision):
     outcomes = run_ranks(2, poisoned_step, text, f"parallel.zero_stage={stage}", f"train.precision={precision}")
     assert outcomes == [([False, False, True, False], True, True)] * 2
+
+
+@pytest.mark.parametrize("settings", ["parallel.zero_stage=1 train.precision=bf16", "parallel.zero_stage=2"])
+def test_a_skipped_step_leaves_muons_momentum_alone(text, settings):
+    outcomes = run_ranks(2, poisoned_step, text, "optimizer=muon", *settings.split())
+    assert outcomes == [([False, False, True, False], True, True)] * 2
+
+
+def compiled_sweep(text):
+    compile_, losses = torch.compile, []
+    torch.compile = lambda f, **options: compile_(f, backend="eager", **options)
+    torch._dynamo.config.recompile_limit = 2  # what LLaMA needs
+    for family in ("llama", "hgrn"):
+        engine, loader, _ = build(text, f"model={family}_tiny", "train.compile=true", "data.reset_documents=false")
+        losses.append(engine.step(loader.batches(1, 0), 0.01).loss)
+        engine.close()
+    return losses
+
+
+def test_the_models_of_a_sweep_do_not_share_a_limit_of_recompilations(text):
+    assert run_ranks(1, compiled_sweep, text) == [pytest.approx([math.log(384)] * 2, rel=0.02)]
 
 
 def inputs_of_two_steps(text):

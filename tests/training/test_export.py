@@ -24,6 +24,7 @@ from tnl.training.export import export
 from tnl.training.pretrained import load_pretrained
 
 LAYOUTS = [(f"parallel.zero_stage={stage}", f"train.precision={x}") for stage in range(4) for x in ("fp32", "bf16")]
+LAYOUTS += [("optimizer=muon", x) for x in ("train.precision=bf16", "parallel.zero_stage=2", "parallel.zero_stage=3")]
 LAYOUTS += [("parallel.sequence=3", "train.seq_len=33", "train.precision=bf16")]
 
 

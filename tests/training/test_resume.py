@@ -30,6 +30,9 @@ def run(stopped, tmp_path):
         (1, "parallel.zero_stage=0"),
         (2, "train.precision=bf16 train.length_warmup=[[3,8],[6,16]]"),
         (2, "parallel.zero_stage=2"),
+        (2, "optimizer.kind=muon train.precision=bf16 data.shuffle_rows=50"),
+        (2, "optimizer=muon"),
+        (2, "optimizer=muon parallel.zero_stage=3"),
         (2, "parallel.zero_stage=3 model.tie_word_embeddings=false"),
     ],
 )
@@ -68,6 +71,12 @@ def test_bf16_resumes_on_another_number_of_ranks_and_another_split(text, tmp_pat
     assert column(parts, "grad_norm") == pytest.approx(column(whole, "grad_norm"), rel=5e-2)
 
 
+def test_shuffled_rows_keep_their_length(text, tmp_path):
+    run_ranks(1, train, text, tmp_path, "data.shuffle_rows=50", "run.stop_at_step=1")
+    with pytest.raises(RunError, match=r"train\.seq_len was 32 and is now 16"):
+        run_ranks(1, train, text, tmp_path, "data.shuffle_rows=50", "train.seq_len=16")
+
+
 def test_harmless_changes_pass_and_take_effect(text, run):
     changes = [
         "train.steps=6",
@@ -89,6 +98,8 @@ def test_harmless_changes_pass_and_take_effect(text, run):
     ("change", "message"),
     [
         ("model.intermediate_size=96", "model.intermediate_size was 64 and is now 96"),
+        ("optimizer=muon", "optimizer.kind was adamw and is now muon"),
+        ("data.shuffle_rows=64", "data.shuffle_rows was 0 and is now 64"),
         ("run.seed=1", "run.seed was 0 and is now 1"),
         ("data.path={other}", "the corpus has other tokens"),
         ("data.tokenizer={tokenizer}", "the tokenizer is not the same"),
@@ -132,7 +143,7 @@ def test_a_run_with_only_damaged_checkpoints_does_not_start_over(text, run):
 
 def test_a_newer_format_is_refused(run):
     manifest = checkpoint_files.folder_of(run, 4) / "manifest.json"
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"version": 2}))
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"version": checkpoint_files.VERSION + 1}))
     with pytest.raises(RunError, match="Upgrade tnl"):
         checkpoint_files.find_damage(manifest.parent)
 

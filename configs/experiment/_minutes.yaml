@@ -1,0 +1,27 @@
+# @package _global_
+# 17M tokens, in steps of 32,768: well under a minute for a 50m model on a Hopper GPU.
+defaults:
+  - _sweep
+  - override /model: tnl_50m
+  - _self_
+
+hydra:
+  sweeper:
+    params:
+      model: tnl_50m  # first, so that the jobs of one model follow each other and compile once
+      optimizer.lr: 0.0005,0.001,0.002,0.004
+      run.seed: 0
+data:
+  tokenizer: openai-community/gpt2
+  shuffle_rows: 8192
+train:
+  steps: 512
+  seq_len: 2048
+  batch_size: 16
+schedule:
+  warmup_steps: 50
+validation:
+  every: 64
+  tokens: 524_288
+checkpoint:
+  every: 0

@@ -1,0 +1,1 @@
+decay: per_token

@@ -1,0 +1,3 @@
+defaults:
+  - tnl_0.4b.yaml
+  - _selective

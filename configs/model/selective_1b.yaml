@@ -1,0 +1,3 @@
+defaults:
+  - tnl_1b.yaml
+  - _selective

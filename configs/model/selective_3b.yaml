@@ -1,0 +1,3 @@
+defaults:
+  - tnl_3b.yaml
+  - _selective

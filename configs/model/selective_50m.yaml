@@ -1,0 +1,3 @@
+defaults:
+  - tnl_50m.yaml
+  - _selective

@@ -1,0 +1,3 @@
+defaults:
+  - tnl_tiny.yaml
+  - _selective

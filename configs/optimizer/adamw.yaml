@@ -1,0 +1,2 @@
+# The defaults in schema.py.
+kind: adamw

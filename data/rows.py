@@ -1,0 +1,32 @@
+"""Reads a stream's rows in a shuffled order, so that one long document does not fill a whole step.
+
+Checkpoints store positions in this order: changing it would make resumed runs repeat data.
+"""
+
+from functools import lru_cache
+
+import numpy as np
+
+from .mixture import MixtureStream
+from .stream import Batch, check_request, join, random_integers
+
+
+class ShuffledRows:
+    """Cuts the stream into rows of `row_len` tokens, and permutes each `window` of them."""
+
+    def __init__(self, stream: MixtureStream, row_len: int, window: int, seed: int) -> None:
+        self._stream, self._row_len, self._window = stream, row_len, window
+        self._order = lru_cache(4)(lambda n: np.argsort(random_integers(window, "rows", seed, n), kind="stable"))
+
+    def batch(self, position: int, rows: int, seq_len: int) -> Batch:
+        """As `TokenStream.batch`. `seq_len` may be a divisor of `row_len`, which reads the same tokens."""
+        check_request(position, rows, seq_len)
+        if position % seq_len or self._row_len % seq_len:
+            raise ValueError(f"seq_len={seq_len} must divide position={position} and row_len={self._row_len}.")
+        starts = range(position, position + rows * seq_len, seq_len)
+        return join([self._stream.batch(self._source_of(start), 1, seq_len) for start in starts])
+
+    def _source_of(self, position: int) -> int:
+        row, column = divmod(position, self._row_len)
+        number, place = divmod(row, self._window)
+        return (number * self._window + int(self._order(number)[place])) * self._row_len + column
