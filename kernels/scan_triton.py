@@ -7,13 +7,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .attention_settings import card
+from .attention_settings import HOPPER_SHARED_BYTES, card
 from .backend import on_device_of
 from .tiles_triton import SIZES
 
 
 class Tile(NamedTuple):
-    """`runs` runs of `steps` steps each. There are as many runs as it takes for a thread to hold whole runs."""
+    """`runs` runs of `steps` steps each."""
 
     steps: int
     runs: int
@@ -22,8 +22,9 @@ class Tile(NamedTuple):
     stages: int
 
 
-TILES = {2: Tile(4, 32, 32, 4, 3), 4: Tile(4, 16, 32, 4, 3)}  # by the bytes of a value
-WAVES = 4  # programs for each multiprocessor, when time is cut into spans
+# By the bytes of a value. A tile's row is a cache line: narrower ones lose bandwidth.
+TILES = {2: Tile(8, 16, 64, 4, 4), 4: Tile(8, 16, 32, 4, 3)}
+WAVES = 2  # programs for each multiprocessor, when time is cut into spans
 
 
 @triton.jit
@@ -108,13 +109,14 @@ def _scan(a: Tensor, b: Tensor, start: Tensor, gradient: tuple) -> Tensor:
     """If the rows and channels leave most of the card idle, time is cut into spans, whose pairs are scanned first."""
     (rows, total, D), out, reverse = b.shape, torch.empty_like(b), gradient[0] is not None
     tile = TILES[max(a.element_size(), b.element_size())]
+    stages = tile.stages if card(b.device).shared_bytes >= HOPPER_SHARED_BYTES else 2
     programs, slots = rows * triton.cdiv(D, tile.channels), card(b.device).multiprocessors
     length = tile.steps * tile.runs
     wanted = 1 if not 0 < 2 * programs <= slots or total <= 4 * length else min(WAVES * slots // programs, 4 * length)
     span = max(1, triton.cdiv(total, wanted * length)) * length
     spans = triton.cdiv(total, span)
     launch = scan_kernel[(programs * spans,)]
-    shared = (total, span, spans, D, tile.steps, tile.runs, tile.channels, tile.stages, reverse)
+    shared = (total, span, spans, D, tile.steps, tile.runs, tile.channels, stages, reverse)
     with on_device_of(b):
         if spans > 1:
             keep, own = (b.new_empty((rows, spans, D), dtype=torch.float32) for _ in range(2))

@@ -48,7 +48,8 @@ class Engine:
             self.model.load_state_dict(weights)
         self.model.set_recompute(config.train.recompute)
         if config.train.compile:
-            _compile_afresh(repr((config.model, config.train.precision, config.train.recompute, config.train.seq_len)))
+            train, packed = config.train, config.data.reset_documents
+            _compile_afresh(repr((config.model, train.precision, train.recompute, train.segment_len, packed)))
             self.model.compile_blocks()
         deepspeed, split = import_deepspeed(world), config.parallel.sequence
         self._groups = Groups(self.model, config.optimizer)

@@ -9,7 +9,7 @@ hydra:
   sweeper:
     params:
       model: tnl_50m  # first, so that the jobs of one model follow each other and compile once
-      optimizer.lr: 0.0005,0.001,0.002,0.004
+      optimizer.lr: 0.0003,0.001,0.003,0.01
       run.seed: 0
 data:
   tokenizer: openai-community/gpt2

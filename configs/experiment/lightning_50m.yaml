@@ -7,7 +7,7 @@ defaults:
 hydra:
   sweeper:
     params:
-      optimizer.lr: 0.002
+      optimizer.lr: 0.003
       model.linear_kernel: lightning1,lightning2
 run:
   dir: runs/lightning_50m

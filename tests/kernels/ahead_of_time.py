@@ -5,6 +5,7 @@ usage: ahead_of_time.py CAPABILITY SHARED_BYTES
 
 import json
 import sys
+from contextlib import ExitStack
 from unittest import mock
 
 import torch
@@ -13,7 +14,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime.jit import JITFunction
 
-from tnl.kernels import attention_launch, quadratic_triton
+from tnl.kernels import attention_launch, quadratic_triton, scan_triton
 from tnl.kernels.attention_settings import Card
 
 POINTERS = {
@@ -43,10 +44,9 @@ def compile_launches(launch, capability, shared_bytes):
         source = ASTSource(kernel, signature, constants, attributes)
         compiled.append(triton.compile(source, GPUTarget("cuda", capability, 32), options))
 
-    cards = [
-        mock.patch.object(m, "card", lambda _: Card(132, shared_bytes)) for m in (attention_launch, quadratic_triton)
-    ]
-    with mock.patch.object(JITFunction, "run", run), cards[0], cards[1]:
+    with mock.patch.object(JITFunction, "run", run), ExitStack() as stack:
+        for module in (attention_launch, quadratic_triton, scan_triton):
+            stack.enter_context(mock.patch.object(module, "card", lambda _: Card(132, shared_bytes)))
         launch()
     return compiled
 
@@ -65,6 +65,8 @@ def largest_shapes():
     forward_and_backward(256, 128, torch.bfloat16, per_token=True)
     q = torch.empty(64, 8, 256, dtype=torch.bfloat16)
     quadratic_triton.launch(q, q, q, torch.zeros(8), torch.zeros(64).int(), False)
+    a = torch.empty(8, 64, 1024, dtype=torch.bfloat16)
+    scan_triton.backward(a, a, a[:, 0], a)
 
 
 if __name__ == "__main__":
