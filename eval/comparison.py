@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from ..configs.load import check_key
+from ..configs.load import check_key, preset_defaults
 from ..configs.schema import with_defaults
 from ..training.errors import RunError
 from ..training.run_folder import CONFIG, METRICS, read_metrics
@@ -113,9 +113,10 @@ def _choose(candidates: list[Group], key: str) -> Group:
 
 
 def _labels(groups: list[Settings]) -> list[str]:
-    """A run's name, and the settings in which it differs both from others of that name and from the default."""
-    labels, defaults = [], _flat(with_defaults({}))
+    """A run's name, and the settings in which it differs both from others of that name and from its preset."""
+    labels = []
     for own in groups:
+        defaults = _flat(preset_defaults(own["name"]))
         namesakes = [other for other in groups if other["name"] == own["name"]]
         differing = [key for key in own if any(other.get(key) != own[key] for other in namesakes)]
         shown = [f"{key.partition('.')[2]}={own[key]}" for key in differing if own[key] != defaults.get(key)]

@@ -3,13 +3,12 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ..configs.load import compose
+from ..configs.load import preset_model
 from ..configs.schema import ConfigError
 from .options import parse
 
 GPU_DEFAULTS = ["tnl_0.4b", "llama_0.4b"], [1024, 94208]
 CPU_DEFAULTS = ["tnl_tiny", "llama_tiny"], [256, 4096]
-ROWS = "data.reset_documents=false"  # or TNN would be refused
 
 
 @dataclass
@@ -32,7 +31,7 @@ def main(words: list[str]) -> None:
 
     names, lengths = GPU_DEFAULTS if torch.cuda.is_available() else CPU_DEFAULTS
     models = {
-        name: compose([f"model={name}", f"model.vocab_size={384 if name.endswith('_tiny') else 64_000}", ROWS]).model
+        name: preset_model(name, f"model.vocab_size={384 if name.endswith('_tiny') else 64_000}")
         for name in options.models or names
     }
     out = Path(options.out).expanduser()

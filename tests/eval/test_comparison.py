@@ -24,12 +24,14 @@ def test_seeds_are_joined_and_other_differences_are_named(tmp_path):
         write_run(tmp_path / "run.seed=1", [5, None, 4, 1], "optimizer.lr=0.1", "run.seed=1"),
         write_run(tmp_path / "c", [6, 2], "optimizer.lr=0.2"),
         write_run(tmp_path / "d", [7], "model=llama_tiny"),
+        write_run(tmp_path / "e", [8], "model=llama_tiny", "model.scale_embedding=true"),
     ]
     main([*runs, f"out={tmp_path / 'out'}"])
     assert (tmp_path / "out" / "compare.md").read_text().splitlines()[2:] == [
         "| tnl_tiny lr=0.1 | 2 | 300 | 6 | 3.5000 | 3.0000-4.0000 |",
         "| tnl_tiny lr=0.2 | 1 | 200 | 4 | 2.0000 |  |",
         "| llama_tiny | 1 | 100 | 2 | 7.0000 |  |",
+        "| llama_tiny scale_embedding=True | 1 | 100 | 2 | 8.0000 |  |",
     ]
     assert (tmp_path / "out" / "compare.png").exists()
 
