@@ -94,8 +94,8 @@ def _check_cuts(config: Config, ranks: int) -> None:
             f"{cuts[0]} needs a state of fixed size in every layer, which softmax attention, TNN and Lightning "
             f"Attention-1 lack. Use model.mixers=[linear] with model.linear_kernel=lightning2, or leave {cuts[0]} out."
         )
-    if split > 1 and "hgrn" in config.model.layer_mixers:
-        raise ConfigError("HGRN does not exchange states between ranks. Use train.segment_len, not parallel.sequence.")
+    if split > 1 and set(config.model.layer_mixers) != {"linear"}:
+        raise ConfigError("Only linear attention exchanges states between ranks. Use train.segment_len instead.")
     if ranks % split:
         raise ConfigError(
             f"parallel.sequence={split} must divide the number of ranks, {ranks}. Start a multiple of it."

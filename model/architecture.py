@@ -11,6 +11,7 @@ CHOICES = {
     "softmax_kernel": ("flash", "cudnn"),
     "backend": ("auto", "triton", "torch"),
 }
+RECURRENT_MIXERS = ("linear", "hgrn")  # their states have a fixed size
 MIXERS = ("linear", "softmax", "hgrn", "tnn")
 # These choose how the function is computed, not which: weights move freely between their values.
 KERNEL_OPTIONS = ("linear_kernel", "softmax_kernel", "backend")
@@ -56,7 +57,7 @@ class Architecture:
     @property
     def is_recurrent(self) -> bool:
         """Whether every layer's state has a fixed size."""
-        return set(self.layer_mixers) <= {"linear", "hgrn"}
+        return set(self.layer_mixers) <= set(RECURRENT_MIXERS)
 
     def check(self) -> None:
         for name in ("hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size", "vocab_size",

@@ -5,9 +5,14 @@ import copy
 import pytest
 import torch
 from helpers import DEVICE, error, gradients, small_model, worst_error
+from ranks import run_ranks
+from runs import column, train
 
 from tnl.configs.schema import RECOMPUTE_LEVELS
 from tnl.model.cache import TnlCache
+from tnl.model.llama import from_llama_weights
+from tnl.training.export import export
+from tnl.training.pretrained import load_pretrained
 
 MODELS = {
     "hgrn": ["model=hgrn_tiny"],
@@ -117,3 +122,18 @@ def test_the_fused_bf16_model_is_as_close_to_fp32_as_the_unfused_one(kind, packe
 def test_generation_equals_the_full_forward_pass(model):
     ids = model.generate(torch.randint(384, (2, 20)), max_new_tokens=10, do_sample=False)
     assert torch.equal(ids[:, 20:], model(ids[:, :-1]).logits[:, 19:].argmax(-1))
+
+
+def train_and_export(text, folder, overrides):
+    weights, _ = train(text, folder / "run", *overrides, "train.precision=bf16")
+    export(folder / "run", folder / "export")  # which compares the logits of the export's own code with ours
+    exported = load_pretrained(str(folder / "export"), device="cpu").model.state_dict()
+    return weights, exported
+
+
+@pytest.mark.parametrize("kind", MODELS)
+def test_each_learns_in_bf16_and_exports_its_weights(text, tmp_path, kind):
+    [(weights, exported)] = run_ranks(1, train_and_export, text, tmp_path, MODELS[kind])
+    assert column(tmp_path / "run", "val_loss")[-1] < column(tmp_path / "run", "loss")[0] - 1
+    exported = from_llama_weights(exported, 2) if kind == "llama" else exported
+    assert all(torch.equal(exported[name], weight) for name, weight in weights.items())

@@ -4,14 +4,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import error, gradients, small_model, worst_error
-from ranks import run_ranks
-from runs import column, train
 
 from tnl.configs.load import compose
 from tnl.model.layout import Layout
-from tnl.training.export import export
 from tnl.training.plan import empty_model
-from tnl.training.pretrained import load_pretrained
 
 ROWS = "data.reset_documents=false"
 
@@ -66,13 +62,3 @@ def test_a_block_compiles_whole(family):
     for block in model.model.layers:
         block.forward = torch.compile(block.forward, dynamic=True, fullgraph=True, backend="aot_eager")
     assert worst_error(gradients(model, model(ids, targets=ids).loss), expected) < 1e-5
-
-
-@pytest.mark.parametrize("family", ["hgrn", "tnn", "hybrid"])
-def test_each_trains_in_bf16_and_exports(text, tmp_path, family):
-    settings = [f"model={family}_tiny", ROWS, "model.num_hidden_layers=4", "train.precision=bf16"]
-    [(weights, _)] = run_ranks(1, train, text, tmp_path / "run", *settings)
-    assert column(tmp_path / "run", "val_loss")[-1] < column(tmp_path / "run", "loss")[0] - 1
-    export(tmp_path / "run", tmp_path / "export")
-    exported = load_pretrained(str(tmp_path / "export"), device="cpu").model.state_dict()
-    assert all(torch.equal(exported[name], weight) for name, weight in weights.items())

@@ -51,6 +51,9 @@ def by_formula(text, clip):
 
 
 def by_engine(text, *overrides):
+    from deepspeed.runtime.zero.muon import original_muon
+
+    original_muon.ns_compute_dtype = lambda _: torch.float32  # it would take fp16 on a CPU that has it
     engine, loader, _ = build(text, *SETTINGS, "train.micro_batch_size=2", *overrides)
     before = weights(engine)
     for position in POSITIONS:
