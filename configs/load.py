@@ -16,7 +16,6 @@ from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from ..model.architecture import Architecture
 from .checks import check
 from .schema import Config, ConfigError, Source
 
@@ -63,20 +62,6 @@ def to_config(composed: DictConfig) -> Config:
     assert isinstance(config, Config)
     check(config, int(os.environ.get("WORLD_SIZE", 1)))
     return config
-
-
-def preset_defaults(name: str) -> dict[str, Any]:
-    """What a run of that name has if nothing is set. A name that is no model preset gets the schema's defaults."""
-    defaults = asdict(Config())
-    if name in GROUPS["model"]:
-        defaults["model"] = asdict(preset_model(name))
-    return defaults
-
-
-def preset_model(name: str, *overrides: str) -> Architecture:
-    """With run settings that suit every preset."""
-    ranks = os.environ.get("WORLD_SIZE", 1)
-    return compose([f"model={name}", "data.reset_documents=false", f"train.batch_size={ranks}", *overrides]).model
 
 
 def as_override(word: str, sweep: bool = False) -> str:

@@ -12,7 +12,7 @@ defaults:
 run:
   name: ${hydra:runtime.choices.model}
 
-# A run writes to run.dir alone.
+# A run writes to run.dir alone. A sweep also leaves Hydra's runs/multirun.yaml.
 hydra:
   output_subdir: null
   run:
@@ -26,7 +26,7 @@ hydra:
 
       usage: tnl train [key=value ...]        or: python train.py [key=value ...]
 
-        model=NAME        tnl_tiny, tnl_0.4b, tnl_1b, tnl_3b, or llama_*, hybrid_*, hgrn_*, tnn_* likewise
+        model=NAME        tnl_tiny, tnl_50m, tnl_0.4b, tnl_1b, tnl_3b; or llama, selective, hybrid, hgrn or tnn
         experiment=NAME   a tnl_* model with a batch and a schedule that suit it, or a sweep such as rivals_50m
         optimizer=muon    Muon in the place of AdamW
         data.path=PATH    a file, folder, glob, hub name or prepared folder

@@ -1,6 +1,7 @@
 """Joins runs into curves of validation loss: seeds are averaged, and a swept setting is chosen."""
 
 import json
+import logging
 import math
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -11,11 +12,14 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from ..configs.load import check_key, preset_defaults
+from ..configs.load import check_key
+from ..configs.presets import preset_defaults
 from ..configs.schema import with_defaults
 from ..training.errors import RunError
 from ..training.run_folder import CONFIG, METRICS, read_metrics
 from .comparison_report import write_report
+
+log = logging.getLogger(__name__)
 
 SECTIONS = ("model", "data", "train", "optimizer", "schedule", "parallel")  # runs that agree in these are seeds of one
 
@@ -55,6 +59,7 @@ def compare(runs: list[Path], out: Path, best: str | None = None) -> None:
     if best is not None:
         check_key(best, [key for key in groups[0].settings if key != "name"])
         groups = [_choose(candidates, best) for candidates in _differing_only_in(best, groups)]
+    groups = _with_curves(groups)
     entries = [
         {
             "label": label,
@@ -72,6 +77,8 @@ def _read(path: Path) -> tuple[Settings, Run]:
         advice = f"Name the runs in it: {path}/*" if any(path.glob(f"*/{METRICS}")) else "Name the folders of runs."
         raise RunError(f"{path} has no {CONFIG} and {METRICS}. {advice}")
     config, lines = with_defaults(yaml.safe_load((path / CONFIG).read_text())), read_metrics(path)
+    if any("seconds" not in line for line in lines):
+        raise RunError(f"{path / METRICS} does not record the seconds of each step. Leave that run out.")
     seconds = [line["seconds"] for line in lines]
     seconds[:1] = [median(seconds)] if seconds else []  # the first step compiles, unless an earlier job already has
     validations = {
@@ -94,7 +101,26 @@ def _differing_only_in(key: str, groups: list[Group]) -> list[list[Group]]:
     families = defaultdict(list)
     for group in groups:
         families[json.dumps(_without(key, group.settings), sort_keys=True)].append(group)
+    if len(families) == len(groups) and len({str(group.settings[key]) for group in groups}) > 1:
+        others = [name for name in _varying([group.settings for group in groups]) if name != key]
+        raise RunError(f"No two runs differ in {key} alone: {', '.join(others)} differ too. Leave best out.")
     return list(families.values())
+
+
+def _varying(groups: list[Settings]) -> list[str]:
+    return [key for key, value in groups[0].items() if any(other.get(key) != value for other in groups)]
+
+
+def _with_curves(groups: list[Group]) -> list[Group]:
+    """Leaves out the runs that never validated."""
+    for group in groups:
+        for run in group.runs:
+            if not run.validations:
+                log.warning("%s has no val_loss, and is left out.", run.path)
+        group.runs = [run for run in group.runs if run.validations]
+    if not any(group.runs for group in groups):
+        raise RunError("No run has a val_loss yet. Train with validation.every set.")
+    return [group for group in groups if group.runs]
 
 
 def _choose(candidates: list[Group], key: str) -> Group:
@@ -118,10 +144,17 @@ def _labels(groups: list[Settings]) -> list[str]:
     for own in groups:
         defaults = _flat(preset_defaults(own["name"]))
         namesakes = [other for other in groups if other["name"] == own["name"]]
-        differing = [key for key in own if any(other.get(key) != own[key] for other in namesakes)]
-        shown = [f"{key.partition('.')[2]}={own[key]}" for key in differing if own[key] != defaults.get(key)]
+        shown = [
+            f"{_short(key, own)}={own[key]}" for key in _varying([own, *namesakes]) if own[key] != defaults.get(key)
+        ]
         labels.append(" ".join([own["name"], *shown]))
     return labels
+
+
+def _short(key: str, settings: Settings) -> str:
+    """Without its section, unless another has a key of that name."""
+    leaf = key.partition(".")[2]
+    return key if sum(other.endswith(f".{leaf}") for other in settings) > 1 else leaf
 
 
 def _curve(runs: list[Run]) -> list[Point]:
@@ -132,5 +165,8 @@ def _curve(runs: list[Run]) -> list[Point]:
         points.append(Point(tokens, mean(seconds), mean(losses), min(losses), max(losses)))
     if not points:
         names = ", ".join(str(run.path) for run in runs)
-        raise RunError(f"{names}: no step has a val_loss in each. Train with validation.every set.")
+        raise RunError(f"{names}: no step has a val_loss in each. Give them one validation.every.")
+    for run in runs:
+        if max(run.validations) < max(max(other.validations) for other in runs):
+            log.warning("%s ends early, and so does the curve of its seeds.", run.path)
     return points

@@ -22,8 +22,8 @@ def write_report(results: dict[str, Any], out: Path) -> None:
 def _ends(runs: list[dict[str, Any]]) -> str:
     rows = []
     for run in runs:
-        end, seeds = run["curve"][-1], len(run["seeds"])
-        spread = f"{end['least']:.4f}-{end['most']:.4f}" if seeds > 1 else ""
+        end, seeds = run["curve"][-1], len(set(run["seeds"]))
+        spread = f"{end['least']:.4f}-{end['most']:.4f}" if len(run["seeds"]) > 1 else ""
         rows.append(
             [run["label"], str(seeds), f"{end['tokens']:,}", f"{end['seconds']:,.0f}", f"{end['mean']:.4f}", spread]
         )

@@ -1,4 +1,4 @@
-"""The look that all figures share."""
+"""The look that all figures and tables share."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager

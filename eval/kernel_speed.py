@@ -15,7 +15,7 @@ from ..kernels.attention import lightning_attention
 from ..kernels.attention_settings import Setting, override_sweep, padded
 from ..kernels.quadratic import quadratic_attention
 from ..kernels.softmax import softmax_attention
-from .timing import copy_ms, time_passes
+from .timing import move_ms, time_passes
 
 log = logging.getLogger(__name__)
 
@@ -114,7 +114,7 @@ class Bench:
         return torch.randn(rows, length, self.heads, self.head_size, device=self.device, dtype=self.dtype)
 
     def _floor(self, rows: int, length: int) -> Row:
-        per_tensor = copy_ms(self._random(4 * rows, length)) / 8
+        per_tensor = move_ms(self._random(rows, length))
         forward, backward = (per_tensor * count for count in FLOOR_TENSORS)
         times = {"forward_ms": forward, "backward_ms": backward, "total_ms": forward + backward}
         return {"kernel": FLOOR, "rows": rows, "length": length, **times}

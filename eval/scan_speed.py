@@ -7,7 +7,7 @@ import torch
 from ..kernels.backend import BACKEND_NAMES, resolve_backend
 from ..kernels.scan import linear_scan
 from .figures import markdown_table
-from .timing import copy_ms, time_passes
+from .timing import move_ms, time_passes
 
 TENSORS = {"forward": 3, "backward": 5, "total": 8}  # that must be moved: a, b, h; then a, h, dh, da, db
 
@@ -21,7 +21,7 @@ def measure(shape: tuple[int, int, int], dtype: torch.dtype, backend: str, devic
         lambda: outputs.append(linear_scan(a, b, None, backend)),
         lambda: torch.autograd.grad(outputs.pop(), leaves, dh),
     ]
-    per_tensor = copy_ms(dh.repeat(4, 1, 1)) / 8
+    per_tensor = move_ms(dh)
     row: Row = {"shape": shape, "dtype": str(dtype).removeprefix("torch."), "copy_gb_s": dh.nbytes / per_tensor / 1e6}
     row["path"] = BACKEND_NAMES[resolve_backend(backend, device, dtype)]
     for (name, tensors), (median, *spread) in zip(TENSORS.items(), time_passes(passes, device)):

@@ -13,6 +13,10 @@ FAMILIES = {
     "tnl+lightning1": "TNL, Lightning Attention-1",
     "llama": "LLaMA, FlashAttention-2",
     "llama+cudnn": "LLaMA, cuDNN attention",
+    "selective": "TNL, decay per token",
+    "hybrid": "Hybrid",
+    "hgrn": "HGRN",
+    "tnn": "TNN",
 }
 
 
@@ -32,6 +36,8 @@ def write_report(results: dict[str, Any], out: Path) -> None:
     curves = {size: {name: panel[name] for name in families if name in panel} for size, panel in curves.items()}
     setup = results["setup"]
     caption = f"{setup['ranks']} x {setup['device']}, whole training steps of up to {setup['tokens']:,} tokens a device"
+    if setup["device"] == "CPU":
+        caption += ", all on PyTorch's CPU kernels"
     (out / "tgs.md").write_text(f"{caption}. Tokens per GPU per second:\n\n{_table(curves)}")
     with panels(out / "tgs.png", len(curves), caption) as axes:
         for axis, (size, panel) in zip(axes, curves.items()):

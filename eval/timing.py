@@ -21,9 +21,11 @@ def time_passes(passes: Passes, device: torch.device) -> list[tuple[float, float
     return [(statistics.median(times), min(times), max(times)) for times in (*zip(*runs), list(map(sum, runs)))]
 
 
-def copy_ms(source: Tensor) -> float:
+def move_ms(x: Tensor) -> float:
+    """To read or to write x once, at the rate of a copy of four times its size."""
+    source = torch.cat([x] * 4)
     target = torch.empty_like(source)
-    return time_passes([lambda: target.copy_(source)], source.device)[0][0]
+    return time_passes([lambda: target.copy_(source)], x.device)[0][0] / 8
 
 
 def _time_once(passes: Passes, device: torch.device) -> list[float]:

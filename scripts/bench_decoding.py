@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ..configs.load import preset_model
+from ..configs.presets import preset_config
 from ..configs.schema import ConfigError
 from .options import parse
 
@@ -30,10 +30,7 @@ def main(words: list[str]) -> None:
     from ..eval.decoding import run_benchmark
 
     names, lengths = GPU_DEFAULTS if torch.cuda.is_available() else CPU_DEFAULTS
-    models = {
-        name: preset_model(name, f"model.vocab_size={384 if name.endswith('_tiny') else 64_000}")
-        for name in options.models or names
-    }
+    models = {name: preset_config(name).model for name in options.models or names}
     out = Path(options.out).expanduser()
     run_benchmark(models, sorted(set(options.lengths or lengths)), options.tokens, out)
     print((out / "decoding.md").read_text())

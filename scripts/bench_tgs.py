@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ..configs.load import compose
+from ..configs.presets import preset_config
 from ..configs.schema import ConfigError
 from .options import parse
 
@@ -46,9 +46,7 @@ def main(words: list[str]) -> None:
         preset, _, kernel = name.partition("+")
         if kernel not in KERNELS:
             raise ConfigError(f"In {name}, the kernel must be +lightning1 or +cudnn.")
-        vocabulary = 384 if preset.endswith("_tiny") else 64_000
-        fixed = [f"model.vocab_size={vocabulary}", "data.reset_documents=false", f"train.batch_size={world.size}"]
-        configs[name] = compose([f"model={preset}", *fixed, *KERNELS[kernel], *overrides])
+        configs[name] = preset_config(preset, *KERNELS[kernel], *overrides)
     protocol = Protocol(options.tokens or lengths[-1], options.steps, options.seconds)
     out = Path(options.out).expanduser()
     run_benchmark(configs, sorted(set(options.lengths or lengths)), protocol, out)

@@ -30,12 +30,15 @@ def main(words: list[str]) -> None:
     settings = _settings(options)
     import torch
     from transformers import TextStreamer
+    from transformers.utils.logging import get_logger
 
     from ..training.pretrained import check_context, load_pretrained
 
     model, tokenizer, *_ = load_pretrained(options.model, options.step, options.dtype, options.device)
     prompt = torch.tensor([tokenizer.encode(options.prompt) or [tokenizer.eos_token_id]], device=model.device)
     check_context(model, prompt.shape[1] + options.max_new_tokens, "max_new_tokens")
+    # transformers would write into the text, to remind of the length that `check_context` has just judged.
+    get_logger("transformers.generation.stopping_criteria").addFilter(lambda x: "reminder" not in x.getMessage())
     torch.manual_seed(torch.seed() if options.seed is None else options.seed)
     streamer = TextStreamer(tokenizer, skip_special_tokens=True) if options.beams == 1 else None
     tokens = model.generate(prompt, attention_mask=torch.ones_like(prompt), streamer=streamer, **settings)

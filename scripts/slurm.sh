@@ -19,6 +19,9 @@ shift
 MASTER_ADDR=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
 export MASTER_ADDR MASTER_PORT=${MASTER_PORT:-$((20000 + SLURM_JOB_ID % 10000))}
 
+# A sweep's runs lie in folders of their own, and several Slurm jobs may share one sweep.
+export TNL_SWEEP_FINISHED=$run/.finished-$SLURM_JOB_ID
+
 # At a preemption Slurm signals this script too. It must outlive the ranks, which are saving.
 trap : TERM USR1
 
@@ -31,6 +34,6 @@ srun --kill-on-bad-exit bash -c '
     exec tnl train "$@"
 ' tnl "run.dir='$run'" "$@"
 
-if [ ! -e "$run/finished" ]; then
+if [ ! -e "$run/finished" ] && [ ! -e "$TNL_SWEEP_FINISHED" ]; then
     scontrol requeue "$SLURM_JOB_ID"
 fi

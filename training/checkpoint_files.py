@@ -10,6 +10,7 @@ from typing import Any
 
 import xxhash
 
+from ..configs.schema import with_defaults
 from .errors import RunError
 from .run_folder import write_atomically
 
@@ -69,6 +70,7 @@ def read_manifest(folder: Path) -> Manifest:
             )
         if record.pop("checksum") != _checksum(record):
             raise ValueError("it does not match its checksum")
+        record["config"] = with_defaults(record["config"])
         return Manifest(**{name: record[name] for name in Manifest.__dataclass_fields__})
     except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
         raise DamagedCheckpoint(f"{folder / MANIFEST} cannot be read: {error}") from None

@@ -6,7 +6,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from ..configs.schema import Config, with_defaults
+from ..configs.schema import Config
 from ..data.mixture import Mixture
 from ..model.architecture import KERNEL_OPTIONS
 from . import checkpoint_files as files
@@ -89,7 +89,7 @@ def changed_settings(saved: Manifest, config: Config) -> list[str]:
     now = asdict(config)
     keys = [(section, name) for section in ("optimizer", "schedule") for name in now[section]]
     keys += [("train", name) for name in ("steps", "seq_len", "batch_size", "length_warmup")]
-    return _changes(with_defaults(saved.config), now, [*keys, ("data", "reset_documents")])
+    return _changes(saved.config, now, [*keys, ("data", "reset_documents")])
 
 
 def _changes(then: dict[str, Any], now: dict[str, Any], keys: list[tuple[str, str]]) -> list[str]:
@@ -97,7 +97,7 @@ def _changes(then: dict[str, Any], now: dict[str, Any], keys: list[tuple[str, st
 
 
 def _check_same_run(run: Path, saved: Manifest, config: Config, mixture: Mixture) -> None:
-    then, now = with_defaults(saved.config), asdict(config)
+    then, now = saved.config, asdict(config)
     keys = [("model", name) for name in now["model"] if name not in KERNEL_OPTIONS]
     keys += [("run", "seed"), ("train", "precision"), ("parallel", "zero_stage"), ("optimizer", "kind")]
     keys += [("data", "shuffle_rows"), *[("train", "seq_len")] * bool(config.data.shuffle_rows)]

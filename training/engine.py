@@ -28,7 +28,7 @@ from .world import World
 
 class StepResult(NamedTuple):
     loss: float  # the mean over all ranks
-    grad_norm: float  # before clipping
+    grad_norm: float  # before clipping. See `muon_runs_last` for an exception
     skipped: bool  # the gradient was not finite, and nothing changed
 
 
@@ -128,7 +128,8 @@ class Engine:
 
     def _plain_update(self) -> float:
         """With no optimizer wrapper, DeepSpeed neither reports the norm nor skips a non-finite step."""
-        norms = []
+        norms, groups = [], self.optimizer.param_groups
+        members = [group["params"] for group in groups]
 
         def clip_or_skip(*_: Any) -> None:
             norms.append(
@@ -136,9 +137,13 @@ class Engine:
             )
             if not math.isfinite(norms[0]):
                 self.optimizer.zero_grad()
+                for group in groups:  # Muon would step a weight that has no gradient
+                    group["params"] = []
 
         with self.optimizer.register_step_pre_hook(clip_or_skip):
             self.deepspeed.step()
+        for group, weights in zip(groups, members):
+            group["params"] = weights
         return norms[0]
 
 

@@ -1,5 +1,9 @@
-"""The error for what stops a run."""
+"""The errors for what stops a run."""
 
 
 class RunError(RuntimeError):
     """A run cannot start or go on. The message names the cause and the fix."""
+
+
+class Diverged(RunError):
+    """The gradients stay non-finite. That ends a run, but not the sweep that it is part of."""

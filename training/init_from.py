@@ -33,7 +33,7 @@ def adopt_export(config: Config) -> Config:
     config.run.init_from = str(export)
     run = Path(config.run.dir or ".").expanduser()
     saved = _latest_manifest(run) if config.run.dir else None
-    if saved and (began := saved.config["run"].get("init_from")) != str(export):
+    if saved and (began := saved.config["run"]["init_from"]) != str(export):
         raise RunError(
             f"{run} holds another run: run.init_from was {began or 'not set'}. "
             "Restore that setting to resume it, or set a new run.dir."

@@ -18,7 +18,7 @@ from ..data.mixture import Mixture
 from . import checkpoints
 from .batches import Loader, open_data
 from .engine import Engine
-from .errors import RunError
+from .errors import Diverged, RunError
 from .health import Health
 from .init_from import adopt_export, initial_weights
 from .metrics import Reporter, Stopwatch, tracing
@@ -97,9 +97,9 @@ def _loop(job: Job, config: Config, stop: StopRequest) -> None:
         job.report(metrics, saving)
 
         if failed:
-            raise RunError(
-                f"{job.health.skipped_in_a_row} steps in a row had non-finite gradients. The last checkpoint is "
-                "intact: run the same command with a lower optimizer.lr to resume from it."
+            raise Diverged(
+                f"{job.health.skipped_in_a_row} steps in a row had non-finite gradients. Any checkpoint is intact: "
+                "run the same command with a lower optimizer.lr."
             )
         if saving:
             checkpoints.save(engine, job.path, step, job.tokens, job.mixture)

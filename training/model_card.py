@@ -5,7 +5,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from ..configs.schema import OPTIMIZERS, with_defaults
+from ..configs.schema import OPTIMIZERS
 from ..data.tokenizer import Encoder
 from ..model.modeling import TnlForCausalLM
 from .checkpoint_files import Manifest
@@ -41,7 +41,7 @@ PyTorch elsewhere.
 
 
 def run_facts(run: Path, manifest: Manifest, model: TnlForCausalLM) -> dict[str, Any]:
-    config, metrics = with_defaults(manifest.config), read_metrics(run) if (run / METRICS).exists() else []
+    config, metrics = manifest.config, read_metrics(run) if (run / METRICS).exists() else []
     at_step = next((line for line in metrics if line["step"] == manifest.step), {})
     return {
         "tnl": next((package.version for package in metadata.distributions(name="tnl")), "(not installed)"),

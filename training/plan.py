@@ -70,10 +70,13 @@ def choose_sizes(config: Config, world: World, tokenizer_size: int) -> Config:
             "Leave model.vocab_size out, and it follows the tokenizer."
         )
     if config.train.recompute == "auto":
-        limit = min(config.train.memory_limit_gib or float("inf"), memory_gib(world.device) - RESERVE_GIB)
-        needs = estimate_memory_gib(config, world)
+        limit, needs = memory_budget_gib(config, world), estimate_memory_gib(config, world)
         config.train.recompute = next((level for level in RECOMPUTE_LEVELS if needs[level] <= limit), "full")
     return config
+
+
+def memory_budget_gib(config: Config, world: World) -> float:
+    return min(config.train.memory_limit_gib or float("inf"), memory_gib(world.device) - RESERVE_GIB)
 
 
 def empty_model(config: Config) -> TnlForCausalLM:
@@ -83,7 +86,7 @@ def empty_model(config: Config) -> TnlForCausalLM:
 
 
 def estimate_memory_gib(config: Config, world: World) -> dict[str, float]:
-    """One rank's peak at each level of recomputation."""
+    """One rank's peak at each level of recomputation. With Muon it is a little less."""
     model, train, stage = empty_model(config), config.train, config.parallel.zero_stage
     element, tokens = DTYPES[train.precision].itemsize, (train.micro_batch_size or 1) * _held(config)
     weights, gradients, optimizer = element, 4, 8 + (4 if element == 2 or stage else 0)

@@ -4,7 +4,7 @@ from ..configs.schema import OPTIMIZERS, RECOMPUTE_LEVELS, Config
 from ..data.mixture import Mixture
 from ..kernels.backend import triton_obstacle
 from .hardware import device_name
-from .plan import DTYPES, empty_model, estimate_memory_gib
+from .plan import DTYPES, empty_model, estimate_memory_gib, memory_budget_gib
 from .world import World
 
 
@@ -18,9 +18,14 @@ def describe(asked: Config, config: Config, world: World, mixture: Mixture) -> s
         f"documents, {taken[name] / corpus.num_tokens:.2f} epochs"
         for name, corpus in mixture.corpora.items()
     ]
+    window = mixture.stream(config.run.seed).tokens_by_source(config.data.shuffle_rows * train.seq_len)
+    if any(window[name] > corpus.num_tokens for name, corpus in mixture.corpora.items()):
+        sources.append("data.shuffle_rows spans more than an epoch, so text may repeat before all of it is seen")
     cuts = f", in segments of {train.segment_len:,}" if train.segment_len else ""
     cuts += f", each sequence over {config.parallel.sequence} ranks" if config.parallel.sequence > 1 else ""
     obstacle = triton_obstacle(world.device, dtype) if world.on_gpu and config.model.backend == "auto" else None
+    needed = estimate_memory_gib(config, world)[train.recompute]
+    why = ", the fastest that fits" if needed <= memory_budget_gib(config, world) else ", which may not fit"
     lines = {
         "Model": f"{config.run.name}, {model.num_parameters():,} parameters",
         "Data": "\n          ".join(sources),
@@ -29,8 +34,8 @@ def describe(asked: Config, config: Config, world: World, mixture: Mixture) -> s
         "Hardware": f"{world.size} x {device_name(world.device)}, {train.precision}, ZeRO-{config.parallel.zero_stage}",
         "Kernels": f"{', '.join(model.kernel_names(world.device, dtype))}, {'' if train.compile else 'not '}compiled"
         + (f". Not Triton, because {obstacle}" if obstacle else ""),
-        "Memory": f"about {estimate_memory_gib(config, world)[train.recompute]:.1f} GiB a rank with "
-        f"recompute={train.recompute}{', the fastest that fits' if asked.train.recompute == 'auto' else ''}",
+        "Memory": f"about {needed:.1f} GiB a rank with "
+        f"recompute={train.recompute}{why if asked.train.recompute == 'auto' else ''}",
     }
     return "\n".join(f"{name + ':':10}{text}" for name, text in lines.items())
 

@@ -1,5 +1,5 @@
 # @package _global_
-# 17M tokens, in steps of 32,768: well under a minute for a 50m model on a Hopper GPU.
+# 17M tokens, in steps of 32,768: under a minute of steps for a 50m model on a Hopper GPU.
 defaults:
   - _sweep
   - override /model: tnl_50m

@@ -3,6 +3,6 @@
 hydra:
   mode: MULTIRUN
 model:
-  softmax_kernel: cudnn  # the fastest on Hopper
+  softmax_kernel: cudnn  # faster than FlashAttention-2 on Hopper
 data:
   reset_documents: false  # TNN and cuDNN need it, so all get it

@@ -50,7 +50,7 @@ def test_the_best_value_is_chosen_on_the_seeds_that_all_have_and_an_unfinished_r
     assert [lines[5], *lines[7:]] == [
         "| Loss at optimizer.lr = | 0.02 | 0.1 | 0.3 |",
         "| tnl_tiny | 4.0000 | **3.0000** | unfinished |",
-        "| tnl_tiny kind=muon | **2.0000** |  |  |",
+        "| tnl_tiny optimizer.kind=muon | **2.0000** |  |  |",
     ]
     with pytest.raises(ConfigError, match=r"Did you mean optimizer\.lr"):
         main([*runs, "best=lr", f"out={tmp_path}"])
@@ -67,6 +67,20 @@ def test_compilation_is_not_timed_and_a_run_from_before_a_key_existed_is_still_a
     main([*runs, f"out={tmp_path}"])
     [run] = json.loads((tmp_path / "compare.json").read_text())["runs"]
     assert (run["seeds"], [point["seconds"] for point in run["curve"]]) == ([0, 1], [2, 4, 6])
+
+
+def test_a_key_that_never_differs_alone_is_not_chosen(tmp_path):
+    runs = [write_run(tmp_path / name, [1], f"optimizer={name}") for name in ("adamw", "muon")]
+    with pytest.raises(RunError, match=r"optimizer\.clip differ too"):
+        main([*runs, "best=optimizer.kind", f"out={tmp_path}"])
+
+
+def test_runs_that_are_behind_are_named_and_do_not_stop_the_rest(tmp_path, caplog):
+    runs = [write_run(tmp_path / str(i), x, f"run.seed={i}") for i, x in enumerate(([5, 4], [6], [None]))]
+    main([*runs, f"out={tmp_path}"])
+    assert "| tnl_tiny | 2 | 100 | 2 | 5.5000 |" in (tmp_path / "compare.md").read_text()
+    assert f"{runs[1]} ends early" in caplog.text
+    assert f"{runs[2]} has no val_loss" in caplog.text
 
 
 def test_a_sweeps_own_folder_is_answered_with_its_runs(tmp_path):

@@ -1,6 +1,5 @@
 """`train.py` as users start it."""
 
-import contextlib
 import json
 import os
 import socket
@@ -86,8 +85,18 @@ def test_a_late_rank_writes_to_the_same_folder(tmp_path, text, launcher):
 def sweep(folder, *words):
     os.chdir(folder)
     sys.argv = ["tnl", "train", "--multirun", *(word for word in SMALL if "lr=" not in word), "train.steps=2", *words]
-    with contextlib.suppress(SystemExit):
+    try:
         cli.main()
+    except SystemExit as ending:
+        return ending.code
+
+
+def test_a_sweep_goes_on_past_a_job_that_diverges_and_names_it_at_the_end(tmp_path, text):
+    [ending] = run_ranks(
+        1, sweep, tmp_path, f"data.path={text}", "run.dir=x", "train.steps=9", "optimizer.lr=1e30,0.01"
+    )
+    assert "These jobs diverged" in ending
+    assert [path.parent.name for path in tmp_path.glob("x/*/finished")] == ["optimizer.lr=0.01"]
 
 
 def test_an_experiments_sweep_takes_more_seeds_in_folders_of_the_same_form(tmp_path, text):
@@ -102,10 +111,13 @@ def test_an_experiments_sweep_takes_more_seeds_in_folders_of_the_same_form(tmp_p
     assert column(runs[1], "loss") != column(runs[2], "loss")
 
 
-def test_each_job_of_a_sweep_has_its_own_folder_and_a_stop_ends_the_sweep(tmp_path, text):
+def test_each_job_of_a_sweep_has_its_own_folder_and_a_stop_ends_the_sweep(tmp_path, text, monkeypatch):
+    monkeypatch.setenv("TNL_SWEEP_FINISHED", str(tmp_path / "done"))
     words = [tmp_path, f"data.path={text}", "run.dir=my sweep", "optimizer.lr=0.01,0.02"]
     run_ranks(1, sweep, *words, "run.max_hours=1e-9")
     assert [path.name for path in (tmp_path / "my sweep").iterdir()] == ["optimizer.lr=0.01"]
+    assert not (tmp_path / "done").exists()
     run_ranks(1, sweep, *words)
+    assert (tmp_path / "done").exists()
     for lr in (0.01, 0.02):
         assert column(tmp_path / "my sweep" / f"optimizer.lr={lr}", "lr") == [lr / 2, lr]

@@ -130,9 +130,10 @@ def test_an_infinite_gradient_on_one_rank_skips_the_step_on_all(text, stage, pre
     assert outcomes == [([False, False, True, False], True, True)] * 2
 
 
-@pytest.mark.parametrize("settings", ["parallel.zero_stage=1 train.precision=bf16", "parallel.zero_stage=2"])
-def test_a_skipped_step_leaves_muons_momentum_alone(text, settings):
-    outcomes = run_ranks(2, poisoned_step, text, "optimizer=muon", *settings.split())
+@pytest.mark.parametrize(("stage", "precision"), [(0, "fp32"), (0, "bf16"), (1, "bf16"), (2, "fp32"), (3, "bf16")])
+def test_muon_skips_a_step_likewise(text, stage, precision):
+    settings = ["optimizer=muon", f"parallel.zero_stage={stage}", f"train.precision={precision}"]
+    outcomes = run_ranks(2, poisoned_step, text, *settings)
     assert outcomes == [([False, False, True, False], True, True)] * 2
 
 

@@ -180,7 +180,10 @@ def test_tokenising_may_outlast_the_collective_timeout(text, tmp_path):
     assert column(tmp_path / "run", "step") == [1]
 
 
-@pytest.mark.parametrize(("outcome", "requeued"), [("true", True), ('touch "$RUN/finished"', False), ("false", False)])
+@pytest.mark.parametrize(
+    ("outcome", "requeued"),
+    [("true", True), ('touch "$RUN/finished"', False), ('touch "$TNL_SWEEP_FINISHED"', False), ("false", False)],
+)
 def test_the_slurm_script_requeues_only_a_run_that_stopped_cleanly_before_its_end(tmp_path, outcome, requeued):
     programs = {
         "scontrol": '[ "$1" = show ] && printf "127.0.0.1\\nother\\n" || echo "$@"',
