@@ -9,9 +9,9 @@ import matplotlib
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator
 
-# Okabe and Ito's colours, which colour-blind readers can tell apart. Markers tell them apart in grey.
-COLOURS = ("#0072B2", "#E69F00", "#D55E00", "#009E73", "#CC79A7", "#56B4E9", "#000000")
-MARKERS = "os^Dv<>"
+# Okabe and Ito's colours and a grey, which colour-blind readers can tell apart. Markers tell them apart in grey.
+COLOURS = ("#0072B2", "#E69F00", "#D55E00", "#009E73", "#CC79A7", "#56B4E9", "#000000", "#999999")
+MARKERS = "os^Dv<>P"
 STYLE = {
     "font.size": 10,
     "axes.spines.top": False,
