@@ -5,10 +5,8 @@ Checkpoints store positions in this order: changing it would make resumed runs r
 
 from functools import lru_cache
 
-import numpy as np
-
 from .mixture import MixtureStream
-from .stream import Batch, check_request, join, random_integers
+from .stream import Batch, check_request, join, permutation
 
 
 class ShuffledRows:
@@ -16,7 +14,7 @@ class ShuffledRows:
 
     def __init__(self, stream: MixtureStream, row_len: int, window: int, seed: int) -> None:
         self._stream, self._row_len, self._window = stream, row_len, window
-        self._order = lru_cache(4)(lambda n: np.argsort(random_integers(window, "rows", seed, n), kind="stable"))
+        self._order = lru_cache(4)(lambda n: permutation(window, "rows", seed, n))
 
     def batch(self, position: int, rows: int, seq_len: int) -> Batch:
         """As `TokenStream.batch`. `seq_len` may be a divisor of `row_len`, which reads the same tokens."""

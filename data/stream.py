@@ -90,7 +90,7 @@ class TokenStream:
 
     def _run_starts(self, epoch: int, window: int) -> np.ndarray:
         """The position of the run that each lane gives to a window, before it is moved to a document's start."""
-        phases = random_integers(len(self._lanes), self.seed, epoch)
+        phases = _random(len(self._lanes), self.seed, epoch)
         return (self._lanes + (phases + window) % self._num_windows) * self._run
 
     def _count_tokens_before(self, epoch: int, window: int) -> int:
@@ -103,7 +103,7 @@ class TokenStream:
         grid = self._run_starts(epoch, window)[:, None] + np.arange(RUN_BLOCKS + 1) * self._block
         cuts = self.corpus.next_boundary(grid.ravel()).reshape(grid.shape)
         blocks = np.stack([cuts[:, :-1], cuts[:, 1:]], axis=-1)[cuts[:, :-1] < cuts[:, 1:]]
-        blocks = blocks[np.argsort(random_integers(len(blocks), self.seed, epoch, window), kind="stable")]
+        blocks = blocks[permutation(len(blocks), self.seed, epoch, window)]
         return blocks, np.cumsum(np.append(self._tokens_before(epoch, window), blocks[:, 1] - blocks[:, 0]))
 
 
@@ -130,6 +130,10 @@ def join(rows: Sequence[Batch]) -> Batch:
     return Batch(torch.cat(input_ids), torch.cat(labels), torch.cat([rows[0].cu_seqlens[:1], *ends]))
 
 
-def random_integers(count: int, *key: int | str | None) -> np.ndarray:
+def permutation(count: int, *key: int | str | None) -> np.ndarray:
+    return np.argsort(_random(count, *key), kind="stable")
+
+
+def _random(count: int, *key: int | str | None) -> np.ndarray:
     """62-bit integers from PCG64's raw output, which NumPy, unlike its shuffles, keeps the same in every release."""
     return (np.random.PCG64(int(digest(key), 16)).random_raw(count) >> np.uint64(2)).astype(np.int64)

@@ -8,21 +8,24 @@ from pathlib import Path
 
 import torch
 
+SHARDS = "*optim_states.pt"
+
 
 def to_universal(source: Path, target: Path, muon: bool) -> None:
     """The converter knows only Adam's two moments, so Muon's momentum passes through it under their names."""
     if not muon:
         _convert(source, target)
         return
-    disguised, names = shutil.copytree(source, target.with_name(f"{target.name}-muon")), set()
-    for path in disguised.glob("*optim_states.pt"):
+    disguised, names = target.with_name(f"{target.name}-muon"), set()
+    shutil.copytree(source, disguised, ignore=shutil.ignore_patterns(SHARDS))
+    for path in source.glob(SHARDS):
         saved = torch.load(path, map_location="cpu", weights_only=False)
         shard = saved["optimizer_state_dict"]
         for group, state in shard["base_optimizer_state"]["state"].items():
             if "momentum_buffer" in state:
                 state["exp_avg"] = state["exp_avg_sq"] = state.pop("momentum_buffer")
                 names |= set(shard["param_slice_mappings"][group])
-        torch.save(saved, path)
+        torch.save(saved, disguised / path.name)
     _convert(disguised, target)
     for folder in (target / "zero" / name for name in names):
         (folder / "exp_avg.pt").rename(folder / "momentum_buffer.pt")

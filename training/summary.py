@@ -12,13 +12,14 @@ def describe(asked: Config, config: Config, world: World, mixture: Mixture) -> s
     """`asked` is the user's config, and `config` the one with every choice made."""
     train, model, dtype = config.train, empty_model(config), DTYPES[config.train.precision]
     tokens = train.steps * train.batch_size * train.seq_len
-    taken = mixture.stream(config.run.seed).tokens_by_source(tokens)
+    stream = mixture.stream(config.run.seed)
+    taken = stream.tokens_by_source(tokens)
     sources = [
         f"{name + ': ' if config.data.sources else ''}{corpus.num_tokens:,} tokens in {corpus.num_documents:,} "
         f"documents, {taken[name] / corpus.num_tokens:.2f} epochs"
         for name, corpus in mixture.corpora.items()
     ]
-    window = mixture.stream(config.run.seed).tokens_by_source(config.data.shuffle_rows * train.seq_len)
+    window = stream.tokens_by_source(config.data.shuffle_rows * train.seq_len)
     if any(window[name] > corpus.num_tokens for name, corpus in mixture.corpora.items()):
         sources.append("data.shuffle_rows spans more than an epoch, so text may repeat before all of it is seen")
     cuts = f", in segments of {train.segment_len:,}" if train.segment_len else ""

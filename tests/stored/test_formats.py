@@ -1,4 +1,4 @@
-"""Files that release 0.1 wrote still open and mean the same. The export is kept without its generated code."""
+"""Files of each stored format still open and mean the same. The export is kept without its generated code."""
 
 import json
 import shutil
@@ -28,6 +28,15 @@ LOSSES = [
     4.526973,
     4.411612,
 ]  # of that release, which saved at step 3 on two ranks
+# Further settings, the losses and their tolerance. All read the corpus of version 1, and saved at step 3 on two ranks.
+CHECKPOINTS = {
+    "version_1": ([], LOSSES, 1e-4),
+    "version_2": (
+        ["optimizer.kind=muon", "train.precision=bf16", "data.shuffle_rows=20"],
+        [5.96, 5.8291, 5.2776, 4.7454, 4.3854, 4.2612],
+        0.01,  # bf16 rounds differently on each kind of CPU
+    ),
+}
 
 
 def test_the_shards_hold_the_text():
@@ -38,16 +47,18 @@ def test_the_shards_hold_the_text():
     )
 
 
-def resume(run):
-    loop.train(compose([*SETTINGS, f"data.path='{STORED / 'corpus'}'", f"run.dir='{run}'"]))
+def resume(run, settings):
+    loop.train(compose([*SETTINGS, *settings, f"data.path='{STORED / 'corpus'}'", f"run.dir='{run}'"]))
 
 
 @pytest.mark.parametrize("ranks", [2, 1])
-def test_the_run_resumes_along_the_same_curve(tmp_path, ranks):
-    run = shutil.copytree(STORED / "run", tmp_path / "run")
-    run_ranks(ranks, resume, run)
+@pytest.mark.parametrize("version", CHECKPOINTS)
+def test_the_run_resumes_along_the_same_curve(tmp_path, version, ranks):
+    settings, losses, tolerance = CHECKPOINTS[version]
+    run = shutil.copytree(STORED.with_name(version) / "run", tmp_path / "run")
+    run_ranks(ranks, resume, run, settings)
     assert not (run / "metrics.discarded.jsonl").exists()
-    assert column(run, "loss") == pytest.approx(LOSSES, abs=1e-4)
+    assert column(run, "loss") == pytest.approx(losses, abs=tolerance)
 
 
 @pytest.mark.parametrize("source", ["export", "run"])
