@@ -12,13 +12,13 @@ import torch
 from ..common.errors import ConfigError
 from ..common.options import check_values
 from ..training.errors import RunError
-from .decoder import Decoder
+from .device.decoder import Decoder
+from .device.reading import read_slices, unread
+from .device.sampler import Needs
 from .job import Job
 from .models import decodable
 from .prefixes import Prefixes
-from .reading import read_slices, unread
 from .requests import Completion, RequestError, Sampling, TooLong
-from .sampler import Needs
 from .scheduler import Scheduler
 from .state import TextState, fingerprint
 

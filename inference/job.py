@@ -6,8 +6,8 @@ from collections.abc import Collection, Sequence
 
 from tokenizers import Tokenizer
 
+from .device.sampler import NOT_FINITE, Needs
 from .requests import Completion, Sampling, Score
-from .sampler import NOT_FINITE, Needs
 from .state import TextState
 from .text import Speller, StopStrings
 

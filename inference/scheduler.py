@@ -6,11 +6,11 @@ from dataclasses import replace
 
 import torch
 
-from .decoder import Burst, Decoder
+from .device.decoder import Burst, Decoder
+from .device.reading import one_pass, read_slices, score_slice, unread
+from .device.sampler import Needs
 from .job import Job
 from .prefixes import Prefixes
-from .reading import one_pass, read_slices, score_slice, unread
-from .sampler import Needs
 
 GPU_BURST = 8  # tokens. On a CPU the host computes them itself, so it gains nothing by waiting less often
 DECODING_SHARE = 2  # while most requests are decoding, they get this many times the time that a pass of prompts took

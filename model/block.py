@@ -12,8 +12,8 @@ from .architecture import Architecture
 from .layers import GatedFeedForward, norm, start_with_std
 from .layout import Layout
 from .mixer import State, to_documents, to_rows
+from .parts.short_conv import ShortConv
 from .registry import find_mixer
-from .short_conv import ShortConv
 
 
 class StateParts(NamedTuple):

@@ -8,7 +8,7 @@ from transformers import initialization as init
 
 from .layers import Constant
 from .mixer import Mixer, OptimizerRole
-from .short_conv import ShortConv
+from .parts.short_conv import ShortConv
 
 
 def initialise(module: nn.Module, std: float) -> None:

@@ -2,7 +2,7 @@
 
 from ..common.paths import user_path
 from ..eval.options import BatchOptions as Options
-from .options import parse
+from .terminal.options import parse
 
 
 def main(words: list[str]) -> None:

@@ -5,7 +5,7 @@ import io
 import sys
 
 from ..common.errors import ConfigError
-from .errors import plain_errors
+from .terminal.errors import plain_errors
 
 VERBS = {
     "plan": "work out a run's steps, memory, hours and disk, with no GPU and no corpus",

@@ -6,7 +6,7 @@ from ..common.errors import ConfigError
 from ..common.markdown import read_plain
 from ..common.options import between, option
 from ..common.paths import output_folder, user_path
-from .options import parse
+from .terminal.options import parse
 
 LOSS = between(0, 1e6)
 

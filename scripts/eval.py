@@ -7,7 +7,7 @@ from ..common.errors import ConfigError
 from ..common.markdown import unescape
 from ..common.paths import output_folder
 from ..eval.options import EvalOptions as Options
-from .options import parse
+from .terminal.options import parse
 
 
 def main(words: list[str]) -> None:

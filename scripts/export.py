@@ -2,7 +2,7 @@
 
 from ..common.paths import output_folder, user_path
 from ..training.huggingface.options import ExportOptions as Options
-from .options import parse
+from .terminal.options import parse
 
 
 def main(words: list[str]) -> None:

@@ -1,7 +1,7 @@
 """`tnl generate`."""
 
 from ..eval.options import GenerateOptions as Options
-from .options import parse
+from .terminal.options import parse
 
 
 def main(words: list[str]) -> None:

@@ -6,7 +6,7 @@ from dataclasses import asdict
 from ..configs.catalogue import preset_names
 from ..configs.load import compose
 from ..eval.options import PlanOptions as Options
-from .options import parse
+from .terminal.options import parse
 
 
 def main(words: list[str]) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 from ..common.errors import ConfigError
 from ..common.options import BELOW_ONE, NOT_NEGATIVE, REQUIRED, at_least, between, one_of, option
 from ..common.paths import output_folder, path_or_name
-from .options import parse
+from .terminal.options import parse
 
 
 @dataclass

@@ -1,8 +1,8 @@
 """`tnl serve`."""
 
 from ..inference.options import ServeOptions as Options
-from .extras import require_server
-from .options import parse
+from .terminal.extras import require_server
+from .terminal.options import parse
 
 
 def main(words: list[str]) -> None:

@@ -22,8 +22,8 @@ from ..configs.schema import Config
 from ..training.errors import Diverged, RunError
 from ..training.saving.remembered import inherit
 from ..training.saving.run_folder import FINISHED
-from .errors import plain_errors
-from .options import describe_keys
+from .terminal.errors import plain_errors
+from .terminal.options import describe_keys
 
 log = logging.getLogger(__name__)
 

@@ -6,9 +6,9 @@ import numpy as np
 
 from ..chat import ChatEncoder
 from ..formats.records import Conversation
+from ..origins.sources import Part
 from ..store.shards import CHAT_DTYPE
 from .cursor import Cursor, records_after
-from .sources import Part
 
 
 def encode_conversations(

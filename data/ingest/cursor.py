@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple, TypeVar
 
 from ..formats.records import Ids, Record, expecting
-from .sources import Part
+from ..origins.sources import Part
 
 R = TypeVar("R", bound=Record)
 

@@ -7,15 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import DataError
+from ..origins.hub import current_commit
+from ..origins.sources import Part, share_of
 from ..store.jobs import Job, job_records, missing_jobs, what_remains
 from ..store.shards import MANIFEST, PROGRESS, read_record, write_record
 from . import holdout
 from .cursor import Cursor, SourceChanged
-from .hub import current_commit
 from .out_folder import LOCK, locked, refuse_different, remove_leftovers, save_tokenizer, source_changed
 from .progress import TokenProgress
 from .recipe import Recipe
-from .sources import Part, share_of
 from .writing import SplitWriter, Written
 
 log = logging.getLogger(__name__)

@@ -7,9 +7,9 @@ import numpy as np
 
 from ..errors import DataError
 from ..formats.records import Ids
+from ..origins.sources import Part
 from ..tokenizer import Encoder
 from .cursor import Cursor, records_after
-from .sources import Part
 
 
 def import_parts(

@@ -13,9 +13,9 @@ from typing import NamedTuple
 import numpy as np
 
 from ..errors import DataError
+from ..origins.sources import Part
 from ..tokenizer import Encoder
 from .cursor import Cursor, records_after
-from .sources import Part
 
 TASK_CHARS = 1 << 17
 TASKS_PER_WORKER = 4  # enough to keep the workers busy while the caller writes

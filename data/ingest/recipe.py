@@ -9,6 +9,7 @@ from ..chat import ChatEncoder
 from ..errors import DataError
 from ..formats.records import Conversation, Ids
 from ..formats.token_files import RAW_DTYPES, TokenSettings
+from ..origins.sources import Part, find_parts, kind_of
 from ..store.jobs import Job
 from ..store.shards import CHAT_DTYPE, digest
 from ..tokenizer import Encoder
@@ -16,7 +17,6 @@ from .conversations import encode_conversations
 from .cursor import Cursor
 from .imported import import_parts
 from .pipeline import encode_parts, num_cores
-from .sources import Part, find_parts, kind_of
 
 MAX_WORKERS = 4096  # each holds text in memory
 

@@ -11,10 +11,10 @@ import numpy as np
 import torch
 
 from ...common.files import write_json, writing_together
-from ...inference.decoder import Decoder
-from ...inference.reading import read_slices, unread
+from ...inference.device.decoder import Decoder
+from ...inference.device.reading import read_slices, unread
+from ...inference.device.sampler import Needs
 from ...inference.requests import Sampling
-from ...inference.sampler import Needs
 from ...inference.scheduler import GPU_BURST
 from ...inference.state import TextState
 from ...model.architecture import Architecture

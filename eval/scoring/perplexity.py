@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ...common.paths import path_or_name
 from ...data.errors import DataError
-from ...data.ingest.sources import find_parts
+from ...data.origins.sources import find_parts
 from ...data.store.corpus import Corpus
 from ...data.store.shards import is_prepared
 from ...data.tokenizer import Encoder

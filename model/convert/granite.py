@@ -7,8 +7,8 @@ from torch import Tensor
 from transformers import GraniteMoeHybridConfig
 
 from ..architecture import Architecture
-from ..gated_state import TAPS
 from ..mixers.mamba2 import EXPANSION, Mamba2
+from ..parts.gated_state import TAPS
 from .foreign import LINEAR, ForeignModel, block_options, own_layer_types, require, shared_options, stated_size
 from .links import Link, conv1d_taps, conv1d_weight, renamed
 

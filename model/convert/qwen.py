@@ -7,9 +7,9 @@ from torch import Tensor
 from transformers import Qwen3_5TextConfig
 
 from ..architecture import Architecture
-from ..gated_state import TAPS
 from ..mixers.delta import GatedDeltaNet
 from ..mixers.softmax import head_size, rotary_size
+from ..parts.gated_state import TAPS
 from .foreign import LINEAR, SOFTMAX, ForeignModel, block_options, own_layer_types, require, shared_options, stated_size
 from .links import Link, conv1d_taps, conv1d_weight, halves, renamed
 

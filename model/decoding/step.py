@@ -10,8 +10,8 @@ from ...kernels.dense.few_rows import Rows
 from ..block import Block, StateParts
 from ..layout import Layout
 from ..mixer import State
-from ..short_conv import ShortConv
-from ..sublayer import FusedMixer, Sublayer
+from ..parts.short_conv import ShortConv
+from ..parts.sublayer import FusedMixer, Sublayer
 from .slots import Slots
 
 

@@ -9,8 +9,8 @@ from ...kernels.delta.settings import kept_per_token
 from ...kernels.delta.step import delta_rule_step
 from ...kernels.delta_rule import gated_delta_rule
 from ..architecture import Architecture
-from ..gated_state import GatedState, Heads, Tokens
 from ..layout import Layout
+from ..parts.gated_state import GatedState, Heads, Tokens
 
 
 class GatedDeltaNet(GatedState):

@@ -8,11 +8,11 @@ from ...kernels.attention import lightning_attention
 from ...kernels.backend import BACKEND_NAMES, resolve_backend
 from ...kernels.lightning.step import attention_step
 from ..architecture import Architecture
-from ..gated_state import check_state_size
 from ..layers import linear, stacked_linear, widened
 from ..layout import Layout
 from ..mixer import KeptSteps, OptimizerRole, State
-from ..sublayer import FusedMixer, Sublayer
+from ..parts.gated_state import check_state_size
+from ..parts.sublayer import FusedMixer, Sublayer
 
 DECAY_RANK = 16
 TEMPERATURE = 16  # the decay is this root of a sigmoid, so that it starts near 1

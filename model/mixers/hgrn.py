@@ -5,11 +5,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..architecture import Architecture
-from ..channel_scan import ChannelScan, at_ends
 from ..layers import Constant, linear, stacked_linear, widened
 from ..layout import Layout
 from ..mixer import KeptSteps, State
-from ..sublayer import FusedMixer, Sublayer
+from ..parts.channel_scan import ChannelScan, at_ends
+from ..parts.sublayer import FusedMixer, Sublayer
 
 
 class Hgrn(ChannelScan, FusedMixer):

@@ -17,7 +17,7 @@ from ..architecture import Architecture
 from ..layers import Constant, cos_sin, linear, stacked_linear
 from ..layout import Layout
 from ..mixer import State, Use
-from ..sublayer import FusedMixer, Sublayer
+from ..parts.sublayer import FusedMixer, Sublayer
 
 
 def slopes(schedule: str, heads: int, layer: int, layers: int) -> list[float]:

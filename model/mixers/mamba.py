@@ -10,12 +10,12 @@ from ...kernels.backend import BACKEND_NAMES, resolve_backend
 from ...kernels.selective_scan import MAX_STATES, selective_scan
 from ...kernels.short_conv.silu_conv import silu_conv
 from ..architecture import Architecture
-from ..gated_state import first_step_bias
 from ..layers import linear, stacked_linear, widened
 from ..layout import Layout
 from ..mixer import KeptSteps, OptimizerRole, State
-from ..short_conv import TAPS, conv_over, first_taps
-from ..sublayer import FusedMixer, Sublayer
+from ..parts.gated_state import first_step_bias
+from ..parts.short_conv import TAPS, conv_over, first_taps
+from ..parts.sublayer import FusedMixer, Sublayer
 
 EXPANSION = 2
 STATES = 16  # N, by default

@@ -8,9 +8,9 @@ from ...kernels.attention import lightning_attention
 from ...kernels.backend import BACKEND_NAMES, resolve_backend
 from ...kernels.lightning.step import attention_step
 from ..architecture import Architecture
-from ..gated_state import GatedState, Heads, Tokens
 from ..layout import Layout
 from ..mixer import KeptSteps
+from ..parts.gated_state import GatedState, Heads, Tokens
 
 EXPANSION = 2  # by default, the values are this much wider than the model
 

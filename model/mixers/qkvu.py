@@ -7,7 +7,7 @@ from ..architecture import Architecture
 from ..layers import linear, stacked_linear
 from ..layout import Layout
 from ..mixer import State
-from ..sublayer import Sublayer
+from ..parts.sublayer import Sublayer
 from .linear import LinearAttention
 
 

@@ -6,12 +6,12 @@ from torch import Tensor, nn
 
 from ...kernels.short_conv.reference import apply_taps
 from ..architecture import Architecture
-from ..channel_scan import ChannelScan, at_ends, previous
 from ..layers import linear, widened
 from ..layout import Layout
 from ..mixer import KeptSteps, OptimizerRole, State
-from ..short_conv import TAPS, conv_over, first_taps
-from ..sublayer import FusedMixer, Sublayer
+from ..parts.channel_scan import ChannelScan, at_ends, previous
+from ..parts.short_conv import TAPS, conv_over, first_taps
+from ..parts.sublayer import FusedMixer, Sublayer
 
 POWER = 8  # the paper's c
 FIRST_DECAYS = (0.9, 0.999)  # with r = 1, each channel's is drawn evenly between these

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from ..architecture import Architecture
-from ..channel_scan import ChannelScan, at_ends, previous
 from ..layers import linear, widened
 from ..layout import Layout
 from ..mixer import KeptSteps, OptimizerRole, State
+from ..parts.channel_scan import ChannelScan, at_ends, previous
 
 SOFTNESS = 4  # of the running maximum. Its scan sums exp(k / SOFTNESS), which has to stay within fp32,
 LARGEST_KEY = 280  # so keys are cut off here

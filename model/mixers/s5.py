@@ -7,11 +7,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..architecture import Architecture
-from ..channel_scan import ChannelScan, at_ends
-from ..gated_state import FIRST_STEPS
 from ..layers import Constant, cos_sin, linear, start_with_std, widened
 from ..layout import Layout
 from ..mixer import KeptSteps, State
+from ..parts.channel_scan import ChannelScan, at_ends
+from ..parts.gated_state import FIRST_STEPS
 
 HARMONICS = 16  # the first eigenvalues are -1/2 + i pi n, for n below this, again and again (arXiv 2206.11893)
 

@@ -24,7 +24,7 @@ from ..architecture import Architecture
 from ..layers import Constant, cos_sin, linear, stacked_linear
 from ..layout import Layout, extend_history
 from ..mixer import OptimizerRole, State, Use
-from ..sublayer import FusedMixer, Sublayer
+from ..parts.sublayer import FusedMixer, Sublayer
 
 
 def head_size(architecture: Architecture) -> int:

@@ -11,7 +11,7 @@ from ..architecture import Architecture
 from ..layers import linear, stacked_linear
 from ..layout import Layout, extend_history
 from ..mixer import State, Use
-from ..sublayer import FusedMixer, Sublayer
+from ..parts.sublayer import FusedMixer, Sublayer
 
 DECAY = 0.99  # per token
 ENCODER_WIDTH = 32

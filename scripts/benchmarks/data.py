@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from ...common.markdown import read_plain
 from ...common.options import NOT_NEGATIVE, REQUIRED, between, option
 from ...common.paths import output_folder, path_or_name
-from ..options import parse
+from ..terminal.options import parse
 
 
 @dataclass

@@ -7,7 +7,7 @@ from ...common.options import REQUIRED, between, option
 from ...common.paths import output_folder
 from ...configs.presets import preset_config
 from ...inference.options import BATCH, LENGTH
-from ..options import parse
+from ..terminal.options import parse
 
 GPU_DEFAULTS = ["tnl_0.4b", "llama_0.4b"], [100, 100_000]
 CPU_DEFAULTS = ["tnl_tiny", "llama_tiny"], [256, 4096]

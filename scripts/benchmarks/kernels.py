@@ -7,7 +7,7 @@ from ...common.markdown import read_plain
 from ...common.options import REQUIRED, between, one_of, option
 from ...common.paths import output_folder
 from ...eval.options import LENGTH
-from ..options import parse
+from ..terminal.options import parse
 
 STUDIES = ["cases", "delta", "gla", "mamba", "lengths", "chunks", "accuracy"]
 

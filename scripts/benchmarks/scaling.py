@@ -9,7 +9,7 @@ from ...common.paths import output_folder
 from ...configs.catalogue import preset_names
 from ...configs.presets import preset_config
 from ...eval.options import LENGTH
-from ..options import parse
+from ..terminal.options import parse
 
 GPU_DEFAULTS = ("tnl_1b", 2048)  # the model and the length
 CPU_DEFAULTS = ("tnl_tiny", 64)

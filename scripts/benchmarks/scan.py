@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from ...common.markdown import read_plain
 from ...common.options import REQUIRED, option
 from ...common.paths import output_folder
-from ..options import parse
+from ..terminal.options import parse
 
 
 @dataclass

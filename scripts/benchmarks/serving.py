@@ -7,8 +7,8 @@ from ...common.options import REQUIRED, between, option
 from ...common.paths import output_folder
 from ...configs.presets import preset_config
 from ...inference.options import LENGTH
-from ..extras import require_server
-from ..options import parse
+from ..terminal.extras import require_server
+from ..terminal.options import parse
 
 
 @dataclass

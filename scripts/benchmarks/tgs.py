@@ -9,7 +9,7 @@ from ...common.paths import output_folder
 from ...configs.presets import preset_config
 from ...configs.schema import Config
 from ...eval.options import LENGTH
-from ..options import parse
+from ..terminal.options import parse
 
 PAPER_LENGTHS = [1024, 2048, 4096, 8192, 16384, 32768, 65536, 81920, 94208]
 PAPER_MODELS = [

@@ -11,7 +11,7 @@ from families import MODELS
 from helpers import DEVICE, error, small_model
 
 from tnl.data.tokenizer import load_tokenizer
-from tnl.inference import reading
+from tnl.inference.device import reading
 from tnl.inference.engine import Engine
 from tnl.inference.models import NoDecoder
 from tnl.inference.requests import RequestError, Sampling, TooLong

@@ -10,7 +10,7 @@ from exports import exported, load_remote
 
 from tnl.common.errors import ConfigError
 from tnl.data.chat import PLAIN_TEMPLATE
-from tnl.inference.decoder import Decoder
+from tnl.inference.device.decoder import Decoder
 from tnl.scripts.generate import main
 from tnl.training.errors import RunError
 

@@ -15,7 +15,7 @@ import torch
 from ranks import Ranks, run_ranks
 from runs import column, same_weights, small_config, train
 
-from tnl.scripts.errors import plain_errors
+from tnl.scripts.terminal.errors import plain_errors
 from tnl.training import loop
 from tnl.training.errors import RunError
 from tnl.training.saving import checkpoint_files

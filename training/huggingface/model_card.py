@@ -7,7 +7,7 @@ from typing import Any
 
 from ...common.markdown import escape, table
 from ...configs.schema import OPTIMIZERS
-from ...data.ingest.packages import SCHEME
+from ...data.origins.packages import SCHEME
 from ...data.tokenizer import Encoder
 from ...model.architecture import Architecture
 from ...model.configuration import stated_options

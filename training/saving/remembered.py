@@ -13,7 +13,7 @@ from ...common.paths import user_path
 from ...configs.keys import SETS, SOURCES, as_typed, find_key
 from ...configs.load import nested, settings_in
 from ...configs.schema import with_defaults
-from ...data.ingest.packages import SCHEME
+from ...data.origins.packages import SCHEME
 from ..errors import RunError
 from .run_folder import CONFIG, LOCK, TOKENIZER
 from .start import find_start

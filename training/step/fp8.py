@@ -17,8 +17,8 @@ from ...model.block import Block, StateParts
 from ...model.layout import Layout
 from ...model.mixer import Mixer, State
 from ...model.modeling import TnlForCausalLM
-from ...model.short_conv import ShortConv
-from ...model.sublayer import FusedMixer, Sublayer
+from ...model.parts.short_conv import ShortConv
+from ...model.parts.sublayer import FusedMixer, Sublayer
 
 
 def use_fp8(model: TnlForCausalLM, dtype: torch.dtype, compile_mixers: bool = False) -> Context:

@@ -8,7 +8,7 @@ from .engine import Zero
 from .limits import can_compile, state_bytes, sums_locally
 from .replicas import Replicas
 from .snapshot import Snapshot, take_snapshot
-from .weights import read_master_weights
+from .stored.weights import read_master_weights
 
 __all__ = [
     "Replicas",

@@ -25,9 +25,9 @@ from .norms import held_in_shares, squared_norms
 from .optimizer import Groups
 from .regathering import keep_no_views_of_weights
 from .replicas import Replicas
-from .resharding import load_resharded
-from .saved_shares import SavedShares
 from .settings import deepspeed_settings
+from .stored.resharding import load_resharded
+from .stored.saved_shares import SavedShares
 
 
 class Zero:

@@ -6,7 +6,7 @@ import torch
 from helpers import small_model
 
 from tnl.eval.benchmarks import decoding
-from tnl.inference.decoder import Decoder
+from tnl.inference.device.decoder import Decoder
 from tnl.scripts.benchmarks import serving
 from tnl.scripts.benchmarks.decoding import main
 

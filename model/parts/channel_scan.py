@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from ..kernels.backend import BACKEND_NAMES, resolve_backend
-from ..kernels.scan import linear_scan
-from .architecture import Architecture
-from .layout import Layout
-from .mixer import Mixer
+from ...kernels.backend import BACKEND_NAMES, resolve_backend
+from ...kernels.scan import linear_scan
+from ..architecture import Architecture
+from ..layout import Layout
+from ..mixer import Mixer
 
 
 class ChannelScan(Mixer):

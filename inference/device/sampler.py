@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .requests import MOST_ALTERNATIVES, Sampling, Score
+from ..requests import MOST_ALTERNATIVES, Sampling, Score
 
 NOT_FINITE = -1  # in the place of a token, where the logits mean nothing
 IN_PROMPT, GENERATED = 1, 2

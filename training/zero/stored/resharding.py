@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..shares import Share, shares_of
 from .saved_shares import WEIGHTS, SavedShares
-from .shares import Share, shares_of
 
 
 @torch.no_grad()

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from tnl.common.errors import UserError
-from tnl.scripts.errors import plain_errors
+from tnl.scripts.terminal.errors import plain_errors
 
 
 def fail(error):

@@ -3,8 +3,8 @@ import pytest
 import torch
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
+from tnl.inference.device.sampler import Needs, Sampler
 from tnl.inference.requests import Sampling
-from tnl.inference.sampler import Needs, Sampler
 
 ROWS = 2000
 

@@ -7,13 +7,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..kernels.backend import resolve_backend
-from ..kernels.lightning.settings import MAX_HEAD_SIZE
-from ..kernels.short_conv.silu_conv import silu_conv
-from .architecture import Architecture
-from .layers import linear, stacked_linear, widened
-from .layout import Layout
-from .mixer import OptimizerRole, State
+from ...kernels.backend import resolve_backend
+from ...kernels.lightning.settings import MAX_HEAD_SIZE
+from ...kernels.short_conv.silu_conv import silu_conv
+from ..architecture import Architecture
+from ..layers import linear, stacked_linear, widened
+from ..layout import Layout
+from ..mixer import OptimizerRole, State
 from .short_conv import TAPS, conv_over, first_taps
 from .sublayer import FusedMixer, Sublayer
 

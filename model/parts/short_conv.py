@@ -3,13 +3,13 @@
 import torch
 from torch import Tensor, nn
 
-from ..kernels.backend import BACKEND_NAMES, resolve_backend
-from ..kernels.short_conv.op import norm_conv
-from ..kernels.short_conv.reference import Conv
-from ..kernels.tails import last_tokens, only, tails_from_earlier_ranks
-from .architecture import Architecture
-from .layout import Layout
-from .mixer import to_documents
+from ...kernels.backend import BACKEND_NAMES, resolve_backend
+from ...kernels.short_conv.op import norm_conv
+from ...kernels.short_conv.reference import Conv
+from ...kernels.tails import last_tokens, only, tails_from_earlier_ranks
+from ..architecture import Architecture
+from ..layout import Layout
+from ..mixer import to_documents
 
 TAPS = 4  # of a convolution within a mixer
 

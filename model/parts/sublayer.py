@@ -2,8 +2,8 @@
 
 from torch import Tensor, nn
 
-from .layout import Layout
-from .mixer import Mixer, State
+from ..layout import Layout
+from ..mixer import Mixer, State
 
 
 class Sublayer:

@@ -2,7 +2,7 @@
 
 import importlib.util
 
-from ..common.errors import ConfigError
+from ...common.errors import ConfigError
 
 
 def require_server() -> None:

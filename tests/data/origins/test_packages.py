@@ -4,7 +4,7 @@ import pytest
 
 from tnl.data.cache import open_corpus
 from tnl.data.errors import DataError
-from tnl.data.ingest.sources import find_parts
+from tnl.data.origins.sources import find_parts
 
 
 def install(folder, files):

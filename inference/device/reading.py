@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..model.decoding.cache import TnlCache
-from ..model.layout import Layout
-from ..model.modeling import TnlForCausalLM
-from .requests import Score
+from ...model.decoding.cache import TnlCache
+from ...model.layout import Layout
+from ...model.modeling import TnlForCausalLM
+from ..requests import Score
+from ..state import TextState
 from .sampler import Scores
-from .state import TextState
 
 SLICE = 2048  # tokens. Slices end at its multiples, which is where texts that begin alike share a state
 PASS_TOKENS = 8192

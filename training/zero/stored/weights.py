@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..errors import RunError
-from .library import choose_accelerator
+from ...errors import RunError
+from ..library import choose_accelerator
 from .saved_shares import WEIGHTS, SavedShares, read_model_file
 
 

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..errors import RunError
-from ..sharded.muon import MOMENTUM
-from ..sharded.sharding import Sharding
+from ...errors import RunError
+from ...sharded.muon import MOMENTUM
+from ...sharded.sharding import Sharding
 
 WEIGHTS = "weights"  # as a key beside those of the optimizer's state
 

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from ..common.errors import UserError
+from ...common.errors import UserError
 
 FIXES = {
     errno.ENOSPC: "Make room there, or choose another folder.",

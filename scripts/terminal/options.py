@@ -7,9 +7,9 @@ from collections.abc import Iterable, Sequence
 from types import NoneType
 from typing import Any, TypeVar, get_args, get_origin, get_type_hints
 
-from ..common.errors import ConfigError
-from ..common.options import REQUIRED, Key, check_values, keys_of
-from ..configs.keys import check_key
+from ...common.errors import ConfigError
+from ...common.options import REQUIRED, Key, check_values, keys_of
+from ...configs.keys import check_key
 
 T = TypeVar("T")
 

@@ -7,7 +7,7 @@ import pytest
 
 from tnl.data.errors import DataError
 from tnl.data.ingest.prepare import prepare
-from tnl.data.ingest.sources import find_parts
+from tnl.data.origins.sources import find_parts
 
 
 def read(source, split="train", subset=None):

@@ -4,7 +4,7 @@ import pytest
 
 from tnl.common.errors import ConfigError
 from tnl.common.options import FRACTION, POSITIVE, REQUIRED, keys_of, option
-from tnl.scripts.options import describe_keys, parse, usage
+from tnl.scripts.terminal.options import describe_keys, parse, usage
 
 
 @dataclass

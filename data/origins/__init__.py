@@ -1,0 +1,1 @@
+"""Where text comes from: files, the hub or installed packages. `sources.py` cuts each into parts, in a fixed order."""

@@ -1,0 +1,1 @@
+"""What all verbs share: reading options, writing help, and reporting mistakes."""

@@ -1,0 +1,1 @@
+"""Reads the shares in DeepSpeed's checkpoint files: for another number of ranks, or as whole weights."""
