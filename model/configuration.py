@@ -36,6 +36,7 @@ class TnlConfig(PreTrainedConfig):
     """Takes the options of `Architecture`, and those of any transformers config, as keywords."""
 
     model_type = "tnl"
+    has_no_defaults_at_init = True  # or transformers 5.17 builds a default config, whose mixer an export may lack
     keys_to_ignore_at_inference = ["past_key_values", "cache"]
 
     def __init__(self, format_version: int = 1, use_cache: bool = True, **options: Any) -> None:
