@@ -24,6 +24,7 @@ from tnl.data.chat import PLAIN_TEMPLATE
 from tnl.eval.scoring import harness
 from tnl.inference.engine import Engine
 from tnl.inference.job import Job
+from tnl.inference.prefixes import Prefixes
 from tnl.inference.server.app import Terms
 from tnl.inference.server.running import in_background, listening_socket
 from tnl.scripts.eval import main as evaluate
@@ -238,6 +239,9 @@ def test_many_requests_with_disconnects_and_malformed_bodies_leave_nothing_behin
         with ThreadPoolExecutor(6) as threads:
             list(threads.map(request, numbers))
         wait_for(served, sequences=0, slots_taken=0)
+        scheduler = served.engine.scheduler
+        assert 0 < scheduler.prefixes.nbytes <= 2**18
+        scheduler.prefixes = Prefixes(2**18)  # how many states it holds varies
         gc.collect()
         return gc.get_objects()
 
@@ -246,7 +250,6 @@ def test_many_requests_with_disconnects_and_malformed_bodies_leave_nothing_behin
     after = objects_after(range(100, 100 + count))
     assert len(after) - warm < 150
     assert sum(type(x) is Job for x in after) <= 16
-    assert served.engine.scheduler.prefixes.nbytes <= 2**18
 
 
 def test_a_port_that_is_taken_is_named(served):

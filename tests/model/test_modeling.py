@@ -6,6 +6,8 @@ import inspect
 
 import pytest
 import torch
+import transformers
+from packaging.version import Version
 from helpers import error, small_model
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import DataCollatorWithFlattening, LlamaForCausalLM
@@ -55,6 +57,7 @@ CALLS = {
     "one hidden state": {"output_hidden_states": 1},
     "before the norm": {"output_hidden_states": True, "tie_last_hidden_states": False},
 }
+NEWER_CALLS = ("each row's logits", "marked logits", "some hidden states", "one hidden state", "before the norm")
 
 
 @pytest.fixture(autouse=True)
@@ -98,6 +101,8 @@ def assert_same(ours, theirs):
 
 @pytest.mark.parametrize("call", CALLS)
 def test_a_call_gives_what_llama_gives(twins, call):
+    if call in NEWER_CALLS and Version(transformers.__version__) < Version("5.27"):
+        pytest.skip("this transformers' LLaMA does not take the call")
     ours, llama = twins
     assert_same(ours(IDS, **CALLS[call]), llama(IDS, **CALLS[call]))
     assert_same(ours.base_model(IDS, **CALLS[call]), llama.base_model(IDS, **CALLS[call]))
