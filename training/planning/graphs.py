@@ -2,7 +2,9 @@
 
 from ...common.errors import ConfigError
 from ...configs.schema import Config
+from ...kernels.backend import resolve_backend
 from ...model.stack import mixers_of
+from ..hardware import DTYPES
 from ..world import World
 from ..zero import sums_locally
 from .memory import budget_gib, peak_gib, validation_gib
@@ -42,7 +44,7 @@ def _obstacle(config: Config, world: World) -> str | None:
         return "it needs ZeRO-1 in bf16 or FP8"
     if parallel.sequence > 1 or (train.segment_len or train.seq_len) < train.seq_len:
         return "the sequences pass in slices"
-    if config.model.backend == "torch":
+    if resolve_backend(config.model.backend, world.device, DTYPES[train.precision]) == "torch":
         return "the PyTorch kernels make the host wait"
     for name, mixer in mixers_of(config.model).items():
         if not mixer.can_replay(config.model):
