@@ -84,8 +84,8 @@ class TnlModel(TnlPreTrainedModel):
         layout = self.prepare(layout)
         x = rows.flatten(0, 1) if real is None else rows[real]
         del rows  # or it would stay in memory beside its scaled copy
-        if self.config.scale_embedding:
-            x = x * self.config.hidden_size**0.5
+        # Even a factor of 1 makes x a tensor of its own. For a view, the first block would be compiled apart.
+        x = x * (self.config.hidden_size**0.5 if self.config.scale_embedding else 1.0)
 
         if output_hidden_states is None or output_hidden_states is False:
             output_hidden_states = self.config.output_hidden_states or False
@@ -237,10 +237,10 @@ class TnlForCausalLM(TnlPreTrainedModel, TnlGenerationMixin):
         for block in self.model.layers:
             block.recompute = level
 
-    def compile_blocks(self) -> None:
+    def compile_blocks(self, backend: Any = "inductor") -> None:
         """Compiles each block. Those of one kind share one compilation, which serves any number of tokens."""
         for block in self.model.layers:
-            block.forward = torch.compile(block.forward, dynamic=True, fullgraph=True)
+            block.forward = torch.compile(block.forward, dynamic=True, fullgraph=True, backend=backend)
 
     def kernel_names(self, device: torch.device, dtype: torch.dtype) -> list[str]:
         return sorted({name for block in self.model.layers for name in block.kernel_names(device, dtype)})

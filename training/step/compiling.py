@@ -2,7 +2,7 @@
 
 import inspect
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 import xxhash
@@ -26,7 +26,7 @@ class Compiler:
     @classmethod
     def compile(cls, model: TnlForCausalLM, train: Train, packed: bool) -> None:
         cls.prepare(model, train, packed)
-        model.compile_blocks()
+        model.compile_blocks(backend=inductor_for_flat_weights)
 
     @classmethod
     def prepare(cls, model: TnlForCausalLM, train: Train, packed: bool) -> None:
@@ -39,6 +39,21 @@ class Compiler:
             # Or a norm's epsilon would be a tensor on the CPU, and its C++ kernel would cost every start 40 seconds.
             torch._dynamo.config.specialize_float = True
             torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, MOST_GRAPHS)
+
+
+def inductor_for_flat_weights(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
+    """PyTorch's compiler, made to check each weight's address as it checks those of the other inputs.
+
+    It would take a weight to be aligned in every block because it is in the first. But ZeRO lays the weights end to
+    end, so a vector of a few values shifts all that follow it.
+    """
+    from torch._inductor.compile_fx import compile_fx, compile_fx_inner  # which takes seconds
+
+    def without_static_inputs(*arguments: Any, **options: Any) -> Any:
+        options["static_input_idxs"] = ()
+        return compile_fx_inner(*arguments, **options)
+
+    return compile_fx(graph, inputs, inner_compile=without_static_inputs)
 
 
 def _cache_whole_graphs(model: TnlForCausalLM) -> None:

@@ -19,6 +19,7 @@ from ...model.mixer import Mixer, State
 from ...model.modeling import TnlForCausalLM
 from ...model.parts.short_conv import ShortConv
 from ...model.parts.sublayer import FusedMixer, Sublayer
+from .compiling import inductor_for_flat_weights
 
 
 def use_fp8(model: TnlForCausalLM, dtype: torch.dtype, compile_mixers: bool = False) -> Context:
@@ -51,7 +52,9 @@ class _Fp8Block:
         self._context = context
         self._is_last = is_last
         mix: Any = block.mixer.mix_fused if is_fused(block.mixer) else block.mix
-        self._mix = torch.compile(mix, dynamic=True) if compile_mixer else mix  # what lies between the fused products
+        if compile_mixer:  # what lies between the fused products
+            mix = torch.compile(mix, dynamic=True, backend=inductor_for_flat_weights)
+        self._mix = mix
 
     def __call__(self, x: Tensor, layout: Layout, state: State | None, want_state: bool) -> tuple[Tensor, State | None]:
         block = self._block

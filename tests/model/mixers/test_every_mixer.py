@@ -49,7 +49,7 @@ def test_the_memory_estimate_covers_what_an_eager_block_keeps_of_a_token(kind):
 
 def test_one_compilation_serves_all_lengths_and_each_level_keeps_less(monkeypatch):
     compile_ = torch.compile
-    monkeypatch.setattr(torch, "compile", lambda f, **options: compile_(f, backend="aot_eager", **options))
+    monkeypatch.setattr(torch, "compile", lambda f, **options: compile_(f, **options | {"backend": "aot_eager"}))
     kept = {}
     for level in RECOMPUTE_LEVELS[1:]:
         torch.compiler.reset()
@@ -82,6 +82,8 @@ def test_one_compilation_serves_all_lengths_and_each_level_keeps_less(monkeypatc
 )
 def test_the_fused_bf16_model_is_as_close_to_fp32_as_the_unfused_one(kind, packed):
     shape = ["model.hidden_size=256", "model.intermediate_size=704"]
+    if kind == "gla":  # where q . k of a first token is near 0, the norm of its head would magnify rounding 1,000 times
+        shape.append("model.norm_eps=0.01")
     exact = small_model(*MODELS[kind], *shape).bfloat16().float()
     ids, cu_seqlens = torch.randint(384, (2, 600)), torch.tensor([0, 100, 600, 601, 1200]) if packed else None
     loss = exact(ids, targets=ids.roll(1), cu_seqlens=cu_seqlens).loss

@@ -18,7 +18,7 @@ FEW_BYTES = 256  # a collective of no more carries losses or norms
 def traced(text, *overrides):
     """The number of weights, and the large collectives of a step."""
     compile_ = torch.compile
-    torch.compile = lambda f, **options: compile_(f, backend="aot_eager", **options)
+    torch.compile = lambda f, **options: compile_(f, **options | {"backend": "aot_eager"})
     tracer = Tracer()
     with tracer.listening():
         engine, loader, _ = build(text, *BF16, *DEEP, *overrides)

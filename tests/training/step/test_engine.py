@@ -136,7 +136,7 @@ def test_muon_skips_a_step_likewise(text, stage, precision):
 
 def compiled_sweep(text):
     compile_, losses = torch.compile, []
-    torch.compile = lambda f, **options: compile_(f, backend="eager", **options)
+    torch.compile = lambda f, **options: compile_(f, **options | {"backend": "eager"})
     torch._dynamo.config.recompile_limit = 2  # what LLaMA needs
     for family in ("llama", "hgrn"):
         engine, loader, _ = build(text, f"model={family}_tiny", "train.compile=true", "data.reset_documents=false")

@@ -154,7 +154,9 @@ def test_compiled_blocks_give_the_same_gradients(ranks, cut, model):
 def graphs_after_each_step():
     """Steps in segments, with ever more documents in each."""
     graphs, compile_ = [], torch.compile
-    torch.compile = lambda f, **options: compile_(f, **options, backend=lambda graph, _: graphs.append(1) or graph)
+    torch.compile = lambda f, **options: compile_(
+        f, **options | {"backend": lambda graph, _: graphs.append(1) or graph}
+    )
     shape = ["model.hidden_size=128", "train.segment_len=24"]
     engine, _ = build("model=windowed_tiny", "model.mixers=[softmax]", "train.compile=true", *shape)
     batch = batch_of([0])
