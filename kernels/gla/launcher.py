@@ -12,10 +12,9 @@ from ..recurrence.chunks_triton import carry
 from .chunks_triton import C, keys_kernel, own_state_kernel, scores_kernel, values_kernel
 
 # Every head size runs in these tiles, so that no other shape has to be trusted. By the bytes of an operand's value:
-KEY_TILE = {2: 64, 4: 32}
+KEY_TILE = {2: 64, 4: 32}  # on Hopper, Triton 3.6 miscompiles `keys_kernel` for 32 keys in bf16
 VALUE_TILE = {2: 64, 4: 32}
 OUTPUT_TILE = {2: 128, 4: 64}
-GRADIENT_TILE = 32  # of the keys. Its program holds three sums of that width
 
 
 def forward(
@@ -93,8 +92,8 @@ class _Passes:
 
     def key_gradients(self, do: Tensor, S: Tensor, dS: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         dq, dk, dg = (x.new_empty(x.shape) for x in (self.q, self.k, self.g))
-        keys_kernel[(self.slots * tile_count(self.K, GRADIENT_TILE),)](
+        keys_kernel[(self.slots * tile_count(self.K, self.key_tile),)](
             Q=self.q, K=self.k, V=self.v, DO=do, STATES=S, D_STATES=dS, DQ=dq, D_K=dk, DG=dg, scale=self.scale,
-            DV=self.V, BK=GRADIENT_TILE, BV=self.value_tile, **self.shared,
+            DV=self.V, BK=self.key_tile, BV=self.value_tile, **self.shared,
         )  # fmt: skip
         return dq, dk, dg
