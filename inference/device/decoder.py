@@ -8,13 +8,13 @@ from torch import Tensor
 
 from ...kernels.backend import BACKEND_NAMES, resolve_backend
 from ...kernels.card import next_power_of_2, tile_count
+from ...kernels.graphs import Graphs
 from ...model.decoding.slots import Slots
 from ...model.decoding.step import advance
 from ...model.modeling import TnlForCausalLM
 from ...model.stack import mixers_of
 from ..requests import Sampling
 from ..state import TextState
-from .graphs import Graphs
 from .sampler import Needs, Sampler, Scores
 
 ROW_MULTIPLE = 16  # from here on, a graph's batch is a multiple of it. Below, it is a power of 2

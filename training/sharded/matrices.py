@@ -1,7 +1,7 @@
 """Applies a function to whole matrices whose values lie on several ranks. Each matrix is one rank's work."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
@@ -63,7 +63,7 @@ class SharedMatrices:
             return [piece for piece in moved if piece.stop > piece.start]
 
         self._batches = [
-            _Batch((len(batch), batch[0].rows, batch[0].columns), [x for matrix in batch for x in pieces(matrix)])
+            _Batch((len(batch), batch[0].rows, batch[0].columns), _joined(x for m in batch for x in pieces(m)))
             for batch in _of_equal_shapes(mine)
         ]
 
@@ -76,7 +76,7 @@ class SharedMatrices:
         for batch in self._batches:
             pieces = [mine[piece] for piece in batch.pieces]
             result = function(torch.cat(pieces).view(batch.shape)).flatten()
-            torch._foreach_copy_(pieces, result.split([len(piece) for piece in pieces]))
+            torch._foreach_copy_(pieces, result.split([piece.stop - piece.start for piece in batch.pieces]))
         if self._ranks is not None:
             dist.all_to_all_single(share, mine, self._sent, self._received, group=self._ranks)
 
@@ -96,6 +96,16 @@ def _of_equal_shapes(matrices: Sequence[Matrix]) -> list[list[Matrix]]:
         count = max(1, BATCH_VALUES // (rows * columns))
         batches += [equal[start : start + count] for start in range(0, len(equal), count)]
     return batches
+
+
+def _joined(pieces: Iterable[slice]) -> list[slice]:
+    """The same values in as few slices as possible. Each costs the host time in every step."""
+    joined: list[slice] = []
+    for piece in pieces:
+        if joined and joined[-1].stop == piece.start:
+            piece = slice(joined.pop().start, piece.stop)
+        joined.append(piece)
+    return joined
 
 
 def _moved(piece: slice, by: int) -> slice:

@@ -6,10 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...kernels.graphs import Graphs
 from .matrices import SharedMatrices
 from .newton_schulz import orthogonalise
 
 ADAM_RMS = 0.2  # about that of AdamW's update at a rate of 1
+FEW_VALUES = 2**24  # on a GPU, a batch of up to this many takes longer to launch than to compute
 MOMENTUM = "momentum_buffer"  # its name in checkpoints
 
 
@@ -24,6 +26,7 @@ class Muon(torch.optim.Optimizer):
         self._adam = torch.optim.AdamW(groups, fused=True)
         super().__init__(self._adam.param_groups, self._adam.defaults)
         self._matrices: dict[Tensor, SharedMatrices] = {}
+        self._updates = _Updates()
 
     def describe(self, first: Tensor, matrices: SharedMatrices) -> None:
         """Says which matrices are in a group whose tensors start with `first`. Until then, a step leaves it alone."""
@@ -54,10 +57,27 @@ class Muon(torch.optim.Optimizer):
         share = weights[0].new_empty(sum(sizes), dtype=dtype)
         updates = [part.view_as(weight) for part, weight in zip(share.split(sizes), weights)]
         torch._foreach_copy_(updates, gradients)
-        self._matrices[weights[0]].apply(_as_large_as_adams, share)
+        self._matrices[weights[0]].apply(self._updates, share)
 
         for weight, update in zip(weights, updates):
             weight.mul_(1 - lr * decay).add_(update, alpha=-lr)
+
+
+class _Updates:
+    """`_as_large_as_adams`, which for small batches on a GPU it replays as a CUDA graph of each shape."""
+
+    def __init__(self) -> None:
+        self._graphs: Graphs | None = None
+        self._batches: dict[torch.Size, Tensor] = {}  # which the graphs read and write
+
+    def __call__(self, directions: Tensor) -> Tensor:
+        """The next call may overwrite the result."""
+        if not directions.is_cuda or directions.numel() > FEW_VALUES:
+            return _as_large_as_adams(directions)
+        self._graphs = self._graphs or Graphs(directions.device)
+        batch = self._batches.setdefault(directions.shape, directions).copy_(directions)
+        self._graphs.run(batch.shape, lambda: batch.copy_(_as_large_as_adams(batch)))
+        return batch
 
 
 def _as_large_as_adams(directions: Tensor) -> Tensor:

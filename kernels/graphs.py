@@ -6,14 +6,14 @@ import torch
 
 
 class Graphs:
-    """The functions return nothing and run one after another, so all their graphs share one pool of memory."""
+    """The functions leave their results in such tensors and run in turn, so their graphs share one pool of memory."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._pool = torch.cuda.graph_pool_handle()
         self._graphs: dict[Hashable, torch.cuda.CUDAGraph] = {}
 
-    def run(self, key: Hashable, function: Callable[[], None]) -> None:
+    def run(self, key: Hashable, function: Callable[[], object]) -> None:
         """The first call with a key runs in the ordinary way, which compiles all it needs. Recording runs nothing."""
         with torch.cuda.device(self._device):
             if key in self._graphs:
