@@ -27,6 +27,9 @@ def chunk_backward_kernel(
 ):  # fmt: skip
     """All gradients of one chunk and head, from the state S that enters it and the gradient dS of the one that leaves.
 
+    A program has BV columns of the state. Those do not meet the others, so the gradients of q, k and the decay are sums
+    of one *part* for each tile of columns: D_Q and D_K are `[N, H, parts, K]`, and D_LOG_DECAY is `[N, H, parts]`.
+
     `d log a_t` is the sum over the pairs of a key before t and a query from t on:
 
         both in the chunk     P = tril((dO V^T) * M * (Q K^T), -1), as the sum from t on of rowsum P - colsum P
@@ -36,81 +39,67 @@ def chunk_backward_kernel(
 
     The shorter formula, a sum of `q . dq - k . dk` over the whole sequence, cancels too badly for bf16.
     """
-    slot = tl.program_id(0).to(tl.int64)
+    TILES: tl.constexpr = (DV + BV - 1) // BV
+    PARTS: tl.constexpr = H * TILES
+    slot = (tl.program_id(0) // TILES).to(tl.int64)
     lo, hi = tl.load(CHUNKS + slot // H * 2), tl.load(CHUNKS + slot // H * 2 + 1)
     h = slot % H
     if lo == hi:  # no chunk has this number
         return
     r = tl.arange(0, C)
+    cv = tl.program_id(0) % TILES * BV + tl.arange(0, BV)
     t = lo.to(tl.int64)
+    part = t * PARTS + tl.program_id(0) % PARTS  # of the chunk's first token
     real = lo + r < hi
-    Q = Q + t * q_token + h * q_head
-    K = K + t * k_token + h * k_head
-    V = V + t * v_token + h * v_head
-    DO = DO + t * do_token + h * do_head
+    Q += t * q_token + h * q_head
+    K += t * k_token + h * k_head
     STATES += slot * (DK * DV)
     D_STATES += slot * (DK * DV)
     CLOCK += h * (total + 1)
+    do = load_tile(DO + t * do_token + h * do_head, r, do_token, real, cv, DV)
+    v = load_tile(V + t * v_token + h * v_head, r, v_token, real, cv, DV)
     from_start, to_end, M, _ = token_decays(CLOCK, lo, lo, hi, scale, C, LATER_ROWS=True)
+    d_scores = M * tl.dot(do, tl.trans(v), input_precision=PRECISION)
+    dA = d_scores.to(v.dtype)
 
-    # The pairs within the chunk.
-    scores = _row_products(Q, q_token, K, k_token, r, real, DK, BK, C, PRECISION, STAGES)
-    dA = M * _row_products(DO, do_token, V, v_token, r, real, DV, BV, C, PRECISION, STAGES)
-    P = tl.where(r[:, None] > r[None, :], scores * dA, 0.0)
-    from_t_on = tl.sum(P, 1) - tl.sum(P, 0)
+    # dq, dk and what passes through the states, BK keys at a time.
+    scores = tl.zeros([C, C], tl.float32)
+    from_t_on = tl.zeros([C], tl.float32)
     before_t = tl.zeros([C], tl.float32)
     outside = 0.0
-    OPERAND: tl.constexpr = STATES.dtype.element_ty
-    A = (scores * M).to(OPERAND)
-    dA = dA.to(OPERAND)
-
-    # dq, dk and the decay's gradient, BK columns at a time.
-    for first in tl.range(0, DK, BK, num_stages=1):
+    for first in tl.range(0, DK, BK, num_stages=STAGES, disable_licm=True):  # hoisted addresses would spill
         ck = first + tl.arange(0, BK)
-        dq = tl.zeros([C, BK], tl.float32)
-        dk = tl.zeros([C, BK], tl.float32)
-        for other in tl.range(0, DV, BV, num_stages=STAGES):
-            cv = other + tl.arange(0, BV)
-            S = load_tile(STATES, cv, DK, cv < DV, ck, DK)
-            dS = load_tile(D_STATES, cv, DK, cv < DV, ck, DK)
-            dq = tl.dot(load_tile(DO, r, do_token, real, cv, DV), S, dq, input_precision=PRECISION)
-            dk = tl.dot(load_tile(V, r, v_token, real, cv, DV), dS, dk, input_precision=PRECISION)
-            outside += tl.sum(S.to(tl.float32) * dS)
+        S = load_tile(STATES, cv, DK, cv < DV, ck, DK)
+        dS = load_tile(D_STATES, cv, DK, cv < DV, ck, DK)
         q = load_tile(Q, r, q_token, real, ck, DK)
         k = load_tile(K, r, k_token, real, ck, DK)
-        dq = dq * from_start[:, None]
-        dk = dk * to_end[:, None]
+        outside += tl.sum(S.to(tl.float32) * dS)
+        scores = tl.dot(q, tl.trans(k), scores, input_precision=PRECISION)
+
+        dq = tl.dot(do, S, input_precision=PRECISION) * from_start[:, None]
         from_t_on += tl.sum(q * dq, 1)
+        dq = tl.dot(dA, k, dq, input_precision=PRECISION)
+        store_tile(D_Q + part * DK, r, PARTS * DK, real, ck, DK, dq)
+
+        dk = tl.dot(v, dS, input_precision=PRECISION) * to_end[:, None]
         before_t += tl.sum(k * dk, 1)
-        store_tile(D_Q + (t * H + h) * DK, r, H * DK, real, ck, DK, tl.dot(dA, k, dq, input_precision=PRECISION))
         dk = tl.dot(tl.trans(dA), q, dk, input_precision=PRECISION)
-        store_tile(D_K + (t * H + h) * DK, r, H * DK, real, ck, DK, dk)
+        store_tile(D_K + part * DK, r, PARTS * DK, real, ck, DK, dk)
+
+    # The pairs within the chunk.
+    P = tl.where(r[:, None] > r[None, :], scores * d_scores, 0.0)
+    from_t_on += tl.sum(P, 1) - tl.sum(P, 0)
+    A = (scores * M).to(v.dtype)
+
+    # dv has a pass of its own over the keys. In the first one, its sum would make registers spill.
+    dv = tl.zeros([C, BV], tl.float32)
+    for first in tl.range(0, DK, 2 * BK, num_stages=1):
+        keys = first + tl.arange(0, 2 * BK)
+        wide_k = load_tile(K, r, k_token, real, keys, DK)
+        wide_dS = load_tile(D_STATES, cv, DK, cv < DV, keys, DK)
+        dv = tl.dot(wide_k, tl.trans(wide_dS), dv, input_precision=PRECISION)
+    dv = tl.dot(tl.trans(A), do, dv * to_end[:, None], input_precision=PRECISION)
+    store_tile(D_V + (t * H + h) * DV, r, H * DV, real, cv, DV, dv)
+
     inside = tl.sum(tl.where(r[:, None] >= r[None, :], from_t_on[:, None], before_t[:, None]), 0)
-    tl.store(D_LOG_DECAY + (t + r) * H + h, inside + outside * decay_between(CLOCK, lo, hi), real)
-
-    # dv, BV columns at a time.
-    for first in tl.range(0, DV, BV, num_stages=1):
-        cv = first + tl.arange(0, BV)
-        dv = tl.zeros([C, BV], tl.float32)
-        for other in tl.range(0, DK, BK, num_stages=STAGES):
-            ck = other + tl.arange(0, BK)
-            dS = tl.trans(load_tile(D_STATES, cv, DK, cv < DV, ck, DK))
-            dv = tl.dot(load_tile(K, r, k_token, real, ck, DK), dS, dv, input_precision=PRECISION)
-        do = load_tile(DO, r, do_token, real, cv, DV)
-        dv = tl.dot(tl.trans(A), do, dv * to_end[:, None], input_precision=PRECISION)
-        store_tile(D_V + (t * H + h) * DV, r, H * DV, real, cv, DV, dv)
-
-
-@triton.jit
-def _row_products(
-    X, x_token, Y, y_token, r, real, D: tl.constexpr, BLOCK: tl.constexpr, C: tl.constexpr,
-    PRECISION: tl.constexpr, STAGES: tl.constexpr,
-):  # fmt: skip
-    """`X Y^T` for two chunks of D columns."""
-    product = tl.zeros([C, C], tl.float32)
-    for first in tl.range(0, D, BLOCK, num_stages=STAGES):
-        c = first + tl.arange(0, BLOCK)
-        x = load_tile(X, r, x_token, real, c, D)
-        y = load_tile(Y, r, y_token, real, c, D)
-        product = tl.dot(x, tl.trans(y), product, input_precision=PRECISION)
-    return product
+    tl.store(D_LOG_DECAY + part + r * PARTS, inside + outside * decay_between(CLOCK, lo, hi), real)

@@ -264,19 +264,25 @@ def _backward_by_chunks(
     forward_time.store_chunk_states(storing, k=K, v=V, states=states, chunks=chunks)
     backward_time.store_chunk_states(storing, k=Q, v=dO, states=d_states, chunks=chunks)
 
-    d_log_decay = q.new_empty((total, H), dtype=torch.float32)
-    chunk_backward_kernel[(slots * H,)](
+    parts = tile_count(value_size, reading.value_tile)
+    dq_parts, dk_parts = (dq, dk) if parts == 1 else q.new_empty((2, total, H, parts, key_size), dtype=torch.float32)
+    decay_parts = q.new_empty((total, H, parts), dtype=torch.float32)
+    chunk_backward_kernel[(slots * H * parts,)](
         Q=q, q_token=q.stride(0), q_head=q.stride(1),
         K=k, k_token=k.stride(0), k_head=k.stride(1),
         V=v, v_token=v.stride(0), v_head=v.stride(1),
         DO=do, do_token=do.stride(0), do_head=do.stride(1),
         STATES=states, D_STATES=d_states, CHUNKS=chunks,
         CLOCK=forward_time.decay, scale=forward_time.scale, total=total,
-        D_Q=dq, D_K=dk, D_V=dv, D_LOG_DECAY=d_log_decay,
+        D_Q=dq_parts, D_K=dk_parts, D_V=dv, D_LOG_DECAY=decay_parts,
         H=H, DK=key_size, DV=value_size, BK=reading.key_tile, BV=reading.value_tile, C=reading.chunk,
         PRECISION=dot_precision(q.dtype), STAGES=reading.stages, num_warps=reading.warps,
     )  # fmt: skip
-    return d_log_decay
+    if parts == 1:
+        return decay_parts.view(total, H)
+    dq.copy_(dq_parts.sum(2))
+    dk.copy_(dk_parts.sum(2))
+    return decay_parts.sum(2)
 
 
 def _check_values(log_decay: Tensor, cu_seqlens: Tensor, total: int) -> None:
