@@ -64,6 +64,7 @@ class TritonPasses:
             prepare_kernel[(slots * H,)](
                 **self._chunk_arguments(), LOG_DECAY=call.log_decay, BETAS=call.beta, CHUNKS=kept.chunks,
                 W=kept.W, LONGEST=longest, scale=call.scale, NORMALIZE=call.normalize, num_warps=4, num_stages=1,
+                maxnreg=self._settings.prepare_registers,
             )  # fmt: skip
             check_kernel[(tile_count(max(self._total, slots) * H, BLOCK),)](
                 LOG_DECAY=call.log_decay, BETAS=call.beta, LONGEST=longest, CU=call.cu_seqlens, H=H, **sizes

@@ -25,6 +25,9 @@ class Settings(NamedTuple):
     chunk: int
     sweep: Setting  # a program holds all rows of the state, and `value_tile` of its columns
     gradient: Setting  # a program holds `value_tile` columns, and passes over the keys `key_tile` at a time
+    prepare_registers: int | None = (
+        None  # the most for a thread of `prepare_kernel`. At 168, three programs fit at once
+    )
 
 
 def choose_settings(K: int, V: int, dtype: torch.dtype, shared_bytes: int) -> Settings:
@@ -42,7 +45,8 @@ def choose_settings(K: int, V: int, dtype: torch.dtype, shared_bytes: int) -> Se
         sweep = Setting(key_tile=128 if K <= 128 else 256, value_tile=32, warps=4, stages=2 if K <= 128 else 1)
         return Settings(chunk=32, sweep=sweep, gradient=Setting(key_tile=64, value_tile=128, warps=4, stages=1))
     sweep = Setting(key_tile=128, value_tile=128 if V > 64 else 64, warps=8 if V > 64 else 4, stages=2)
-    return Settings(chunk=64, sweep=sweep, gradient=Setting(key_tile=64, value_tile=128, warps=4, stages=2))
+    gradient = Setting(key_tile=64, value_tile=128, warps=4, stages=2)
+    return Settings(chunk=64, sweep=sweep, gradient=gradient, prepare_registers=168)
 
 
 def settings_for(k: Tensor, v: Tensor) -> Settings:
