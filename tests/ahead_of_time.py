@@ -68,7 +68,15 @@ def compile_launches(launch, capability, shared_bytes):
         )
 
     with mock.patch.object(JITFunction, "run", run), ExitStack() as stack:
-        for module in (launcher, delta_settings, fp8_launcher, quadratic_triton, ring_triton, scan_triton):
+        for module in (
+            launcher,
+            delta_settings,
+            few_rows_triton,
+            fp8_launcher,
+            quadratic_triton,
+            ring_triton,
+            scan_triton,
+        ):
             stack.enter_context(mock.patch.object(module, "card", lambda _: Card(132, shared_bytes)))
         launch()
     return compiled

@@ -2,7 +2,8 @@
 """Products of a few rows, fused with the norm and the gate before them and the residual sum after them.
 
 A token's time is then mostly the number of its launches. Up to `MOST_ROWS`, one launch does all of that for three
-matrices. With more rows the matrix units pay, so one launch prepares the rows and cuBLAS multiplies them.
+matrices. With more rows the matrix units pay: up to `ROW_TILE`, one launch does the norm and three products on them.
+Otherwise one launch prepares the rows, and cuBLAS multiplies them.
 """
 
 from typing import Any
@@ -13,13 +14,16 @@ import triton.language as tl
 from torch import Tensor
 
 from ..backend import on_device_of
-from ..card import next_power_of_2, tile_count
+from ..card import HOPPER_SHARED_BYTES, card, next_power_of_2, tile_count
+from ..tiles_triton import load_tile, store_tile
 from .few_rows import Rows
 
 MOST_ROWS = 4
 MATRICES = 3  # in a launch
-OUTPUTS = 4  # of a program: so few that a matrix of 1,024 rows fills the card
+OUTPUTS = 2  # of a program: so few that a matrix of 1,024 rows fills the card
 INPUT_TILE = 1024
+ROW_TILE = 64
+DOT_TILE = {"BN": 64, "BK": 128, "num_warps": 8, "num_stages": 4}
 
 
 @triton.jit
@@ -56,17 +60,8 @@ def prepare_rows_kernel(
 
 
 @triton.jit
-def row_products_kernel(
-    X, WEIGHT, GATE, W0, W1, W2, Y0, Y1, Y2, x_row, gate_row,
-    N0: tl.constexpr, N1: tl.constexpr, N2: tl.constexpr, K: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
-    EPS: tl.constexpr, ACTIVATION: tl.constexpr, ADD: tl.constexpr,
-):  # fmt: skip
-    """BN values of `y = (x * weight * activation(gate)) W^T / rms(x)` for one row, or with ADD of `y +=` that.
-
-    The tiles of three matrices `[N, K]` follow each other. A tile's rows are neighbours, so that L2 serves all but one.
-    """
-    row = tl.program_id(0)
-    tile = tl.program_id(1) + tl.program_id(2) * tl.num_programs(1)
+def locate(tile, W0, W1, W2, Y0, Y1, Y2, N0: tl.constexpr, N1: tl.constexpr, N2: tl.constexpr, BN: tl.constexpr):
+    """A tile's matrix `[N, K]`, its result, N, and its outputs. The tiles of the three matrices follow each other."""
     second = (N0 + BN - 1) // BN
     third = second + (N1 + BN - 1) // BN
     W, Y, N, first = W0, Y0, tl.full((), N0, tl.int32), tile * BN
@@ -74,7 +69,22 @@ def row_products_kernel(
         W, Y, N, first = W2, Y2, tl.full((), N2, tl.int32), (tile - third) * BN
     elif tile >= second:
         W, Y, N, first = W1, Y1, tl.full((), N1, tl.int32), (tile - second) * BN
-    outputs = first + tl.arange(0, BN)
+    return W, Y, N, first + tl.arange(0, BN)
+
+
+@triton.jit
+def row_products_kernel(
+    X, WEIGHT, GATE, W0, W1, W2, Y0, Y1, Y2, x_row, gate_row,
+    N0: tl.constexpr, N1: tl.constexpr, N2: tl.constexpr, K: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
+    EPS: tl.constexpr, ACTIVATION: tl.constexpr, ADD: tl.constexpr,
+):  # fmt: skip
+    """BN values of `y = (x * weight * activation(gate)) W^T / rms(x)` for one row, or with ADD of `y +=` that.
+
+    A tile's rows are neighbours, so that L2 serves all but one.
+    """
+    row = tl.program_id(0)
+    tile = tl.program_id(1) + tl.program_id(2) * tl.num_programs(1)
+    W, Y, N, outputs = locate(tile, W0, W1, W2, Y0, Y1, Y2, N0, N1, N2, BN)
     if GATE is not None:
         GATE += row * gate_row
 
@@ -95,14 +105,43 @@ def row_products_kernel(
     tl.store(Y + row * N + outputs, y.to(Y.dtype.element_ty), outputs < N)
 
 
+@triton.jit(do_not_specialize=["count"])
+def tile_products_kernel(
+    X, WEIGHT, W0, W1, W2, Y0, Y1, Y2, x_row, count,
+    N0: tl.constexpr, N1: tl.constexpr, N2: tl.constexpr, K: tl.constexpr,
+    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, EPS: tl.constexpr,
+):  # fmt: skip
+    """BN columns of `y = (x * weight) W^T / rms(x)` for all `count` rows, which are at most BM."""
+    W, Y, N, outputs = locate(tl.program_id(0), W0, W1, W2, Y0, Y1, Y2, N0, N1, N2, BN)
+    rows = tl.arange(0, BM)
+    y = tl.zeros((BM, BN), tl.float32)
+    squares = tl.zeros((BM, BK), tl.float32)
+    for start in range(0, K, BK):
+        at = start + tl.arange(0, BK)
+        x = load_tile(X, rows, x_row, rows < count, at, K)
+        w = load_tile(W, outputs.to(tl.int64), K, outputs < N, at, K)
+        if EPS is not None:
+            squares += x.to(tl.float32) * x.to(tl.float32)
+        if WEIGHT is not None:
+            x *= tl.load(WEIGHT + at, at < K, 0.0).to(x.dtype)[None, :]
+        y = tl.dot(x.to(w.dtype), tl.trans(w), y)
+    if EPS is not None:
+        y *= tl.rsqrt(tl.sum(squares, 1) / K + EPS)[:, None]
+    store_tile(Y, rows, N, rows < count, outputs, N, y)
+
+
 def products(rows: Rows, matrices: list[Tensor]) -> list[Tensor]:
     """`rows W^T` for each contiguous matrix W."""
-    if len(rows.x) > MOST_ROWS:
+    if len(rows.x) > MOST_ROWS and not _fits_a_tile(rows):
         x = _prepared(rows, matrices[0].dtype)
         return [x @ matrix.T for matrix in matrices]
     results = [matrix.new_empty(len(rows.x), len(matrix)) for matrix in matrices]
     for first in range(0, len(matrices), MATRICES):
-        _multiply(rows, matrices[first : first + MATRICES], results[first : first + MATRICES], add=False)
+        some = slice(first, first + MATRICES)
+        if len(rows.x) > MOST_ROWS:
+            _multiply_tile(rows, matrices[some], results[some])
+        else:
+            _multiply(rows, matrices[some], results[some], add=False)
     return results
 
 
@@ -112,6 +151,13 @@ def add_product(rows: Rows, matrix: Tensor, total: Tensor) -> None:
         total.addmm_(_prepared(rows, matrix.dtype), matrix.T)
     else:
         _multiply(rows, [matrix], [total], add=True)
+
+
+def _fits_a_tile(rows: Rows) -> bool:
+    """Whether `tile_products_kernel` takes them. Its stages need Hopper's shared memory."""
+    x = rows.x
+    has_room = card(x.device).shared_bytes >= HOPPER_SHARED_BYTES
+    return len(x) <= ROW_TILE and rows.gate is None and x.dtype == torch.bfloat16 and has_room
 
 
 def _prepared(rows: Rows, dtype: torch.dtype) -> Tensor:
@@ -126,18 +172,33 @@ def _prepared(rows: Rows, dtype: torch.dtype) -> Tensor:
 
 
 def _multiply(rows: Rows, matrices: list[Tensor], results: list[Tensor], add: bool) -> None:
-    arguments = _arguments(rows)
-    for index in range(MATRICES):
-        is_used = index < len(matrices)
-        arguments[f"W{index}"] = matrices[index if is_used else 0]
-        arguments[f"Y{index}"] = results[index if is_used else 0]
-        arguments[f"N{index}"] = len(matrices[index]) if is_used else 0
+    arguments = _arguments(rows) | _matrix_arguments(matrices, results)
     tiles = sum(tile_count(len(matrix), OUTPUTS) for matrix in matrices)
     layers = tile_count(tiles, 2**16 - 1)  # a grid's second axis ends there, and a large vocabulary does not
     input_tile = min(next_power_of_2(arguments["K"]), INPUT_TILE)
     with on_device_of(rows.x):
         grid = (len(rows.x), tile_count(tiles, layers), layers)
         row_products_kernel[grid](**arguments, BN=OUTPUTS, BK=input_tile, ADD=add)
+
+
+def _multiply_tile(rows: Rows, matrices: list[Tensor], results: list[Tensor]) -> None:
+    x = rows.x.contiguous()
+    tiles = sum(tile_count(len(matrix), DOT_TILE["BN"]) for matrix in matrices)
+    with on_device_of(x):
+        tile_products_kernel[(tiles,)](
+            X=x, x_row=x.stride(0), count=len(x), K=x.shape[1], WEIGHT=rows.weight, EPS=rows.eps,
+            **_matrix_arguments(matrices, results), BM=ROW_TILE, **DOT_TILE,
+        )  # fmt: skip
+
+
+def _matrix_arguments(matrices: list[Tensor], results: list[Tensor]) -> dict[str, Any]:
+    arguments: dict[str, Any] = {}
+    for index in range(MATRICES):
+        is_used = index < len(matrices)
+        arguments[f"W{index}"] = matrices[index if is_used else 0]
+        arguments[f"Y{index}"] = results[index if is_used else 0]
+        arguments[f"N{index}"] = len(matrices[index]) if is_used else 0
+    return arguments
 
 
 def _arguments(rows: Rows) -> dict[str, Any]:

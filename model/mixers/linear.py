@@ -43,7 +43,8 @@ class Decay(nn.Module):
         super().__init__()
         heads = architecture.num_attention_heads
         kind = architecture.decay
-        self.slopes = Constant(slopes(architecture.decay_schedule, heads, layer, architecture.num_hidden_layers))
+        own_slopes = slopes(architecture.decay_schedule, heads, layer, architecture.num_hidden_layers)
+        self.fixed = Constant([-slope for slope in own_slopes])  # as the kernels take it, which spares a launch
         self.offset = None if kind == "fixed" else nn.Parameter(torch.zeros(heads))  # starts at 0: safe in bf16
         self.step = linear(architecture.hidden_size, heads) if kind == "per_token" else None
 
@@ -51,9 +52,12 @@ class Decay(nn.Module):
         """`log a`, as `[H]` or, per token, `[1, N, H]`."""
         return self.given(None if self.step is None else self.step(x), x.dtype)
 
+    def slopes(self) -> Tensor:
+        return -self.fixed()
+
     def given(self, steps: Tensor | None, dtype: torch.dtype) -> Tensor:
         """The same from `steps = x W`, if the decay is per token."""
-        log_decay = -self.slopes().to(torch.promote_types(dtype, torch.float32))
+        log_decay = self.fixed().to(torch.promote_types(dtype, torch.float32))
         if self.offset is not None:
             log_decay = log_decay * self.offset.to(log_decay.dtype).exp()
         if steps is not None:
