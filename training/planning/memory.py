@@ -107,5 +107,12 @@ def _kept_channels(block: Block, mode: str) -> dict[str, int]:
     d = block.mlp.down.out_features
     steps = getattr(block.mixer.kept_steps, mode)
     results = sum(product.out_features for product in products) + EXTRA_RESULTS[mode] * d + block.mixer.kept_channels()
-    inputs = sum(product.in_features for product in products) + (EXTRA_INPUTS[mode] + steps) * d
+    widths = [
+        product.in_features for product in products if product is not block.mlp.down
+    ]  # which computes its own again
+    inputs = sum(widths) + (EXTRA_INPUTS[mode] + steps) * d
+    if (
+        mode == "compiled"
+    ):  # the mixer's first layers share one input. Its last layer and the gated unit have the others
+        inputs -= max(0, widths.count(d) - 3) * d
     return {"none": results + inputs, "elementwise": results, "mlp": results - block.mlp.up.out_features, "full": d}
