@@ -4,6 +4,7 @@ import importlib.util
 import logging
 import math
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -28,6 +29,7 @@ OURS = "Lightning Attention-2"
 DELTA = "Gated delta rule"
 GLA = "Decay per channel"
 SELECTIVE = "Selective scan"
+PEERS = ("fla-core", "FlashAttention-2", "cuDNN attention")  # each refuses some shapes
 FLOOR_TENSORS = 4, 7  # that the forward and the backward pass must read or write
 # Chunk: value tile, warps and stages. Larger chunks leave shared memory for fewer stages.
 CHUNKS = {16: (128, 8, 4), 32: (128, 8, 4), 64: (128, 8, 3), 128: (64, 8, 2), 256: (32, 8, 1)}
@@ -216,10 +218,12 @@ class Bench:
         except torch.OutOfMemoryError:
             row["failure"] = "out of memory"
         except RuntimeError as error:
-            if name != "fla-core":  # it refuses some backward passes on Hopper, before Triton 3.7.1
+            if name not in PEERS:
                 raise
-            forward, _ = time_passes([lambda: attend(*inputs)], self.device)
-            row |= {"forward_ms": forward.median, "failure": "refused", "reason": str(error)}
+            row |= {"failure": "refused", "reason": str(error)}
+            with suppress(RuntimeError):  # it may refuse only the backward pass
+                forward, _ = time_passes([lambda: attend(*inputs)], self.device)
+                row["forward_ms"] = forward.median
         log.info("%-36s %3d x %-7d %s", name, rows, length, row.get("failure") or f"{row['total_ms']:.3f} ms")
         return row
 
