@@ -13,6 +13,7 @@ import triton.language as tl
 from triton.runtime import interpreter
 
 launch = interpreter.GridExecutor.__call__
+patch_tensor_plainly = interpreter._patch_lang_tensor
 patched = set()  # the modules for whose functions this launch has patched it
 
 
@@ -28,7 +29,13 @@ def call_helper(self, *arguments, **options):
     return self.rewrite()(*arguments, **options)
 
 
+def patch_tensor(tensor, scope):
+    patch_tensor_plainly(tensor, scope)
+    scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())  # Triton 3.6's fails from NumPy 2.4 on
+
+
 def speed_up():
+    interpreter._patch_lang_tensor = patch_tensor
     interpreter.GridExecutor.__call__ = launch_afresh
     interpreter.InterpretedFunction.__call__ = call_helper
     builder = interpreter.interpreter_builder

@@ -1,7 +1,7 @@
 """What the server of `ranks.py` does once, and each rank would otherwise do anew: slow imports, and first calls."""
 
 import gc
-import importlib
+import importlib.util
 
 import torch
 
@@ -20,6 +20,8 @@ for name in (
     "transformers.tokenization_utils_tokenizers",
 ):
     importlib.import_module(name)
+if importlib.util.find_spec("triton"):
+    importlib.import_module("interpreter").speed_up()
 meta_model(compose(["model=tnl_tiny", "model.vocab_size=384", "optimizer.lr=0.01", "run.dir='a'"], ranks=1).model)
 for dtype in (torch.float32, torch.bfloat16):
     peak_flops(torch.device("cpu"), dtype)

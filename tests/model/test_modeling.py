@@ -7,8 +7,8 @@ import inspect
 import pytest
 import torch
 import transformers
-from packaging.version import Version
 from helpers import error, small_model
+from packaging.version import Version
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import DataCollatorWithFlattening, LlamaForCausalLM
 

@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 
 import pytest
+import torch
 from helpers import slow
 from ranks import CPU_ONLY, run_ranks
 from runs import SMALL, column
@@ -75,6 +76,8 @@ def documented_command(launcher):
     ids=["torchrun", "deepspeed"],
 )
 def test_a_launchers_ranks_share_a_folder_and_save_on_sigusr1(tmp_path, text, launcher, two_ranks, send, status):
+    if launcher == "deepspeed" and torch.cuda.device_count() == 1:
+        pytest.skip("it shows its ranks the GPUs, and one is too few")
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         address = ["--master_addr=127.0.0.1", f"--master_port={free.getsockname()[1]}"]
