@@ -1,12 +1,13 @@
 # @package _global_
-# As _minutes, on installed Python packages, with Muon.
+# As _minutes, on installed Python packages, in FP8.
 defaults:
   - _minutes
   - override /data: packages
-  - override /optimizer: muon
   - _self_
 
 data:
   shuffle_rows: 32768  # 67M tokens, so that a step has many packages
-validation:
-  every: 32
+train:
+  precision: fp8
+schedule:
+  warmup_fraction: 0.1

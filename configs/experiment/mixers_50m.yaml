@@ -1,7 +1,7 @@
 # @package _global_
 # Every token mixer on code at 2K, under one recipe.
 defaults:
-  - _code
+  - _tuned
   - _self_
 
 hydra:
@@ -10,6 +10,5 @@ hydra:
       model: >-
         tnl_50m,selective_50m,qkvu_50m,windowed_50m,hybrid_50m,llama_50m,tuned_llama_50m,delta_50m,delta_hybrid_50m,
         mamba2_50m,gla_50m,mamba_50m,griffin_50m,s5_50m,rwkv_50m,hgrn_50m,tnn_50m
-      optimizer.lr: 0.003
 run:
   dir: runs/mixers_50m

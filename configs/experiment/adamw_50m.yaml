@@ -1,0 +1,13 @@
+# @package _global_
+# The paper's model and recipe on code at 2K: the loss that the others have to reach.
+defaults:
+  - _code
+  - _self_
+
+hydra:
+  sweeper:
+    params:
+      optimizer.lr: 0.002
+      run.seed: 0,1
+run:
+  dir: runs/adamw_50m
