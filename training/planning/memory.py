@@ -107,12 +107,10 @@ def _kept_channels(block: Block, mode: str) -> dict[str, int]:
     d = block.mlp.down.out_features
     steps = getattr(block.mixer.kept_steps, mode)
     results = sum(product.out_features for product in products) + EXTRA_RESULTS[mode] * d + block.mixer.kept_channels()
-    widths = [
-        product.in_features for product in products if product is not block.mlp.down
-    ]  # which computes its own again
-    inputs = sum(widths) + (EXTRA_INPUTS[mode] + steps) * d
-    if (
-        mode == "compiled"
-    ):  # the mixer's first layers share one input. Its last layer and the gated unit have the others
-        inputs -= max(0, widths.count(d) - 3) * d
+
+    # The gated unit finds its last input again. Compiled, a mixer's first layers share theirs, which leaves three of
+    # the model's width: that one, and those of the mixer's last layer and of the unit.
+    widths = [product.in_features for product in products if product is not block.mlp.down]
+    shared = max(0, widths.count(d) - 3) if mode == "compiled" else 0
+    inputs = sum(widths) + (EXTRA_INPUTS[mode] + steps - shared) * d
     return {"none": results + inputs, "elementwise": results, "mlp": results - block.mlp.up.out_features, "full": d}

@@ -1,6 +1,7 @@
+import interpreter
 import pytest
 import torch
-from helpers import DEVICE, error
+from helpers import DEVICE, GPU, error
 
 from tnl.kernels.dense import few_rows_triton
 from tnl.kernels.dense.few_rows import Rows
@@ -42,3 +43,15 @@ def test_products_match_fp64(kind, count, dtype, bound):
     total = torch.full((count, 9), 30, dtype=dtype, device=DEVICE)
     few_rows_triton.add_product(rows, matrices[0], total)
     assert error(total, 30 + expected(rows, matrices[0])) < bound
+
+
+@pytest.mark.skipif(GPU, reason="a GPU runs it in bf16 above")
+@pytest.mark.parametrize("kind", ["plain", "norm with weights"])
+def test_a_tile_of_rows_matches_fp64_in_the_interpreter(monkeypatch, kind):
+    interpreter.compute_bf16_rightly(monkeypatch)
+    monkeypatch.setattr(few_rows_triton, "_prepared", None)  # the way through cuBLAS
+    x = torch.randn(7, 200).bfloat16()
+    rows = Rows(x) if kind == "plain" else Rows(x, eps=0.1, weight=torch.randn_like(x[0]))
+    matrices = [torch.randn(outputs, 200).bfloat16() for outputs in (70, 2, 5, 4)]
+    for result, matrix in zip(few_rows_triton.products(rows, matrices), matrices, strict=True):
+        assert error(result, expected(rows, matrix)) < 1e-2

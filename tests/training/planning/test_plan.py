@@ -74,6 +74,21 @@ def test_the_memory_estimate_is_near_each_measured_peak():
 
 
 @pytest.mark.parametrize(
+    ("model", "rows", "length", "gib"),
+    [
+        ("tnl_0.4b", 6, 4096, 25.8),
+        ("tnl_1b", 10, 3072, 47.5),
+        ("llama_0.4b", 8, 2048, 17.5),
+        ("delta_0.4b", 8, 2048, 24.4),
+    ],
+)
+def test_without_recomputation_the_estimate_is_a_little_above_the_peak_on_an_h200(model, rows, length, gib):
+    batch = [f"train.seq_len={length}", f"train.batch_size={rows}", f"train.micro_batch_size={rows}"]
+    config = planned(f"model={model}", *batch, tokenizer_size=50_257)
+    assert gib < memory.peak_gib(config.model, config.train, config.parallel, ranks=1)["none"] < 1.1 * gib
+
+
+@pytest.mark.parametrize(
     ("overrides", "graph"),
     [
         ("", True),
