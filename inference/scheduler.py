@@ -24,7 +24,7 @@ class Scheduler:
         self.burst = GPU_BURST if decoder.model.device.type == "cuda" else 1
         self.waiting: list[Job] = []  # in the order that they came
         self.running: list[Job] = []  # by their slots
-        self._launched: tuple[Burst, list[Job]] | None = None
+        self._launched: list[tuple[Burst, list[Job]]] = []  # and not yet received, the oldest first
         self._next_pass = 0.0
 
     @property
@@ -40,14 +40,15 @@ class Scheduler:
         self.waiting = [job for job in self.waiting if not job.is_finished]
         self._free_slots()
         news = self._admit()
-        arriving = self._launch()
-        if self.burst > 1:
-            arriving, self._launched = self._launched, arriving
-        return news if arriving is None else news + self._receive(*arriving)
+        self._launch()
+        unawaited = 1 if self.running and self.burst > 1 else 0
+        while len(self._launched) > unawaited:
+            news += self._receive(*self._launched.pop(0))
+        return list(dict.fromkeys(news))
 
     def abandon(self) -> None:
         """Forgets every job, as after a failure of the device."""
-        self.waiting, self.running, self._launched = [], [], None
+        self.waiting, self.running, self._launched = [], [], []
 
     def _free_slots(self) -> None:
         """The last slot in use moves into each that is no longer needed."""
@@ -72,6 +73,9 @@ class Scheduler:
                 job.state = self.prefixes.furthest(job.state)
                 job.completion.cached_tokens += job.state.read - own
         if to_read := [job for job in admitted if unread(job.state)]:
+            if self.burst > 1:  # a pass takes the host longer than the burst in progress takes the GPU
+                self._launch()
+                self._free_slots()
             start = time.perf_counter()
             self._read(to_read)
             end = time.perf_counter()
@@ -104,15 +108,15 @@ class Scheduler:
             self.running.append(job)
         job.state = replace(job.state, layers=[])
 
-    def _launch(self) -> tuple[Burst, list[Job]] | None:
+    def _launch(self) -> None:
         if not self.running:
-            return None
+            return
         tokens = min(self.burst, max(job.unlaunched for job in self.running))
         draws = [[job.chance.random() for job in self.running] for _ in range(tokens)]
         for job in self.running:
             job.unlaunched -= tokens
         needs = Needs.of_all(job.needs for job in self.running)
-        return self.decoder.run(torch.tensor(draws), needs), list(self.running)
+        self._launched.append((self.decoder.run(torch.tensor(draws), needs), list(self.running)))
 
     def _receive(self, burst: Burst, jobs: list[Job]) -> list[Job]:
         news = []

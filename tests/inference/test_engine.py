@@ -71,6 +71,17 @@ def test_in_bursts_and_padded_batches_each_request_gets_what_it_would_alone(shor
     assert not engine.scheduler.running
 
 
+def test_a_burst_is_queued_before_a_prompt_is_read_and_a_job_that_ends_in_it_is_news_once():
+    engine = engine_of(batch_size=2)
+    scheduler, first, second = engine.scheduler, engine.job(ids(5), Sampling(8)), engine.job(ids(9), Sampling(8))
+    scheduler.burst = 4
+    scheduler.waiting.append(first)
+    assert scheduler.step() == []
+    scheduler.waiting.append(second)
+    assert scheduler.step() == [first]
+    assert (len(first.completion.tokens), first.is_finished, scheduler.running) == (8, True, [second])
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("family", ["tnl", "selective", "qkvu", "hgrn", "tnn", "delta", "mamba2"])
 def test_cuda_graphs_give_generates_tokens_and_the_host_waits_only_for_bursts(family):
