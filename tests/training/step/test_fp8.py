@@ -42,10 +42,6 @@ def loss_and_gradients(model, tokens=67):
     return value, gradients(model, value)
 
 
-def as_one_vector(gradients):
-    return torch.cat([x.flatten().cpu() for x in gradients.values()])
-
-
 def in_fp8(model, **options):
     model = copy.deepcopy(model)
     return model, use_fp8(model, model.dtype, **options)
@@ -109,16 +105,14 @@ def test_a_mixer_with_its_own_mix_keeps_it(no_rounding, taps):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_its_rounding_is_small_and_the_same_at_every_level_of_recomputation(family):
     wide = ["model.hidden_size=256", "model.intermediate_size=704"] if GPU else []
+    if wide and family == "gated_states":  # the norm of a wide head with small outputs magnifies any rounding
+        wide.append("model.norm_eps=0.01")
     plain = small_model(*FAMILIES[family], *wide, device=DEVICE).to(torch.bfloat16 if GPU else torch.float32)
     expected_loss, expected = loss_and_gradients(plain)
     model, shared = in_fp8(plain)
     actual_loss, actual = loss_and_gradients(model)
     assert 0 < error(actual_loss, expected_loss) < 0.01
-    most = 0.25
-    if wide and family == "gated_states":  # the delta rule's norm of each wide head magnifies any rounding
-        on_the_cpu = loss_and_gradients(in_fp8(copy.deepcopy(plain).cpu())[0])[1]
-        most = 1.2 * error(as_one_vector(on_the_cpu), as_one_vector(expected))
-    assert 0.01 < error(as_one_vector(actual), as_one_vector(expected)) < most
+    assert 0.01 < error(*(torch.cat([x.flatten() for x in g.values()]) for g in (actual, expected))) < 0.25
     assert shared.saturated == 0
     for level in RECOMPUTE_LEVELS[1:]:
         model.set_recompute(level)
