@@ -17,6 +17,12 @@ PATHS = [
 ]
 
 
+def compiling_with(backend):
+    """`torch.compile` with this backend, whichever its caller asks for."""
+    compile_ = torch.compile
+    return lambda function, **options: compile_(function, **options | {"backend": backend})
+
+
 def slow(*values):
     """A case that takes long, and whose code the quicker cases beside it also run."""
     return pytest.param(*values, marks=pytest.mark.slow)

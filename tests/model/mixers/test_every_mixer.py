@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 from families import MODELS
-from helpers import DEVICE, error, gradients, slow, small_model, worst_error
+from helpers import DEVICE, compiling_with, error, gradients, slow, small_model, worst_error
 from ranks import run_ranks
 from runs import column, train
 
@@ -48,8 +48,7 @@ def test_the_memory_estimate_covers_what_an_eager_block_keeps_of_a_token(kind):
 
 
 def test_one_compilation_serves_all_lengths_and_each_level_keeps_less(monkeypatch):
-    compile_ = torch.compile
-    monkeypatch.setattr(torch, "compile", lambda f, **options: compile_(f, **options | {"backend": "aot_eager"}))
+    monkeypatch.setattr(torch, "compile", compiling_with("aot_eager"))
     kept = {}
     for level in RECOMPUTE_LEVELS[1:]:
         torch.compiler.reset()

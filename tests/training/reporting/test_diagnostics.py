@@ -8,7 +8,7 @@ from dataclasses import asdict
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import gradients
+from helpers import compiling_with, gradients
 from ranks import run_ranks
 from runs import column, same_weights, small_config, train
 
@@ -84,10 +84,8 @@ def compilations_after_each_step(text, run):
 
     from tnl.training.step.engine import Engine
 
-    compile_for_real, step, counts = torch.compile, Engine.step, []
-    torch.compile = lambda *arguments, **options: compile_for_real(
-        *arguments, **options | {"backend": "eager", "options": None}
-    )
+    step, counts = Engine.step, []
+    torch.compile = compiling_with("eager")
 
     def step_and_count(*arguments, **options):
         result = step(*arguments, **options)

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers import worst_error
+from helpers import compiling_with, worst_error
 from ranks import run_ranks
 from runs import build
 
@@ -17,8 +17,7 @@ FEW_BYTES = 256  # a collective of no more carries losses or norms
 
 def traced(text, *overrides):
     """The number of weights, and the large collectives of a step."""
-    compile_ = torch.compile
-    torch.compile = lambda f, **options: compile_(f, **options | {"backend": "aot_eager"})
+    torch.compile = compiling_with("aot_eager")
     tracer = Tracer()
     with tracer.listening():
         engine, loader, _ = build(text, *BF16, *DEEP, *overrides)

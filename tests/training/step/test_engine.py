@@ -6,7 +6,7 @@ from dataclasses import asdict
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import worst_error
+from helpers import compiling_with, worst_error
 from ranks import run_ranks
 from runs import build, small_config, training_corpus, weights
 
@@ -15,6 +15,7 @@ from tnl.model.configuration import TnlConfig
 from tnl.model.mixers.linear import slopes
 from tnl.model.modeling import TnlForCausalLM
 from tnl.training.feeding.validation import spread_batches
+from tnl.training.step import compiling
 
 # With so large an epsilon the update is proportional to the gradient, so a wrong scale shows in the weights.
 LINEAR = ["optimizer.eps=1", "optimizer.clip=0.5", "model.norm=rms"]
@@ -135,9 +136,9 @@ def test_muon_skips_a_step_likewise(text, stage, precision):
 
 
 def compiled_sweep(text):
-    compile_, losses = torch.compile, []
-    torch.compile = lambda f, **options: compile_(f, **options | {"backend": "eager"})
-    torch._dynamo.config.recompile_limit = 2  # what LLaMA needs
+    losses = []
+    torch.compile = compiling_with("eager")
+    torch._dynamo.config.recompile_limit = compiling.MOST_GRAPHS = 1  # all blocks of a model must share a compilation
     for family in ("llama", "hgrn"):
         engine, loader, _ = build(text, f"model={family}_tiny", "train.compile=true", "data.reset_documents=false")
         losses.append(engine.step(loader.batches(1, 0), 0.01).loss)

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from families import RECURRENCES
-from helpers import gradients, slow, worst_error
+from helpers import compiling_with, gradients, slow, worst_error
 from ranks import run_ranks
 from runs import small_config, weights
 
@@ -132,8 +132,7 @@ def test_a_length_warm_up_keeps_the_tokens_of_each_step(text):
 
 
 def compiled_gradients(*overrides):
-    compile_ = torch.compile
-    torch.compile = lambda f, **options: compile_(f, **options | {"backend": "aot_eager"})
+    torch.compile = compiling_with("aot_eager")
     return engine_gradients(False, "train.compile=true", "train.recompute=elementwise", *overrides)
 
 
@@ -153,10 +152,8 @@ def test_compiled_blocks_give_the_same_gradients(ranks, cut, model):
 
 def graphs_after_each_step():
     """Steps in segments, with ever more documents in each."""
-    graphs, compile_ = [], torch.compile
-    torch.compile = lambda f, **options: compile_(
-        f, **options | {"backend": lambda graph, _: graphs.append(1) or graph}
-    )
+    graphs = []
+    torch.compile = compiling_with(lambda graph, _: graphs.append(1) or graph)
     shape = ["model.hidden_size=128", "train.segment_len=24"]
     engine, _ = build("model=windowed_tiny", "model.mixers=[softmax]", "train.compile=true", *shape)
     batch = batch_of([0])

@@ -4,7 +4,7 @@ from unittest import mock
 
 import pytest
 import torch
-from helpers import slow, worst_error
+from helpers import compiling_with, slow, worst_error
 from ranks import run_ranks
 from runs import build, column, same_weights, train, weights
 from torch.multiprocessing.reductions import StorageWeakRef
@@ -57,8 +57,7 @@ def test_first_weights_reach_every_share_and_a_missing_one_is_named(text):
 
 def passes_with_large_weights(text, *overrides):
     """The loss and the norm of two steps, and how many gathered matrices were still in memory after a forward pass."""
-    compile_ = torch.compile
-    torch.compile = lambda f, **options: compile_(f, **options | {"backend": "aot_eager"})
+    torch.compile = compiling_with("aot_eager")
     torch._dynamo.config.recompile_limit = compiling.MOST_GRAPHS = 1  # all blocks must share a compilation
     shape = ["model.hidden_size=128", "model.intermediate_size=800", "model.lrpe_layers=[]", "train.batch_size=2"]
     with mock.patch.object(settings, "GATHERED_VALUES", 0):  # as in a model that is far larger than that bound
