@@ -25,9 +25,7 @@ class Settings(NamedTuple):
     chunk: int
     sweep: Setting  # a program holds all rows of the state, and `value_tile` of its columns
     gradient: Setting  # a program holds `value_tile` columns, and passes over the keys `key_tile` at a time
-    prepare_registers: int | None = (
-        None  # the most for a thread of `prepare_kernel`. At 168, three programs fit at once
-    )
+    prepare_registers: int | None = None  # at most, in a thread of `prepare_kernel`. 168 lets three programs fit
 
 
 def choose_settings(K: int, V: int, dtype: torch.dtype, shared_bytes: int) -> Settings:

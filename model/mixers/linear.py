@@ -53,6 +53,7 @@ class Decay(nn.Module):
         return self.given(None if self.step is None else self.step(x), x.dtype)
 
     def slopes(self) -> Tensor:
+        """Each head's slope before any learned or per-token factor, in fp64."""
         return -self.fixed()
 
     def given(self, steps: Tensor | None, dtype: torch.dtype) -> Tensor:
