@@ -148,7 +148,7 @@ def _run(
         if split is not None:
             raise ValueError("Rows that are split between ranks take no decay per channel")
         tokens = [x.flatten(0, 1) for x in (*inputs, log_decay)]
-        o, last = channel_attention(*tokens, initial, cu_seqlens, float(scale), backend)
+        o, last, _ = channel_attention(*tokens, initial, cu_seqlens, float(scale), backend)
         return o.view(v.shape), last if want_final else None
     if _per_token(log_decay):
         log_decay = log_decay.to(state_dtype).expand(B, T, H).flatten(0, 1)

@@ -103,7 +103,9 @@ def largest_shapes():
 def channel_decay_shapes(dtype=torch.bfloat16):
     """Its tiles are the same for all larger heads."""
     q = torch.empty(64, 8, 128, dtype=dtype)
-    gla_launcher.backward(q, q, q, q, None, torch.tensor([0, 64]).int(), 1.0, q, None)
+    inputs = (q, q, q, q, None, torch.tensor([0, 64]).int(), 1.0)
+    _, _, scores = gla_launcher.forward(*inputs)
+    gla_launcher.backward(*inputs, scores, q, None)
 
 
 def selective_shapes():

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from ..recurrence.chunks import LOG_ZERO, Chunks, carry
+from .levels import CHUNKS, levels_of, operand_dtype
 
-CHUNK = 32
+CHUNK = CHUNKS["torch"]
 
 
 class _Level(NamedTuple):
@@ -25,16 +26,15 @@ class _Passes:
         self.dtype = torch.promote_types(q.dtype, torch.float32)
         self.Q, self.K, self.V = scale * self.split(q), self.split(k), self.split(v)
         self.G = self.split(log_decay).clamp(min=LOG_ZERO)
-        self.up_to = self.G.new_ones(CHUNK, CHUNK).tril()
-        self.after = 1 - self.up_to
-        self.from_start = (self.up_to @ self.G).exp()
-        self.to_end = (self.after @ self.G).exp()
+        self.marks = levels_of(CHUNK, self.dtype, q.device)
+        self.from_start = (self.marks.from_start @ self.G).exp()
+        self.to_end = (self.marks.to_end @ self.G).exp()
 
     def split(self, x: Tensor) -> Tensor:
         return self.chunks.split(x, self.dtype).transpose(1, 2).contiguous()
 
-    def join(self, x: Tensor, like: Tensor) -> Tensor:
-        return self.chunks.join(x.transpose(1, 2), like.dtype)
+    def join(self, x: Tensor, dtype: torch.dtype) -> Tensor:
+        return self.chunks.join(x.transpose(1, 2), dtype)
 
     def states(self, keys: Tensor, values: Tensor, start: Tensor | None, reverse: bool) -> tuple[Tensor, Tensor]:
         """The state that enters each chunk, and the one that leaves each document."""
@@ -45,27 +45,23 @@ class _Passes:
 
     def levels(self) -> Iterator[_Level]:
         t = torch.arange(CHUNK, device=self.G.device)[:, None]
-        for level in range(CHUNK.bit_length() - 1):
-            is_later, apart = (t >> level) % 2 == 1, (t ^ t.T) >> level
-            spans = (apart == 0) * torch.where(is_later, self.up_to, self.after)
+        for level, (spans, pairs) in enumerate(zip(self.marks.spans, self.marks.pairs)):
+            is_later = (t >> level) % 2 == 1
             decay = (spans @ self.G).exp_()
-            yield _Level(is_later, spans, apart == 1, decay, x=torch.where(is_later, self.Q, self.K).mul_(decay))
-
-    def own_scores(self) -> Tensor:
-        """Those of each token with itself."""
-        return (self.Q * self.K).sum(-1).diag_embed()
+            yield _Level(is_later, spans, pairs, decay, x=torch.where(is_later, self.Q, self.K).mul_(decay))
 
 
 def forward(
     q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, initial: Tensor | None, cu_seqlens: Tensor, scale: float
-) -> tuple[Tensor, Tensor]:
-    """The outputs and each document's final state."""
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The outputs, each document's final state, and each token's scores with those of its chunk, `[N, H, C]`."""
     p = _Passes(q, k, v, log_decay, cu_seqlens, scale)
     S, final = p.states(p.K * p.to_end, p.V, initial, reverse=False)
-    scores = p.own_scores()
+    scores = (p.Q * p.K).sum(-1).diag_embed()
     for level in p.levels():
         scores.addcmul_(level.x @ level.x.mT, level.pairs.tril())
-    return p.join(scores @ p.V + (p.Q * p.from_start) @ S, like=v), final
+    o = scores @ p.V + (p.Q * p.from_start) @ S
+    return p.join(o, v.dtype), final, p.join(scores, operand_dtype(q.dtype))
 
 
 def backward(
@@ -76,6 +72,7 @@ def backward(
     initial: Tensor | None,
     cu_seqlens: Tensor,
     scale: float,
+    scores: Tensor,
     do: Tensor,
     d_final: Tensor | None,
 ) -> list[Tensor]:
@@ -87,20 +84,25 @@ def backward(
 
     dQ = (dO @ S.mT).mul_(p.from_start)
     dK = (p.V @ dS.mT).mul_(p.to_end)
-    dG = p.up_to.T @ (p.Q * dQ) + p.after.T @ (p.K * dK) + ((S * dS).sum(-1) * p.G.sum(2).exp())[:, :, None]
+    dG = p.marks.from_start.T @ (p.Q * dQ) + p.marks.to_end.T @ (p.K * dK)
+    dG += ((S * dS).sum(-1) * p.G.sum(2).exp())[:, :, None]
 
     d_scores = dO @ p.V.mT
     d_own = d_scores.diagonal(dim1=-2, dim2=-1)[..., None]
     dQ.addcmul_(d_own, p.K)
     dK.addcmul_(d_own, p.Q)
     d_pairs = d_scores.tril() + d_scores.tril().mT
-    scores = p.own_scores()
     for level in p.levels():
-        scores.addcmul_(level.x @ level.x.mT, level.pairs.tril())
         dx = (d_pairs * level.pairs) @ level.x
         dG += level.spans.T @ (dx * level.x)
         dx *= level.decay
         dQ.addcmul_(dx, level.is_later)
         dK.addcmul_(dx, ~level.is_later)
-    dV = scores.mT @ dO + written @ dS
-    return [p.join(scale * dQ, q), p.join(dK, k), p.join(dV, v), p.join(dG, log_decay), d_initial]
+    dV = p.split(scores).mT @ dO + written @ dS
+    return [
+        p.join(scale * dQ, q.dtype),
+        p.join(dK, k.dtype),
+        p.join(dV, v.dtype),
+        p.join(dG, log_decay.dtype),
+        d_initial,
+    ]

@@ -1,8 +1,8 @@
 # mypy: allow-untyped-defs
 """The Triton kernels of gated linear attention. A program has one chunk of one head, and waits for no other.
 
-The package's docstring explains levels and spans. All tensors are contiguous: tokens `[N, H, D]`, scores
-`[chunks, H, C, C]` and states `[chunks, H, DK, DV]`.
+The package's docstring explains levels and spans. All tensors are contiguous: tokens `[N, H, D]`, scores `[N, H, C]`
+and states `[chunks, H, DK, DV]`.
 """
 
 import triton
@@ -10,10 +10,11 @@ import triton.language as tl
 
 from ..recurrence.chunks import LOG_ZERO
 from ..tiles_triton import LOG2E, load_tile, store_tile
+from .levels import CHUNKS
 
 LOWEST = tl.constexpr(LOG_ZERO)
-C = tl.constexpr(64)
-LEVELS = tl.constexpr(6)
+C = tl.constexpr(CHUNKS["triton"])
+LEVELS = tl.constexpr(C.value.bit_length() - 1)
 
 
 @triton.jit
@@ -30,38 +31,43 @@ def load_logs(G, real, ck, H: tl.constexpr, DK: tl.constexpr):
 
 
 @triton.jit
-def as_exponents(g, like):
-    """`log2 a` as an operand. Beside bf16, fp16 will do: the terms of a sum have one sign, so its error is relative."""
-    return (g * LOG2E).to(tl.float16) if like.dtype == tl.bfloat16 else g * LOG2E
+def load_marks(MARKS, level=0):
+    """Spans or pairs. They come from memory, since computing them would take longer than using them."""
+    r = tl.arange(0, C)
+    return tl.load(MARKS + level * C * C + r[:, None] * C + r[None, :])
 
 
 @triton.jit
-def decay_over(spans, exponents, PRECISION: tl.constexpr):
+def load_halves(Q, K, level, real, ck, H: tl.constexpr, DK: tl.constexpr):
+    """q in a level's later halves and k in its earlier ones. To hold both instead would spill registers."""
+    r = tl.arange(0, C)
+    return load_tile(tl.where(is_later(level), Q, K), r, H * DK, real, ck, DK)
+
+
+@triton.jit
+def is_later(level):
+    """`[C, 1]`: whether a token is in the later half of its block."""
+    return (tl.arange(0, C)[:, None] >> level) & 1 == 1
+
+
+@triton.jit
+def decay_over(spans, g, PRECISION: tl.constexpr):
     """For each token, the product of the decays that its row of `spans` marks."""
-    return tl.exp2(tl.dot(tl.where(spans, 1.0, 0.0).to(exponents.dtype), exponents, input_precision=PRECISION))
+    return tl.exp2(tl.dot(spans, g.to(spans.dtype), input_precision=PRECISION) * LOG2E)
 
 
 @triton.jit
-def add_to_logs(dg, spans_transposed, d_sums, like, PRECISION: tl.constexpr):
+def add_to_logs(dg, spans, d_sums, PRECISION: tl.constexpr):
     """Gives each log the gradients of the sums that it is in."""
-    ones = tl.where(spans_transposed, 1.0, 0.0).to(like.dtype)
-    return tl.dot(ones, d_sums.to(like.dtype), dg, input_precision=PRECISION)
-
-
-@triton.jit
-def level_spans(token, other, level):
-    """Whether the log of `other` is in the sum of `token`."""
-    is_later = (token >> level) % 2 == 1
-    return ((token ^ other) >> level == 0) & (is_later == (other <= token))
+    return tl.dot(tl.trans(spans), d_sums.to(spans.dtype), dg, input_precision=PRECISION)
 
 
 @triton.jit
 def own_state_kernel(
-    X, Y, G, STATES, TOTALS, STARTS, LENGTHS, scale,
-    H: tl.constexpr, DK: tl.constexpr, DV: tl.constexpr, BK: tl.constexpr, BV: tl.constexpr,
-    REVERSE: tl.constexpr, PRECISION: tl.constexpr,
+    X, Y, G, STATES, TOTALS, SPANS, STARTS, LENGTHS, scale,
+    H: tl.constexpr, DK: tl.constexpr, DV: tl.constexpr, BK: tl.constexpr, BV: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
-    """A chunk's own state `(k to_end)^T v`, or with REVERSE `scale (q from_start)^T do`, and the sum of its logs."""
+    """A chunk's own state `(k to_end)^T v`, or in reverse `scale (q from_start)^T do`, and the sum of its logs."""
     slot, tile, first, length = locate(STARTS, LENGTHS, H, (DK + BK - 1) // BK)
     if length == 0:
         return
@@ -70,8 +76,7 @@ def own_state_kernel(
     x = load_tile(X + first * DK, r, H * DK, r < length, ck, DK)
     g = load_logs(G + first * DK, r < length, ck, H, DK)
     tl.store(TOTALS + slot * DK + ck, tl.sum(g, 0), ck < DK)
-    spans = r[None, :] <= r[:, None] if REVERSE else r[None, :] > r[:, None]
-    keys = tl.trans((x * decay_over(spans, as_exponents(g, x), PRECISION)).to(x.dtype))
+    keys = tl.trans((x * decay_over(load_marks(SPANS), g, PRECISION)).to(x.dtype))
     for start in range(0, DV, BV):
         cv = start + tl.arange(0, BV)
         y = load_tile(Y + first * DV, r, H * DV, r < length, cv, DV)
@@ -80,11 +85,11 @@ def own_state_kernel(
 
 @triton.jit
 def scores_kernel(
-    Q, K, G, SCORES, STARTS, LENGTHS, scale,
+    Q, K, G, SCORES, SPANS, PAIRS, STARTS, LENGTHS, scale,
     H: tl.constexpr, DK: tl.constexpr, BK: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
     """The scores of a chunk's tokens with each other, with zeros above the diagonal."""
-    slot, _, first, length = locate(STARTS, LENGTHS, H, 1)
+    _, _, first, length = locate(STARTS, LENGTHS, H, 1)
     if length == 0:
         return
     r = tl.arange(0, C)
@@ -94,18 +99,18 @@ def scores_kernel(
         ck = start + tl.arange(0, BK)
         q = load_tile(Q + first * DK, r, H * DK, r < length, ck, DK)
         k = load_tile(K + first * DK, r, H * DK, r < length, ck, DK)
-        exponents = as_exponents(load_logs(G + first * DK, r < length, ck, H, DK), q)
+        g = load_logs(G + first * DK, r < length, ck, H, DK).to(q.dtype)
         scores += tl.where(i == j, tl.dot(q, tl.trans(k), input_precision=PRECISION), 0.0)
         for level in range(LEVELS):
-            decay = decay_over(level_spans(i, j, level), exponents, PRECISION)
-            x = (tl.where((i >> level) % 2 == 1, q, k) * decay).to(q.dtype)
-            scores += tl.where((i ^ j) >> level == 1, tl.dot(x, tl.trans(x), input_precision=PRECISION), 0.0)
-    tl.store(SCORES + slot * C * C + i * C + j, tl.where(i >= j, scale * scores, 0.0).to(SCORES.dtype.element_ty))
+            halves = load_halves(Q + first * DK, K + first * DK, level, r < length, ck, H, DK)
+            x = (halves * decay_over(load_marks(SPANS, level), g, PRECISION)).to(q.dtype)
+            scores += load_marks(PAIRS, level) * tl.dot(x, tl.trans(x), input_precision=PRECISION)
+    store_tile(SCORES + first * C, r, H * C, r < length, r, C, tl.where(i >= j, scale * scores, 0.0))
 
 
 @triton.jit
 def values_kernel(
-    X, Y, G, SCORES, STATES, OUT, STARTS, LENGTHS, scale,
+    X, Y, G, SCORES, STATES, OUT, SPANS, STARTS, LENGTHS, scale,
     H: tl.constexpr, DK: tl.constexpr, DV: tl.constexpr, BK: tl.constexpr, BV: tl.constexpr,
     REVERSE: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
@@ -115,17 +120,15 @@ def values_kernel(
         return
     r = tl.arange(0, C)
     cv = tile * BV + tl.arange(0, BV)
-    spans = r[None, :] > r[:, None] if REVERSE else r[None, :] <= r[:, None]
     out = tl.zeros((C, BV), tl.float32)
     for start in range(0, DK, BK):
         ck = start + tl.arange(0, BK)
         x = load_tile(X + first * DK, r, H * DK, r < length, ck, DK)
-        exponents = as_exponents(load_logs(G + first * DK, r < length, ck, H, DK), x)
-        decayed = (x * decay_over(spans, exponents, PRECISION)).to(x.dtype)
-        out = tl.dot(
-            decayed, load_tile(STATES + slot * DK * DV, ck, DV, ck < DK, cv, DV), out, input_precision=PRECISION
-        )
-    scores = tl.load(SCORES + slot * C * C + r[:, None] * C + r[None, :])
+        g = load_logs(G + first * DK, r < length, ck, H, DK)
+        decayed = (x * decay_over(load_marks(SPANS), g, PRECISION)).to(x.dtype)
+        S = load_tile(STATES + slot * DK * DV, ck, DV, ck < DK, cv, DV)
+        out = tl.dot(decayed, S, out, input_precision=PRECISION)
+    scores = load_tile(SCORES + first * C, r, H * C, r < length, r, C)
     y = load_tile(Y + first * DV, r, H * DV, r < length, cv, DV)
     out = tl.dot(tl.trans(scores) if REVERSE else scores, y, scale * out, input_precision=PRECISION)
     store_tile(OUT + first * DV, r, H * DV, r < length, cv, DV, out)
@@ -133,7 +136,7 @@ def values_kernel(
 
 @triton.jit
 def keys_kernel(
-    Q, K, V, G, DO, STATES, D_STATES, DQ, D_K, DG, STARTS, LENGTHS, scale,
+    Q, K, V, G, DO, STATES, D_STATES, DQ, D_K, DG, SPANS, PAIRS, FROM_START, TO_END, STARTS, LENGTHS, scale,
     H: tl.constexpr, DK: tl.constexpr, DV: tl.constexpr, BK: tl.constexpr, BV: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
     """The gradients of q, k and the logs, for BK channels."""
@@ -158,32 +161,35 @@ def keys_kernel(
         dq = tl.dot(do, tl.trans(S), dq, input_precision=PRECISION)
         dk = tl.dot(v, tl.trans(dS), dk, input_precision=PRECISION)
         d_total += tl.sum(S.to(tl.float32) * dS.to(tl.float32), 1)
+    d_own = scale * tl.sum(tl.where(i == j, d_scores, 0.0), 1)[:, None]
+    d_later = (scale * d_scores).to(SPANS.dtype.element_ty)
+    d_pairs = tl.where(i > j, d_later, tl.trans(d_later))
 
     # What passes through the states.
     q = load_tile(Q + first * DK, r, H * DK, real, ck, DK)
     k = load_tile(K + first * DK, r, H * DK, real, ck, DK)
     g = load_logs(G + first * DK, real, ck, H, DK)
-    exponents = as_exponents(g, q)
-    dq *= scale * decay_over(j <= i, exponents, PRECISION)
-    dk *= decay_over(j > i, exponents, PRECISION)
     dg = tl.zeros((C, BK), tl.float32) + (d_total * tl.exp(tl.sum(g, 0)))[None, :]
-    dg = add_to_logs(dg, i <= j, q * dq, q, PRECISION)
-    dg = add_to_logs(dg, i > j, k * dk, q, PRECISION)
+    g = g.to(q.dtype)
+    from_start, to_end = load_marks(FROM_START), load_marks(TO_END)
+    dq *= scale * decay_over(from_start, g, PRECISION)
+    dg = add_to_logs(dg, from_start, q * dq, PRECISION)
+    dk *= decay_over(to_end, g, PRECISION)
+    dg = add_to_logs(dg, to_end, k * dk, PRECISION)
 
     # What stays within the chunk.
-    d_own = scale * tl.sum(tl.where(i == j, d_scores, 0.0), 1)[:, None]
     dq += d_own * k
     dk += d_own * q
-    d_later = (scale * d_scores).to(q.dtype)
-    d_pairs = tl.where(i > j, d_later, tl.trans(d_later))
     for level in range(LEVELS):
-        is_later = (i >> level) % 2 == 1
-        decay = decay_over(level_spans(i, j, level), exponents, PRECISION)
-        x = (tl.where(is_later, q, k) * decay).to(q.dtype)
-        dx = tl.dot(tl.where((i ^ j) >> level == 1, d_pairs, 0.0).to(q.dtype), x, input_precision=PRECISION)
-        dg = add_to_logs(dg, level_spans(j, i, level), dx * x, q, PRECISION)
-        dq += tl.where(is_later, dx * decay, 0.0)
-        dk += tl.where(is_later, 0.0, dx * decay)
+        spans = load_marks(SPANS, level)
+        decay = decay_over(spans, g, PRECISION)
+        halves = load_halves(Q + first * DK, K + first * DK, level, real, ck, H, DK)
+        x = (halves * decay).to(q.dtype)
+        d_halves = decay * tl.dot((d_pairs * load_marks(PAIRS, level)).to(q.dtype), x, input_precision=PRECISION)
+        dg = add_to_logs(dg, spans, d_halves * halves, PRECISION)
+        later = is_later(level).to(tl.float32)
+        dq += later * d_halves
+        dk += (1 - later) * d_halves
     store_tile(DQ + first * DK, r, H * DK, real, ck, DK, dq)
     store_tile(D_K + first * DK, r, H * DK, real, ck, DK, dk)
     store_tile(DG + first * DK, r, H * DK, real, ck, DK, dg)

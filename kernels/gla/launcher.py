@@ -10,6 +10,7 @@ from ..card import tile_count
 from ..recurrence.chunks import Chunks
 from ..recurrence.chunks_triton import carry
 from .chunks_triton import C, keys_kernel, own_state_kernel, scores_kernel, values_kernel
+from .levels import levels_of, operand_dtype
 
 # Every head size runs in these tiles, so that no other shape has to be trusted. By the bytes of an operand's value:
 KEY_TILE = {2: 64, 4: 32}  # on Hopper, Triton 3.6 miscompiles `keys_kernel` for 32 keys in bf16
@@ -19,12 +20,13 @@ OUTPUT_TILE = {2: 128, 4: 64}
 
 def forward(
     q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, initial: Tensor | None, cu_seqlens: Tensor, scale: float
-) -> tuple[Tensor, Tensor]:
-    """The outputs and each document's final state."""
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The outputs, each document's final state, and each token's scores with those of its chunk."""
     with on_device_of(q):
         p = _Passes(q, k, v, log_decay, cu_seqlens, scale)
         S, final = p.states(p.k, p.v, initial, reverse=False)
-        return p.values(p.q, p.v, p.scores(), S, reverse=False), final
+        scores = p.scores()
+        return p.values(p.q, p.v, scores, S, reverse=False), final, scores
 
 
 def backward(
@@ -35,6 +37,7 @@ def backward(
     initial: Tensor | None,
     cu_seqlens: Tensor,
     scale: float,
+    scores: Tensor,
     do: Tensor,
     d_final: Tensor | None,
 ) -> list[Tensor]:
@@ -42,7 +45,7 @@ def backward(
     with on_device_of(q):
         p, do = _Passes(q, k, v, log_decay, cu_seqlens, scale), do.contiguous()
         dS, d_initial = p.states(p.q, do, d_final, reverse=True)
-        dv = p.values(p.k, do, p.scores(), dS, reverse=True)
+        dv = p.values(p.k, do, scores.contiguous(), dS, reverse=True)
         S, _ = p.states(p.k, p.v, initial, reverse=False)
         dq, dk, dg = p.key_gradients(do, S, dS)
     return [dq, dk, dv, dg, d_initial]
@@ -56,8 +59,9 @@ class _Passes:
         _, self.H, self.K = q.shape
         self.V = v.shape[2]
         self.slots = len(self.chunks.starts) * self.H
-        self.dtype = torch.bfloat16 if q.dtype == torch.bfloat16 else torch.float32  # states outgrow fp16's range
+        self.dtype = operand_dtype(q.dtype)
         self.key_tile, self.value_tile = KEY_TILE[self.dtype.itemsize], VALUE_TILE[self.dtype.itemsize]
+        self.levels = levels_of(C.value, self.dtype, q.device)
         self.shared: dict[str, Any] = {
             "G": self.g, "STARTS": self.chunks.starts, "LENGTHS": self.chunks.lengths,
             "H": self.H, "DK": self.K, "PRECISION": dot_precision(q.dtype), "num_stages": 2,
@@ -67,33 +71,37 @@ class _Passes:
         """The state that enters each chunk, and the one that leaves each document."""
         states = keys.new_empty(len(self.chunks.starts), self.H * self.K, self.V, dtype=self.dtype)
         totals = keys.new_empty(states.shape[:2], dtype=torch.float32)
+        spans = self.levels.from_start if reverse else self.levels.to_end
         own_state_kernel[(self.slots * tile_count(self.K, self.key_tile),)](
-            X=keys, Y=values, STATES=states, TOTALS=totals, scale=self.scale if reverse else 1.0,
-            DV=self.V, BK=self.key_tile, BV=self.value_tile, REVERSE=reverse, **self.shared,
+            X=keys, Y=values, STATES=states, TOTALS=totals, SPANS=spans, scale=self.scale if reverse else 1.0,
+            DV=self.V, BK=self.key_tile, BV=self.value_tile, **self.shared,
         )  # fmt: skip
         leaving = carry(states, totals, None, start, self.chunks, reverse)
         return states, leaving.view(-1, self.H, self.K, self.V)
 
     def scores(self) -> Tensor:
-        scores = self.q.new_empty(self.slots, C.value, C.value, dtype=self.dtype)
+        scores = self.q.new_empty(len(self.q), self.H, C.value, dtype=self.dtype)
         scores_kernel[(self.slots,)](
-            Q=self.q, K=self.k, SCORES=scores, scale=self.scale, BK=self.key_tile, **self.shared
-        )
+            Q=self.q, K=self.k, SCORES=scores, SPANS=self.levels.spans, PAIRS=self.levels.pairs, scale=self.scale,
+            BK=self.key_tile, **self.shared,
+        )  # fmt: skip
         return scores
 
     def values(self, keys: Tensor, values: Tensor, scores: Tensor, states: Tensor, reverse: bool) -> Tensor:
         out = values.new_empty(values.shape)
         tile = OUTPUT_TILE[self.dtype.itemsize]
+        spans = self.levels.to_end if reverse else self.levels.from_start
         values_kernel[(self.slots * tile_count(self.V, tile),)](
-            X=keys, Y=values, SCORES=scores, STATES=states, OUT=out, scale=1.0 if reverse else self.scale,
-            DV=self.V, BK=self.key_tile, BV=tile, REVERSE=reverse, **self.shared,
+            X=keys, Y=values, SCORES=scores, STATES=states, OUT=out, SPANS=spans,
+            scale=1.0 if reverse else self.scale, DV=self.V, BK=self.key_tile, BV=tile, REVERSE=reverse, **self.shared,
         )  # fmt: skip
         return out
 
     def key_gradients(self, do: Tensor, S: Tensor, dS: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         dq, dk, dg = (x.new_empty(x.shape) for x in (self.q, self.k, self.g))
         keys_kernel[(self.slots * tile_count(self.K, self.key_tile),)](
-            Q=self.q, K=self.k, V=self.v, DO=do, STATES=S, D_STATES=dS, DQ=dq, D_K=dk, DG=dg, scale=self.scale,
-            DV=self.V, BK=self.key_tile, BV=self.value_tile, **self.shared,
+            Q=self.q, K=self.k, V=self.v, DO=do, STATES=S, D_STATES=dS, DQ=dq, D_K=dk, DG=dg,
+            SPANS=self.levels.spans, PAIRS=self.levels.pairs, FROM_START=self.levels.from_start,
+            TO_END=self.levels.to_end, scale=self.scale, DV=self.V, BK=self.key_tile, BV=self.value_tile, **self.shared,
         )  # fmt: skip
         return dq, dk, dg

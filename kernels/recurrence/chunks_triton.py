@@ -6,25 +6,25 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..card import tile_count
+from ..card import next_power_of_2, tile_count
 from .chunks import Chunks
 
-TILE = 512
-STAGES = 6  # a step is one multiplication, so its loads have to be under way long before
+TILE = 256  # values of a state, for one warp
+STAGES = 12  # a step is one multiplication, so its loads have to be under way long before
 
 
 @triton.jit
 def carry_chunks_kernel(
     STATES, TOTALS, RATES, START, FINAL, FIRSTS,
-    R: tl.constexpr, C: tl.constexpr, BS: tl.constexpr, STAGES: tl.constexpr, REVERSE: tl.constexpr,
+    R: tl.constexpr, C: tl.constexpr, BR: tl.constexpr, BC: tl.constexpr, STAGES: tl.constexpr, REVERSE: tl.constexpr,
 ):  # fmt: skip
-    """`S' = S + (exp(total rate) - 1) S + own` over one document's chunks, for BS values of the state `[R, C]`."""
-    TILES: tl.constexpr = (R * C + BS - 1) // BS
+    """`S' = S + (exp(total rate) - 1) S + own` over one document's chunks, for BR rows of the state `[R, C]`."""
+    TILES: tl.constexpr = (R + BR - 1) // BR
     document = (tl.program_id(0) // TILES).to(tl.int64)
-    at = tl.program_id(0) % TILES * BS + tl.arange(0, BS)
-    inside = at < R * C
+    rows, columns = tl.program_id(0) % TILES * BR + tl.arange(0, BR)[:, None], tl.arange(0, BC)[None, :]
+    at, inside = rows * C + columns, (rows < R) & (columns < C)
     first, end = tl.load(FIRSTS + document), tl.load(FIRSTS + document + 1)
-    S = tl.zeros((BS,), tl.float32)
+    S = tl.zeros((BR, BC), tl.float32)
     if START is not None:
         S = tl.load(START + document * (R * C) + at, inside, 0.0)
     if RATES is not None:
@@ -32,9 +32,9 @@ def carry_chunks_kernel(
     for turn in tl.range(0, end - first, num_stages=STAGES):
         chunk = (end - 1 - turn if REVERSE else first + turn).to(tl.int64)
         own = tl.load(STATES + chunk * (R * C) + at, inside, 0.0)
-        x = tl.load(TOTALS + chunk * R + at // C, inside, 0.0)
+        x = tl.load(TOTALS + chunk * R + rows, rows < R, 0.0)
         if RATES is not None:
-            x *= rates
+            x = x * rates
         tl.store(STATES + chunk * (R * C) + at, S.to(STATES.dtype.element_ty), inside)
         small = tl.maximum(x, -0.1)
         series = small + small * small * (1 / 2 + small * (1 / 6 + small * (1 / 24 + small / 120)))
@@ -48,8 +48,10 @@ def carry(
     """As `chunks.carry`, on the current device. Every tensor is contiguous, and all but the states are fp32."""
     _, R, C = states.shape
     final = states.new_empty(len(chunks.firsts) - 1, R, C, dtype=torch.float32)
-    carry_chunks_kernel[(len(final) * tile_count(R * C, TILE),)](
+    BC = next_power_of_2(C)
+    BR = max(1, TILE // BC)
+    carry_chunks_kernel[(len(final) * tile_count(R, BR),)](
         STATES=states, TOTALS=totals, RATES=rates, START=start, FINAL=final, FIRSTS=chunks.firsts,
-        R=R, C=C, BS=TILE, STAGES=STAGES, REVERSE=reverse, num_warps=2,
+        R=R, C=C, BR=BR, BC=BC, STAGES=STAGES, REVERSE=reverse, num_warps=1,
     )  # fmt: skip
     return final
