@@ -1,9 +1,8 @@
 """The speed of tnl's decoder by the batch and the prompt's length, beside what the memory allows."""
 
-import functools
 import statistics
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -27,8 +26,6 @@ from ..reports.decoding import table
 WARM_UP = 4  # tokens after each prompt that are not timed
 BANDWIDTH_BYTES = {"cuda": 2**30, "cpu": 2**27}  # well beyond the caches
 
-DecoderFor = Callable[[int, int], Decoder]  # of a batch and a capacity
-
 
 def run_benchmark(
     models: Mapping[str, Architecture], lengths: Sequence[int], tokens: int, out: Path, batches: Sequence[int] = (1,)
@@ -45,9 +42,8 @@ def run_benchmark(
     }
     for name, architecture in models.items():
         model = untrained(architecture, device, dtype)
-        decoder_for = _decoders(model, longest=room_for(max(lengths), tokens))
         for length in lengths:
-            for batch, point in _points(model, decoder_for, length, batches, tokens, bandwidth):
+            for batch, point in _points(model, length, batches, tokens, bandwidth):
                 results["points"].append({"model": name, "batch": batch, "prompt": length, **point})
             with writing_together({out / "decoding.md": table(results["points"])}):
                 write_json(out / "decoding.json", results)
@@ -97,23 +93,15 @@ def room_for(length: int, tokens: int) -> int:
     return length + 1 + WARM_UP + tokens + 2 * GPU_BURST
 
 
-def _decoders(model: TnlForCausalLM, longest: int) -> DecoderFor:
-    """A model with a fixed state keeps one decoder of each batch for all prompts, as a server does."""
-    if not model.model.is_recurrent:
-        return functools.partial(Decoder, model)
-    kept = functools.cache(lambda batch: Decoder(model, batch, longest))
-    return lambda batch, capacity: kept(batch)
-
-
 def _points(
-    model: TnlForCausalLM, decoder_for: DecoderFor, length: int, batches: Sequence[int], tokens: int, bandwidth: float
+    model: TnlForCausalLM, length: int, batches: Sequence[int], tokens: int, bandwidth: float
 ) -> list[tuple[int, dict[str, Any]]]:
     """A batch that does not fit into a GPU's memory gets an empty point."""
     points: dict[int, dict[str, Any]] = {batch: {} for batch in sorted(batches)}
     try:
         state = read_random_prompt(model, length)
         for batch in points:
-            points[batch] = _measure(decoder_for(batch, room_for(length, tokens)), state, tokens, bandwidth)
+            points[batch] = _measure(Decoder(model, batch, room_for(length, tokens)), state, tokens, bandwidth)
     except torch.OutOfMemoryError:
         pass
     return list(points.items())

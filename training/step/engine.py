@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import asdict
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.profiler import record_function
@@ -19,6 +20,7 @@ from ..hardware import DTYPES, GIB, limit_memory, take_peak_memory_gib
 from ..world import World
 from ..zero import Replicas, Zero, build_model
 from .compiling import Compiler
+from .flops import FlopsByLength
 from .fp8 import use_fp8
 from .graph import GraphedPasses
 from .passes import Passes
@@ -67,8 +69,7 @@ class Engine:
         self.zero = Zero(self.model, train, config.optimizer, config.parallel, world, replicas)
         self._passes = Passes(self.zero, self.place, packed=self._packed, segment_len=train.segment_len)
         self._graph = GraphedPasses(self._passes, self.zero, world.device, self._packed) if train.cuda_graph else None
-        self._flops_without_context = self.model.flops_per_token(context=0)
-        self._flops_per_context_token = self.model.flops_per_token(context=1) - self._flops_without_context
+        self._flops = FlopsByLength(self.model)
 
     def step(self, batches: Sequence[Batch], lr: float, masked: bool = False, with_norms: bool = False) -> StepResult:
         """One optimizer step on this rank's micro-batches. The device may still be updating when it returns.
@@ -140,13 +141,10 @@ class Engine:
         return output[CACHE].states
 
     def flops_per_token(self, batches: Sequence[Batch]) -> float:
-        """The model's FLOPs on these batches, in which the average token has half of its document before it."""
+        """The model's FLOPs for the average token of these batches."""
         if self._packed:
-            lengths = torch.cat([batch.cu_seqlens.diff() for batch in batches]).double()
-            document_length = float(lengths.square().sum() / lengths.sum())  # the mean over the tokens
-        else:
-            document_length = batches[0].input_ids.shape[1]
-        return self._flops_without_context + self._flops_per_context_token * document_length / 2
+            return self._flops.per_token(np.concatenate([batch.cu_seqlens.diff().numpy() for batch in batches]))
+        return self._flops.per_token(np.array([batches[0].input_ids.shape[1]]))
 
     def take_peak_memory_gib(self) -> float:
         """As `hardware.take_peak_memory_gib`, with the tensors of a replayed graph."""

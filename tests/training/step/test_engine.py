@@ -173,3 +173,22 @@ def test_forward_and_backward_never_make_the_host_wait(text):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert loss.isfinite()
+
+
+def flops_of_batches(text, *overrides):
+    """Those that the engine reports, and those of each document by itself."""
+    engine, loader, _ = build(text, "model.mixers=[softmax]", "model.lrpe_layers=[]", *overrides)
+    [batch] = loader.batches(1, 0)
+    lengths = batch.cu_seqlens.diff().tolist() if engine.config.data.reset_documents else [32]
+    each = sum(length * engine.model.flops_per_token(context=length / 2) for length in lengths) / sum(lengths)
+    without_attention = engine.model.flops_per_token(context=0)
+    return engine.flops_per_token([batch]) - without_attention, each - without_attention
+
+
+@pytest.mark.parametrize("packed", ["true", "false"])
+@pytest.mark.parametrize(("window", "within"), [("null", 1e-9), (4, 0.06)])
+def test_a_steps_flops_count_only_the_keys_that_its_tokens_see(text, packed, window, within):
+    [(reported, exact)] = run_ranks(
+        1, flops_of_batches, text, f"model.window={window}", f"data.reset_documents={packed}"
+    )
+    assert reported == pytest.approx(exact, rel=within)
