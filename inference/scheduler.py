@@ -13,7 +13,7 @@ from .job import Job
 from .prefixes import Prefixes
 
 GPU_BURST = 8  # tokens. On a CPU the host computes them itself, so it gains nothing by waiting less often
-DECODING_SHARE = 2  # while most requests are decoding, they get this many times the time that a pass of prompts took
+DECODING_SHARE = 4  # while most requests are decoding, they get this many times the time that a pass of prompts took
 
 
 class Scheduler:
