@@ -1,10 +1,8 @@
 """The speed of tnl's decoder by the batch and the prompt's length, beside what the memory allows."""
 
-import itertools
 import statistics
 import time
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -44,10 +42,11 @@ def run_benchmark(
     }
     for name, architecture in models.items():
         model = untrained(architecture, device, dtype)
-        for (length, batch), point in _points(model, lengths, sorted(batches), tokens, bandwidth).items():
-            results["points"].append({"model": name, "batch": batch, "prompt": length, **point})
-        with writing_together({out / "decoding.md": table(results["points"])}):
-            write_json(out / "decoding.json", results)
+        for length in lengths:
+            for batch, point in _points(model, length, batches, tokens, bandwidth):
+                results["points"].append({"model": name, "batch": batch, "prompt": length, **point})
+            with writing_together({out / "decoding.md": table(results["points"])}):
+                write_json(out / "decoding.json", results)
     return results
 
 
@@ -95,21 +94,17 @@ def room_for(length: int, tokens: int) -> int:
 
 
 def _points(
-    model: TnlForCausalLM, lengths: Sequence[int], batches: Sequence[int], tokens: int, bandwidth: float
-) -> dict[tuple[int, int], dict[str, Any]]:
-    """By length and batch. What does not fit into a GPU's memory gets an empty point.
-
-    All prompts are read before any is timed: a card that has been idle decodes up to a tenth faster than one at work.
-    """
-    states = {}
-    with suppress(torch.OutOfMemoryError):
-        for length in lengths:
-            states[length] = read_random_prompt(model, length)
-    points: dict[tuple[int, int], dict[str, Any]] = {key: {} for key in itertools.product(lengths, batches)}
-    for (length, state), batch in itertools.product(states.items(), batches):
-        with suppress(torch.OutOfMemoryError):
-            points[length, batch] = _measure(Decoder(model, batch, room_for(length, tokens)), state, tokens, bandwidth)
-    return points
+    model: TnlForCausalLM, length: int, batches: Sequence[int], tokens: int, bandwidth: float
+) -> list[tuple[int, dict[str, Any]]]:
+    """A batch that does not fit into a GPU's memory gets an empty point."""
+    points: dict[int, dict[str, Any]] = {batch: {} for batch in sorted(batches)}
+    try:
+        state = read_random_prompt(model, length)
+        for batch in points:
+            points[batch] = _measure(Decoder(model, batch, room_for(length, tokens)), state, tokens, bandwidth)
+    except torch.OutOfMemoryError:
+        pass
+    return list(points.items())
 
 
 def _measure(decoder: Decoder, state: TextState, tokens: int, bandwidth: float) -> dict[str, Any]:
