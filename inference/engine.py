@@ -121,17 +121,17 @@ class Engine:
             return prompt
         return self.tokenizer.encode(prompt, add_special_tokens=not goes_on, verbose=False)
 
+    @torch.no_grad()
     def warm_up(self) -> None:
-        """Records the graph of each batch size now, so that no request waits for it."""
-        if self.scheduler.decoder.graphs is not None:
-            with torch.no_grad():
-                for rows in range(1, self.scheduler.rows + 1):
-                    self.scheduler.decoder.run(torch.zeros(1, rows), Needs.of(Sampling(temperature=1)))
-            list(
-                self.generate(
-                    [[0] * min(length, self.max_length - 1) for length in (3, 100)], Sampling(max_new_tokens=0)
-                )
-            )
+        """Records each batch size's graphs for greedy and plain sampled tokens, so that no request waits for them."""
+        decoder = self.scheduler.decoder
+        if decoder.graphs is None:
+            return
+        for rows in range(1, self.scheduler.rows + 1):
+            for temperature in (0, 1):
+                decoder.run(torch.zeros(1, rows), Needs.of(Sampling(temperature=temperature)))
+        prompts = [[0] * min(length, self.max_length - 1) for length in (3, 100)]
+        list(self.generate(prompts, Sampling(max_new_tokens=0)))
 
     def _unread(self, prompt: Prompt, state: TextState | None, new_tokens: int) -> TextState:
         """The whole text, of which only the state's has been read."""

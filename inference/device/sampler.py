@@ -75,16 +75,21 @@ class Sampler:
         self.draws = torch.zeros(rows, device=device)  # in [0, 1): the host gives each row a new one for each token
 
     def fill(self, row: int, sampling: Sampling, prompt: np.ndarray) -> None:
+        """Gives a row its settings. It sends only the ids concerned: a large copy makes the host wait for a GPU."""
+
+        def on_device(values: np.ndarray | list, dtype: torch.dtype) -> Tensor:
+            return torch.tensor(values, dtype=dtype).to(self._ban.device, non_blocking=True)
+
         vocab_size = len(self._ban)
         values = {name: getattr(sampling, name) for name in _Settings._fields}
         values["top_k"] = min(sampling.top_k or vocab_size, vocab_size)
         self._settings[row].copy_(torch.tensor(list(values.values())), non_blocking=True)
-        bias, seen = torch.zeros(vocab_size), torch.zeros(vocab_size, dtype=torch.int8)
+        bias, seen = self._bias[row].zero_(), self._seen[row].zero_()
         if sampling.logit_bias:
-            bias[list(sampling.logit_bias)] = torch.tensor(list(sampling.logit_bias.values()), dtype=bias.dtype)
-        seen.numpy()[prompt] = IN_PROMPT
-        self._bias[row].copy_(bias, non_blocking=True)
-        self._seen[row].copy_(seen, non_blocking=True)
+            tokens = on_device(list(sampling.logit_bias), torch.int64)
+            bias.index_copy_(0, tokens, on_device(list(sampling.logit_bias.values()), bias.dtype))
+        if sampling.repetition_penalty != 1:  # the other penalties leave the prompt out
+            seen.index_fill_(0, on_device(np.unique(prompt), torch.int64), IN_PROMPT)
 
     def move(self, source: int, target: int) -> None:
         for x in (self._settings, self._bias, self._seen):

@@ -71,6 +71,16 @@ def test_in_bursts_and_padded_batches_each_request_gets_what_it_would_alone(shor
     assert not engine.scheduler.running
 
 
+@pytest.mark.parametrize("temperature", [0, 0.8])
+def test_after_the_warm_up_a_plain_request_waits_for_no_graph(temperature):
+    engine, keys = engine_of(batch_size=3), set()
+    engine.scheduler.decoder.graphs = SimpleNamespace(run=lambda key, function: keys.add(key) or function())
+    engine.warm_up()
+    recorded = keys.copy()
+    list(engine.run(engine.job(ids(4), Sampling(tokens, temperature=temperature)) for tokens in (2, 4, 6)))
+    assert keys == recorded
+
+
 def test_a_burst_is_queued_before_a_prompt_is_read_and_a_job_that_ends_in_it_is_news_once():
     engine = engine_of(batch_size=2)
     scheduler, first, second = engine.scheduler, engine.job(ids(5), Sampling(8)), engine.job(ids(9), Sampling(8))

@@ -43,3 +43,10 @@ def test_penalties_follow_their_definitions(settings, expected):
     sampling = Sampling(**settings)
     sampler = sampler_of(sampling, rows=1, vocab_size=3)
     assert [int(sampler.choose(torch.tensor([[3.0, 2.0, 1.0]]), Needs.of(sampling))) for _ in expected] == expected
+
+
+def test_a_row_keeps_nothing_of_the_request_before():
+    sampler = sampler_of(Sampling(repetition_penalty=2.0, logit_bias={2: 9.0}), rows=1, vocab_size=3, prompt=[0, 0])
+    sampling = Sampling(repetition_penalty=2.0)
+    sampler.fill(0, sampling, prompt=np.array([1]))
+    assert sampler.choose(torch.tensor([[3.0, 4.0, 2.5]]), Needs.of(sampling)).tolist() == [0]
