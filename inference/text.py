@@ -6,6 +6,8 @@ from tokenizers import Tokenizer
 
 CONTEXT = 8  # tokens of a prompt that can bear on how the next is spelt
 BROKEN = "\ufffd"  # what stands for a character whose bytes are not all there
+UNFINISHED = 3  # the most bytes, and so tokens, that such a character can have while it may still become whole
+MOST_HELD = 16  # tokens that have added no text yet. Each later one decodes them all again
 
 
 class Speller:
@@ -15,31 +17,44 @@ class Speller:
         self._tokenizer = tokenizer
         self._with_special = with_special
         self._ids = list(before[-CONTEXT:])
-        while self._decoded().startswith(BROKEN):
+        while self._decoded(self._ids).startswith(BROKEN):
             del self._ids[0]
         self._settle(keep=len(self._ids))
 
     def add(self, token: int) -> str:
         """Nothing, while a character is incomplete."""
         self._ids.append(token)
-        text = self._decoded()
+        text = self._decoded(self._ids)
         if len(text) <= self._spelt or text.endswith(BROKEN):
-            return ""
+            return self._hold_less(text) if len(self._ids) - self._context > MOST_HELD else ""
         new = text[self._spelt :]
         self._settle(keep=len(self._ids) - self._context)
         return new
 
     def rest(self) -> str:
         """What is still held back, when no token will follow."""
-        return self._decoded()[self._spelt :]
+        return self._decoded(self._ids)[self._spelt :]
+
+    def _hold_less(self, text: str) -> str:
+        """Lets go of tokens in a long run that spells nothing, or only broken characters. Returns their text."""
+        if not text.endswith(BROKEN):
+            self._ids.pop()
+            return ""
+        last = self._ids[-UNFINISHED:]
+        certain = self._decoded(self._ids[:-UNFINISHED])
+        if certain + self._decoded(last) != text:  # the cut is inside a character
+            return ""
+        new = certain[self._spelt :]
+        self._ids, self._context, self._spelt = last, 0, 0
+        return new
 
     def _settle(self, keep: int) -> None:
         self._ids = self._ids[len(self._ids) - keep :]
         self._context = keep
-        self._spelt = len(self._decoded().rstrip(BROKEN))
+        self._spelt = len(self._decoded(self._ids).rstrip(BROKEN))
 
-    def _decoded(self) -> str:
-        return self._tokenizer.decode(self._ids, skip_special_tokens=not self._with_special)
+    def _decoded(self, ids: list[int]) -> str:
+        return self._tokenizer.decode(ids, skip_special_tokens=not self._with_special)
 
 
 class StopStrings:

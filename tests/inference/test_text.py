@@ -1,4 +1,5 @@
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from chats import turns
@@ -17,6 +18,7 @@ BACKENDS = {
     "bytes": lambda: load_tokenizer("bytes").backend_tokenizer,
     "sentencepiece": lambda: read_sentencepiece(Path(__file__).parents[1] / "data/sentencepiece/tokenizer.model"),
 }
+BYTES = BACKENDS["bytes"]()
 
 
 @pytest.mark.parametrize("name", BACKENDS)
@@ -32,8 +34,30 @@ def test_the_pieces_after_any_prompt_add_up_to_the_text(name):
 
 
 def test_a_broken_character_comes_out_at_the_end():
-    speller = Speller(BACKENDS["bytes"]())
+    speller = Speller(BYTES)
     assert [*map(speller.add, "a数".encode()[:-1]), speller.rest()] == ["a", "", "", "\ufffd"]
+
+
+@settings(max_examples=300, deadline=None, database=None)
+@given(st.lists(st.tuples(st.sampled_from(["a", "数", "🙂", "\ufffd"]), st.slices(4), st.integers(1, 20)), max_size=8))
+def test_runs_of_broken_characters_add_up_to_the_text(runs):
+    data = b"".join(character.encode()[part] * count for character, part, count in runs)
+    speller = Speller(BYTES)
+    assert "".join([*map(speller.add, data), speller.rest()]) == data.decode(errors="replace")
+
+
+@pytest.mark.parametrize("name", BACKENDS)
+@pytest.mark.parametrize("kind", ["broken", "special"])
+def test_a_long_run_without_text_is_not_decoded_again_for_each_token(name, kind):
+    backend = BACKENDS[name]()
+    before, after = (backend.encode(text, add_special_tokens=False).ids for text in ("the", "the state"))
+    specials = [token for token, added in backend.get_added_tokens_decoder().items() if added.special]
+    repeated = specials[-1] if kind == "special" else backend.encode("🙂", add_special_tokens=False).ids[-1]
+    ids = [*before, *[repeated] * 1000, *after[len(before) :]]
+    watched = mock.Mock(wraps=backend)
+    speller = Speller(watched)
+    assert "".join(map(speller.add, ids)) == backend.decode(ids)
+    assert max(len(call.args[0]) for call in watched.decode.call_args_list) < 50
 
 
 @settings(max_examples=200, deadline=None, database=None)
