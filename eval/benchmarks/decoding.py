@@ -43,7 +43,7 @@ def run_benchmark(
     for name, architecture in models.items():
         model = untrained(architecture, device, dtype)
         for length in lengths:
-            for batch, point in _points(model, length, batches, tokens, bandwidth):
+            for batch, point in _points(model, length, batches, tokens, bandwidth).items():
                 results["points"].append({"model": name, "batch": batch, "prompt": length, **point})
             with writing_together({out / "decoding.md": table(results["points"])}):
                 write_json(out / "decoding.json", results)
@@ -95,8 +95,8 @@ def room_for(length: int, tokens: int) -> int:
 
 def _points(
     model: TnlForCausalLM, length: int, batches: Sequence[int], tokens: int, bandwidth: float
-) -> list[tuple[int, dict[str, Any]]]:
-    """A batch that does not fit into a GPU's memory gets an empty point."""
+) -> dict[int, dict[str, Any]]:
+    """The point of each batch. It is empty if the batch does not fit into a GPU's memory."""
     points: dict[int, dict[str, Any]] = {batch: {} for batch in sorted(batches)}
     try:
         state = read_random_prompt(model, length)
@@ -104,7 +104,7 @@ def _points(
             points[batch] = _measure(Decoder(model, batch, room_for(length, tokens)), state, tokens, bandwidth)
     except torch.OutOfMemoryError:
         pass
-    return list(points.items())
+    return points
 
 
 def _measure(decoder: Decoder, state: TextState, tokens: int, bandwidth: float) -> dict[str, Any]:

@@ -18,6 +18,8 @@ from ..reports.decoding import serving_table
 from . import clients as load
 from .decoding import benchmark_device, ms_per_token, read_random_prompt, room_for, untrained
 
+REPEATS = 5  # of the clients' load, which lasts only seconds
+
 
 def run_benchmark(
     name: str, architecture: Architecture, clients: int, tokens: int, document: int, out: Path
@@ -35,8 +37,10 @@ def run_benchmark(
         decoder = engine.scheduler.decoder
         bare_ms = statistics.mean(ms_per_token(decoder, read_random_prompt(model, load.PROMPT_TOKENS), tokens))
         with in_background(engine, terms) as port:
-            for count in (min(tokens, 4), tokens):
-                served = outside.submit(load.tokens_per_second, port, clients, count, vocab_size).result()
+            _, *served = (
+                outside.submit(load.tokens_per_second, port, clients, count, vocab_size).result()
+                for count in (min(tokens, 4), *[tokens] * REPEATS)
+            )
 
         engine = Engine(model, tokenizer, 1, room_for(document, load.PROMPT_TOKENS), cache_bytes)
         with in_background(engine, terms) as port:
@@ -51,7 +55,8 @@ def run_benchmark(
         "clients": clients,
         "tokens": tokens,
         "decoder_tokens_per_second": 1000 * clients / bare_ms,
-        "served_tokens_per_second": served,
+        "served_tokens_per_second": statistics.median(served),
+        "served_repeats": served,
         "document": document,
         "first_token_seconds": waits,
     }

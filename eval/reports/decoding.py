@@ -6,7 +6,8 @@ from ...common import markdown
 
 HEADER = ["Model", "Prompt", "Batch", "ms per token", "Quartiles", "Floor ms", "Tokens/s", "Time ratio", "State MiB"]
 SERVING_HEADER = [
-    "Model", "Clients", "Decoder tokens/s", "Served tokens/s", "Share", "Document", "First question ms", "Second ms",
+    "Model", "Clients", "Decoder tokens/s", "Served tokens/s", "Share", "Range",
+    "Document", "First question ms", "Second ms",
 ]  # fmt: skip
 
 
@@ -30,5 +31,6 @@ def table(points: list[dict[str, Any]]) -> str:
 def serving_table(results: dict[str, Any]) -> str:
     bare, served = results["decoder_tokens_per_second"], results["served_tokens_per_second"]
     row = [results["model"], f"{results['clients']:,}", f"{bare:,.0f}", f"{served:,.0f}", f"{served / bare:.0%}"]
+    row += [f"{min(results['served_repeats']) / bare:.0%}-{max(results['served_repeats']) / bare:.0%}"]
     row += [f"{results['document']:,}", *(f"{1000 * seconds:,.0f}" for seconds in results["first_token_seconds"])]
     return markdown.table(SERVING_HEADER, [row])

@@ -46,4 +46,4 @@ def test_the_server_is_measured_from_another_process(tmp_path):
     results = json.loads((tmp_path / "serving.json").read_text())
     first, second = results["first_token_seconds"]
     assert second < first
-    assert results["served_tokens_per_second"] > 0
+    assert 0 < min(results["served_repeats"]) < results["served_tokens_per_second"] < max(results["served_repeats"])
