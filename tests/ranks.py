@@ -1,5 +1,6 @@
 """Runs a test's function on real CPU ranks. They fork from a server that has done the slow imports once."""
 
+import atexit
 import gc
 import multiprocessing
 import os
@@ -18,6 +19,15 @@ CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["warm"])
 
 
+def reserved_port():
+    """A port for rank 0 to listen on. Until the process ends, the system gives it to no test that runs beside it."""
+    holder = socket.socket()
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind(("127.0.0.1", 0))
+    atexit.register(holder.close)
+    return holder.getsockname()[1]
+
+
 def run_ranks(n, function, *args):
     """Each rank's result of a module-level function, under a launcher's variables. A rank's exception is raised."""
     return Ranks(n, function, *args).results()
@@ -28,9 +38,7 @@ class Ranks:
         paths = os.pathsep.join([str(Path(__file__).parent), *filter(None, [os.environ.get("PYTHONPATH")])])
         with mock.patch.dict(os.environ, CPU_ONLY | {"PYTHONPATH": paths}):
             forkserver.ensure_running()
-        with socket.socket() as free:
-            free.bind(("127.0.0.1", 0))
-            port = free.getsockname()[1]
+        port = reserved_port() if n > 1 else 0  # one rank listens on none
         self._folder = tempfile.TemporaryDirectory()
         self._files = [Path(self._folder.name, str(rank)) for rank in range(n)]
         shared = os.environ | CPU_ONLY | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": str(n)}

@@ -3,7 +3,6 @@
 import json
 import os
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -12,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 from helpers import slow
-from ranks import CPU_ONLY, run_ranks
+from ranks import CPU_ONLY, reserved_port, run_ranks
 from runs import SMALL, column
 
 from tnl.scripts import cli
@@ -78,9 +77,7 @@ def documented_command(launcher):
 def test_a_launchers_ranks_share_a_folder_and_save_on_sigusr1(tmp_path, text, launcher, two_ranks, send, status):
     if launcher == "deepspeed" and torch.cuda.device_count() == 1:
         pytest.skip("it shows its ranks the GPUs, and one is too few")
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        address = ["--master_addr=127.0.0.1", f"--master_port={free.getsockname()[1]}"]
+    address = ["--master_addr=127.0.0.1", f"--master_port={reserved_port()}"]
     (tmp_path / "hostfile").write_text("localhost slots=2\n")
     (tmp_path / "sitecustomize.py").write_text(LATE_RANK)
     paths = {

@@ -13,7 +13,7 @@ from unittest import mock
 
 import pytest
 import torch
-from ranks import Ranks, run_ranks
+from ranks import Ranks, reserved_port, run_ranks
 from runs import SMALL, column, train
 
 from tnl.training.feeding.loader import Loader
@@ -121,8 +121,7 @@ def start_on_the_gpu(rank, port, *words):
 
 @pytest.mark.gpu
 def test_a_rank_that_waits_in_nccl_for_a_stopped_one_ends_in_time(text, tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = str(free.getsockname()[1])
+    port = str(reserved_port())
     words = [f"data.path={text}", f"run.dir={tmp_path}", "train.steps=100000", "train.compile=false"]
     words += ["checkpoint.every=5", "parallel.timeout_minutes=0.5"]
     stopped, waiting = (start_on_the_gpu(rank, port, *words) for rank in range(2))

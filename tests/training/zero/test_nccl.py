@@ -4,7 +4,6 @@ A process on a GPU is slow to start, so each trains all the cases in turn.
 """
 
 import os
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -12,6 +11,7 @@ from unittest import mock
 
 import pytest
 import torch
+from ranks import reserved_port
 from runs import column, small_config
 
 from tnl.training import loop
@@ -49,10 +49,7 @@ def train_all(text, folder, last_step):
 
 
 def launch(ranks, *arguments):
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        port = free.getsockname()[1]
-    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "WORLD_SIZE": ranks}
+    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": reserved_port(), "WORLD_SIZE": ranks}
     shared["PYTHONPATH"] = os.pathsep.join(sys.path)
     processes = []
     for rank in range(ranks):
