@@ -27,7 +27,9 @@ def locate(STARTS, LENGTHS, H: tl.constexpr, TILES: tl.constexpr):
 
 @triton.jit
 def load_logs(G, real, ck, H: tl.constexpr, DK: tl.constexpr):
-    return tl.maximum(load_tile(G, tl.arange(0, C), H * DK, real, ck, DK).to(tl.float32), LOWEST)
+    """In bf16 if they are stored so, and otherwise in fp32."""
+    g = tl.maximum(load_tile(G, tl.arange(0, C), H * DK, real, ck, DK).to(tl.float32), LOWEST)
+    return g.to(tl.bfloat16 if G.dtype.element_ty == tl.bfloat16 else tl.float32)
 
 
 @triton.jit
@@ -53,7 +55,11 @@ def is_later(level):
 @triton.jit
 def decay_over(spans, g, PRECISION: tl.constexpr):
     """For each token, the product of the decays that its row of `spans` marks."""
-    return tl.exp2(tl.dot(spans, g.to(spans.dtype), input_precision=PRECISION) * LOG2E)
+    rounded = g.to(spans.dtype)
+    sums = tl.dot(spans, rounded, input_precision=PRECISION)
+    if g.dtype.primitive_bitwidth > spans.dtype.primitive_bitwidth:  # or a log of -8 would leave its decay 3% off
+        sums = tl.dot(spans, (g - rounded).to(spans.dtype), sums)
+    return tl.exp2(sums * LOG2E)
 
 
 @triton.jit
@@ -75,7 +81,7 @@ def own_state_kernel(
     ck = tile * BK + tl.arange(0, BK)
     x = load_tile(X + first * DK, r, H * DK, r < length, ck, DK)
     g = load_logs(G + first * DK, r < length, ck, H, DK)
-    tl.store(TOTALS + slot * DK + ck, tl.sum(g, 0), ck < DK)
+    tl.store(TOTALS + slot * DK + ck, tl.sum(g.to(tl.float32), 0), ck < DK)
     keys = tl.trans((x * decay_over(load_marks(SPANS), g, PRECISION)).to(x.dtype))
     for start in range(0, DV, BV):
         cv = start + tl.arange(0, BV)
@@ -99,7 +105,7 @@ def scores_kernel(
         ck = start + tl.arange(0, BK)
         q = load_tile(Q + first * DK, r, H * DK, r < length, ck, DK)
         k = load_tile(K + first * DK, r, H * DK, r < length, ck, DK)
-        g = load_logs(G + first * DK, r < length, ck, H, DK).to(q.dtype)
+        g = load_logs(G + first * DK, r < length, ck, H, DK)
         scores += tl.where(i == j, tl.dot(q, tl.trans(k), input_precision=PRECISION), 0.0)
         for level in range(LEVELS):
             halves = load_halves(Q + first * DK, K + first * DK, level, r < length, ck, H, DK)
@@ -169,8 +175,7 @@ def keys_kernel(
     q = load_tile(Q + first * DK, r, H * DK, real, ck, DK)
     k = load_tile(K + first * DK, r, H * DK, real, ck, DK)
     g = load_logs(G + first * DK, real, ck, H, DK)
-    dg = tl.zeros((C, BK), tl.float32) + (d_total * tl.exp(tl.sum(g, 0)))[None, :]
-    g = g.to(q.dtype)
+    dg = tl.zeros((C, BK), tl.float32) + (d_total * tl.exp(tl.sum(g.to(tl.float32), 0)))[None, :]
     from_start, to_end = load_marks(FROM_START), load_marks(TO_END)
     dq *= scale * decay_over(from_start, g, PRECISION)
     dg = add_to_logs(dg, from_start, q * dq, PRECISION)

@@ -50,6 +50,19 @@ def test_bf16_meets_its_bound(monkeypatch):
     assert max(map(error, actual, results(recurrent_attention, exact, do))) < BOUND[torch.bfloat16]
 
 
+def test_strong_decays_in_fp32_keep_their_digits_beside_bf16(monkeypatch):
+    """Rounded to bf16, a log of -8 would be a decay that is up to 3% off."""
+    if DEVICE.type == "cpu":
+        compute_bf16_rightly(monkeypatch)
+    *qkv, _ = inputs(1, 70, 1, 32, 32, torch.bfloat16)
+    log_decay = -8 - torch.rand(qkv[0].shape, device=DEVICE)
+    tensors = [*qkv, log_decay.requires_grad_()]
+    do = torch.randn_like(qkv[2])
+    exact = [x.detach().double().requires_grad_() for x in tensors]
+    actual = results(lightning_attention, tensors, do, backend="triton")
+    assert max(map(error, actual, results(recurrent_attention, exact, do))) < BOUND[torch.bfloat16]
+
+
 @BACKENDS
 def test_a_fused_projection_and_a_step_take_such_a_decay(backend):
     q, k, v, log_decay = (x.detach() for x in inputs(2, 1, 2, 16, 16))
