@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from ...common.paths import output_folder, user_path
 from ...data.tokenizer import PROBE, Encoder, load_tokenizer
 from ...model.convert.native import native_architecture, of_model_type
 from ...model.convert.standalone import add_code
+from ...model.convert.their_kernels import without_gpu_kernels
 from ...model.modeling import TnlForCausalLM
 from ..errors import RunError
 from ..saving.checkpoint_files import read_manifest
@@ -136,8 +138,10 @@ def _save(model: Any, tokenizer: Any, folder: Path, shard_size: str) -> bool:
 def _verify_model(folder: Path, probe: Tensor, expected: Tensor, own_code: bool) -> float:
     """Loads the folder as a user will, through any code of its own. Returns the largest difference in a logit."""
     reloaded = AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=own_code, dtype=torch.float32)
-    difference = float((_logits(reloaded, probe) - expected).abs().max())
-    tolerance = FOREIGN_TOLERANCE if of_model_type(reloaded.config.model_type) else TOLERANCE
+    is_foreign = of_model_type(reloaded.config.model_type) is not None
+    with without_gpu_kernels(type(reloaded)) if is_foreign else nullcontext():
+        difference = float((_logits(reloaded, probe) - expected).abs().max())
+    tolerance = FOREIGN_TOLERANCE if is_foreign else TOLERANCE
     if not difference <= tolerance * max(1.0, float(expected.abs().max()) / 10):
         raise RunError(
             f"The reloaded logits differ from the checkpoint's by {difference:.2g}, so nothing was exported. "

@@ -19,6 +19,7 @@ from tnl.training.errors import RunError
 from tnl.training.huggingface.folder_weights import FolderWeights, folder_architecture
 from tnl.training.huggingface.pretrained import as_foreign
 
+pytestmark = pytest.mark.usefixtures("foreign_models_on_a_cpu")
 IDS = torch.randint(384, (2, 70), generator=torch.Generator().manual_seed(0))
 SHAPE = {"vocab_size": 384, "hidden_size": 32, "intermediate_size": 48}
 # As in the released models, no size of a head follows from the width, which the heads need not even divide.

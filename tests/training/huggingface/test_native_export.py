@@ -1,5 +1,6 @@
 """`tnl export format=native` for trained models, and `run.init_from` back."""
 
+import functools
 import json
 import shutil
 import subprocess
@@ -10,6 +11,7 @@ from exports import PROBE, train_each
 from ranks import run_ranks
 from runs import column, same_weights
 from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers.models.qwen3_5 import modeling_qwen3_5
 
 from tnl.scripts.export import main
 from tnl.training.huggingface.pretrained import load_pretrained
@@ -32,6 +34,7 @@ def trained(text, tmp_path_factory):
 
 
 @EACH
+@pytest.mark.usefixtures("foreign_models_on_a_cpu")
 def test_it_loads_without_our_code_and_gives_the_trainers_logits_and_tokens(trained, name):
     root, results = trained
     losses = column(root / f"{name}-run", "loss")
@@ -49,6 +52,18 @@ def test_it_loads_without_our_code_and_gives_the_trainers_logits_and_tokens(trai
         ours = load_pretrained(str(root / source), device="cpu").model
         assert type(ours).__name__ == "TnlForCausalLM"
         assert torch.equal(ours.generate(**prompt, max_new_tokens=8), tokens)
+
+
+def test_it_is_checked_on_a_cpu_although_transformers_found_a_gpu_kernel(trained, tmp_path, monkeypatch):
+    @functools.wraps(modeling_qwen3_5.torch_chunk_gated_delta_rule)
+    def only_for_gpus(*_, **__):
+        raise ValueError("Pointer argument cannot be accessed from Triton")
+
+    only_for_gpus.__module__ = modeling_qwen3_5.__name__
+    monkeypatch.setattr(modeling_qwen3_5, "torch_chunk_gated_delta_rule", only_for_gpus)
+    main([f"run={trained[0]}/Qwen3_5ForCausalLM-run", f"out={tmp_path}/export", "format=native"])
+    assert (tmp_path / "export/model.safetensors").exists()
+    assert modeling_qwen3_5.torch_chunk_gated_delta_rule is only_for_gpus
 
 
 def test_the_config_has_what_serving_engines_read(trained):
