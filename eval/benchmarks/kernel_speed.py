@@ -30,6 +30,7 @@ DELTA = "Gated delta rule"
 GLA = "Decay per channel"
 SELECTIVE = "Selective scan"
 PEERS = ("fla-core", "FlashAttention-2", "cuDNN attention")  # each refuses some shapes
+REFUSALS = (RuntimeError, AssertionError)
 FLOOR_TENSORS = 4, 7  # that the forward and the backward pass must read or write
 # Chunk: value tile, warps and stages. Larger chunks leave shared memory for fewer stages.
 CHUNKS = {16: (128, 8, 4), 32: (128, 8, 4), 64: (128, 8, 3), 128: (64, 8, 2), 256: (32, 8, 1)}
@@ -217,11 +218,11 @@ class Bench:
                 row |= {"extra_gib": extra / 2**30, "extra_tensors": extra / do.nbytes}
         except torch.OutOfMemoryError:
             row["failure"] = "out of memory"
-        except RuntimeError as error:
+        except REFUSALS as error:
             if name not in PEERS:
                 raise
             row |= {"failure": "refused", "reason": str(error)}
-            with suppress(RuntimeError):  # it may refuse only the backward pass
+            with suppress(*REFUSALS):  # it may refuse only the backward pass
                 forward, _ = time_passes([lambda: attend(*inputs)], self.device)
                 row["forward_ms"] = forward.median
         log.info("%-36s %3d x %-7d %s", name, rows, length, row.get("failure") or f"{row['total_ms']:.3f} ms")

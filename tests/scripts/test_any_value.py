@@ -24,7 +24,7 @@ from tnl.common.errors import UserError
 from tnl.common.options import LARGEST_INTEGER, keys_of
 from tnl.configs.keys import all_keys
 from tnl.configs.load import compose
-from tnl.eval.benchmarks import decoding, scan_speed, serving, throughput
+from tnl.eval.benchmarks import decoding, kernel_speed, scan_speed, serving, throughput
 from tnl.eval.benchmarks.scaling import study, trace
 from tnl.eval.reports import figures
 from tnl.inference.server import running
@@ -136,6 +136,7 @@ def run(tmp_path, monkeypatch, capsys):
     # What is measured, and how finely it is drawn, does not depend on the names.
     point = {"length": 16, "tgs": 1.0, "mfu": 0.1, "peak_memory_gib": 1.0, "recompute": "none", "kernels": []}
     monkeypatch.setattr(throughput, "measure_model", lambda *_: [point])
+    monkeypatch.setattr(kernel_speed, "_has_fla", lambda _: False)  # which tunes itself for minutes at each shape
     monkeypatch.setattr(study, "rehearse", lambda *_: trace.Trace())
     monkeypatch.setattr(study, "_speeds", lambda *_: [1.0])
     monkeypatch.setattr(World, "connect", lambda *_: None)

@@ -30,9 +30,10 @@ def test_each_pass_is_timed_alone_and_the_floor_counts_the_tensors_that_must_mov
     assert [ours[key] for key in ("forward_ms", "backward_ms", "total_ms")] == pytest.approx([2, 5, 7])
 
 
-def test_a_peer_that_refuses_its_backward_pass_still_has_its_forward_pass_timed(monkeypatch, tmp_path):
+@pytest.mark.parametrize("refusal", [RuntimeError, AssertionError])
+def test_a_peer_that_refuses_its_backward_pass_still_has_its_forward_pass_timed(monkeypatch, tmp_path, refusal):
     def refuse(_):
-        raise RuntimeError("upgrade Triton")
+        raise refusal("upgrade Triton")
 
     def peer(q, *_):
         o = 2 * q
