@@ -43,6 +43,15 @@ def no_launcher():
 
 
 @pytest.fixture(autouse=True)
+def shared_card():
+    """Gives back what a large test took of a GPU's memory, which the other workers' tests need too."""
+    yield
+    if torch.cuda.memory_reserved() > 2**31:
+        gc.collect()
+        torch.cuda.empty_cache()
+
+
+@pytest.fixture(autouse=True)
 def seed():
     torch.manual_seed(0)
 
@@ -86,6 +95,16 @@ def chat_tokenizer(tmp_path_factory):
     from chats import write_chat_tokenizer
 
     return write_chat_tokenizer(tmp_path_factory.mktemp("chat_tokenizer"))
+
+
+@pytest.fixture
+def foreign_models_on_a_cpu():
+    from transformers import GraniteMoeHybridForCausalLM, Qwen3_5ForCausalLM
+
+    from tnl.model.convert.their_kernels import without_gpu_kernels
+
+    with without_gpu_kernels(Qwen3_5ForCausalLM), without_gpu_kernels(GraniteMoeHybridForCausalLM):
+        yield
 
 
 @pytest.fixture
