@@ -12,6 +12,7 @@ import torch
 from ..common.errors import ConfigError
 from ..common.options import check_values
 from ..training.errors import RunError
+from .device import short_prompts
 from .device.decoder import Decoder
 from .device.reading import read_slices, unread
 from .device.sampler import Needs
@@ -123,15 +124,16 @@ class Engine:
 
     @torch.no_grad()
     def warm_up(self) -> None:
-        """Records each batch size's graphs for greedy and plain sampled tokens, so that no request waits for them."""
+        """Records the graphs for short prompts and for greedy and plain sampled tokens, so that no request waits."""
         decoder = self.scheduler.decoder
         if decoder.graphs is None:
             return
         for rows in range(1, self.scheduler.rows + 1):
             for temperature in (0, 1):
                 decoder.run(torch.zeros(1, rows), Needs.of(Sampling(temperature=temperature)))
-        prompts = [[0] * min(length, self.max_length - 1) for length in (3, 100)]
-        list(self.generate(prompts, Sampling(max_new_tokens=0)))
+        for lengths in ((3,), (3, 2 * short_prompts.TOKENS)):
+            prompts = [[0] * min(length, self.max_length - 1) for length in lengths]
+            list(self.generate(prompts, Sampling(max_new_tokens=0)))
 
     def _unread(self, prompt: Prompt, state: TextState | None, new_tokens: int) -> TextState:
         """The whole text, of which only the state's has been read."""

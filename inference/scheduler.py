@@ -5,12 +5,15 @@ import time
 from dataclasses import replace
 
 import torch
+from torch import Tensor
 
 from .device.decoder import Burst, Decoder
 from .device.reading import one_pass, read_slices, score_slice, unread
 from .device.sampler import Needs
+from .device.short_prompts import ShortPrompts
 from .job import Job
 from .prefixes import Prefixes
+from .state import TextState
 
 GPU_BURST = 8  # tokens. On a CPU the host computes them itself, so it gains nothing by waiting less often
 DECODING_SHARE = 4  # while most requests are decoding, they get this many times the time that a pass of prompts took
@@ -24,6 +27,7 @@ class Scheduler:
         self.burst = GPU_BURST if decoder.model.device.type == "cuda" else 1
         self.waiting: list[Job] = []  # in the order that they came
         self.running: list[Job] = []  # by their slots
+        self._short_prompts = ShortPrompts(decoder)
         self._launched: list[tuple[Burst, list[Job]]] = []  # and not yet received, the oldest first
         self._next_pass = 0.0
 
@@ -62,7 +66,7 @@ class Scheduler:
     def _admit(self) -> list[Job]:
         """Reads on in the prompts that there are slots for, and starts those that are read. Returns any that end here.
 
-        A pass costs a GPU about the same for one short prompt as for many, so they are left to gather for a while.
+        A pass costs about the same for one short prompt as for many, so they are left to gather for a while.
         """
         admitted = self.waiting[: self.rows - len(self.running)]
         if not admitted or (len(admitted) < len(self.running) and time.perf_counter() < self._next_pass):
@@ -73,9 +77,6 @@ class Scheduler:
                 job.state = self.prefixes.furthest(job.state)
                 job.completion.cached_tokens += job.state.read - own
         if to_read := [job for job in admitted if unread(job.state)]:
-            if self.burst > 1:  # a pass takes the host longer than the burst in progress takes the GPU
-                self._launch()
-                self._free_slots()
             start = time.perf_counter()
             self._read(to_read)
             end = time.perf_counter()
@@ -90,12 +91,20 @@ class Scheduler:
         model = self.decoder.model
         jobs = sorted(jobs, key=lambda job: job.idle_since)
         jobs = [jobs[index] for index in one_pass([job.state for job in jobs], model.model.is_recurrent)]
-        for job, (state, hidden) in zip(jobs, read_slices(model, [job.state for job in jobs])):
+        for job, (state, hidden) in zip(jobs, self._pass([job.state for job in jobs])):
             job.state, job.idle_since = state, time.perf_counter()
             if job.sampling.score_prompt:
                 job.completion.prompt_scores += score_slice(model, state, hidden, job.sampling.logprobs or 0)
             else:
                 self.prefixes.keep(state)
+
+    def _pass(self, states: list[TextState]) -> list[tuple[TextState, Tensor]]:
+        if self._short_prompts.fits(states):
+            return self._short_prompts.read(states)
+        if self.burst > 1:  # without a graph, it takes the host longer than the burst in progress takes the GPU
+            self._launch()
+            self._free_slots()
+        return read_slices(self.decoder.model, states)
 
     def _start(self, job: Job) -> None:
         self.waiting.remove(job)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ...model.decoding.cache import TnlCache
 from ...model.layout import Layout
+from ...model.mixer import State
 from ...model.modeling import TnlForCausalLM
 from ..requests import Score
 from ..state import TextState
@@ -66,11 +67,17 @@ def read_slices(model: TnlForCausalLM, states: Sequence[TextState]) -> list[tupl
         layout = Layout.of_documents(cu_seqlens, total=sum(lengths), longest=max(lengths), offsets=cache.offsets)
     ids = on_device(np.concatenate(slices))
     hidden = model.model(ids[None], layout=layout, cache=cache, return_dict=True).last_hidden_state[0]
+    return one_by_one(states, cache.states, hidden.split(lengths))
 
+
+def one_by_one(
+    states: Sequence[TextState], layers: Sequence[State], hidden: Sequence[Tensor]
+) -> list[tuple[TextState, Tensor]]:
+    """Each text after a pass, from the layers' states of all and each one's last hidden states."""
     results = []
-    for row, (state, own) in enumerate(zip(states, hidden.split(lengths))):
-        layers = [tuple(x[row : row + 1] for x in layer) for layer in cache.states]
-        results.append((replace(state, read=state.read + len(own), layers=layers), own))
+    for row, (state, own) in enumerate(zip(states, hidden)):
+        own_layers = [tuple(x[row : row + 1] for x in layer) for layer in layers]
+        results.append((replace(state, read=state.read + len(own), layers=own_layers), own))
     return results
 
 
