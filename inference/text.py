@@ -17,6 +17,8 @@ class Speller:
         self._tokenizer = tokenizer
         self._with_special = with_special
         self._ids = list(before[-CONTEXT:])
+        self._context = 0  # how many of those ids have been spelt
+        self._spelt = 0  # and their characters
         while self._decoded(self._ids).startswith(BROKEN):
             del self._ids[0]
         self._settle(keep=len(self._ids))
@@ -45,7 +47,8 @@ class Speller:
         if certain + self._decoded(last) != text:  # the cut is inside a character
             return ""
         new = certain[self._spelt :]
-        self._ids, self._context, self._spelt = last, 0, 0
+        self._ids = last
+        self._context = self._spelt = 0
         return new
 
     def _settle(self, keep: int) -> None:
