@@ -19,7 +19,7 @@ class Hgrn(ChannelScan, FusedMixer):
     so it rises with depth whatever is learned.
     """
 
-    kept_steps = KeptSteps(eager=10)
+    kept_steps = KeptSteps(eager=9, compiled=1)
 
     def __init__(self, architecture: Architecture, layer: int) -> None:
         super().__init__(architecture)
@@ -51,3 +51,7 @@ class Hgrn(ChannelScan, FusedMixer):
 
     def flops_per_token(self, context: float) -> float:
         return 2 * self.out.in_features
+
+    def kept_channels(self) -> int:
+        """The second half of h, which is in fp32."""
+        return self.out.in_features

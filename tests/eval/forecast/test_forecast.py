@@ -1,6 +1,7 @@
 """`tnl plan`, beside what was measured."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -8,7 +9,9 @@ from ranks import run_ranks
 from runs import SMALL, train
 
 from tnl.common.errors import ConfigError
+from tnl.configs.presets import preset_config
 from tnl.scripts import plan
+from tnl.training.planning.memory import peak_gib
 
 RESULTS = Path(__file__).parents[3] / "docs" / "results"
 
@@ -48,6 +51,14 @@ def test_memory_is_within_10_and_speed_within_15_percent_of_a_measurement(planne
     )
     assert figures["memory_gib"] == pytest.approx(point["peak_memory_gib"], rel=0.1)
     assert figures["tgs"] == pytest.approx(point["tgs"], rel=0.15)
+
+
+@pytest.mark.parametrize("model", json.loads((RESULTS / "tgs_families.json").read_text())["configs"])
+def test_no_familys_memory_is_underestimated_by_more_than_2_percent(model):
+    point = measured("tgs_families.json", model, 2048)
+    config = preset_config(model, "train.seq_len=2048", "train.precision=bf16", "train.compile=true")
+    step = replace(config.train, micro_batch_size=point["sequences"])
+    assert peak_gib(config.model, step, config.parallel, ranks=1)[point["recompute"]] > 0.98 * point["peak_memory_gib"]
 
 
 def test_a_cluster_is_planned_in_tokens_with_no_corpus(planned):
