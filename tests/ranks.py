@@ -23,7 +23,7 @@ def reserved_port():
     """A port for rank 0 to listen on. Until the process ends, the system gives it to no test that runs beside it."""
     holder = socket.socket()
     holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    holder.bind(("127.0.0.1", 0))
+    holder.bind(("", 0))  # rank 0 needs it on every address
     atexit.register(holder.close)
     return holder.getsockname()[1]
 

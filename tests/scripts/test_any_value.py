@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import NoneType, SimpleNamespace
 from typing import get_args, get_origin
+from unittest import mock
 
 import datasets
 import huggingface_hub
@@ -129,7 +130,6 @@ def load_without_listening(options):
 def run(tmp_path, monkeypatch, capsys):
     """Runs a command with more arguments, as the shell would, in a folder that has its inputs. Nothing goes online."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(os, "environ", os.environ.copy())  # benchmarks set variables
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
     monkeypatch.setattr(export, "push", lambda _folder, repository, *_: repository)
@@ -170,7 +170,8 @@ def run(tmp_path, monkeypatch, capsys):
             shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
         return ending
 
-    return run
+    with mock.patch.dict(os.environ):  # benchmarks set variables
+        yield run
 
 
 @pytest.fixture
