@@ -2,6 +2,7 @@
 
 import importlib
 import io
+import json
 import re
 import shlex
 import shutil
@@ -124,6 +125,17 @@ def test_the_supported_names_exist_and_their_example_runs(text, tmp_path):
     [example] = blocks("python.md", "python")
     example = example.replace('"train.steps=3"', f'"train.steps=1", "validation.every=0", "data.path={text}"')
     assert run_ranks(1, run_python, tmp_path, example) == ["TnlForCausalLM"]
+
+
+def test_the_readmes_speeds_are_the_stored_ones():
+    points = json.loads((ROOT / "docs/results/tgs.json").read_text())["points"]
+    stored = {(point["model"], point["length"]): f"{round(point['tgs'], -2):,.0f}" for point in points}
+    rows = re.findall(r"^\| ([\d.]+)B(, FP8)? \|(.*)\|$", PAGES["README.md"], re.MULTILINE)
+    assert len(rows) == 6
+    for size, fp8, cells in rows:
+        models = [name + ("+fp8" if fp8 else "") for name in (f"tnl_{size}b", f"llama_{size}b", f"llama_{size}b+cudnn")]
+        expected = [stored.get((model, length), "") for model in models for length in (1024, 94208)]
+        assert [cell.strip() for cell in cells.split("|")] == expected
 
 
 def test_every_link_leads_to_a_file_and_a_heading():
