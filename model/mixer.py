@@ -59,6 +59,8 @@ class Mixer(nn.Module):
     own_keys: ClassVar[tuple[str, ...]] = ()
     # For the memory estimate: its widest projection passes an activation, whose slope an FP8 run keeps.
     has_activation: ClassVar[bool] = True
+    # Likewise: a gate or a norm lies between its mixing and its last layer.
+    has_output_gate: bool = True
     # Likewise: what its elementwise steps keep of a token beyond linear attention's, if nothing is computed again.
     kept_steps: ClassVar[KeptSteps] = KeptSteps()
 

@@ -74,6 +74,7 @@ class SoftmaxAttention(FusedMixer):
         self.qkv = stacked_linear(d, [width, key_width, key_width])
         self.out = linear(width, d)
         self.gate = linear(d, width) if architecture.softmax_gate else None
+        self.has_output_gate = architecture.softmax_gate
         self.gain_offset = nn.Parameter(torch.zeros(2, self.head_size)) if architecture.qk_norm else None  # of q and k
         self.frequencies = Constant(rotary_frequencies(architecture))
         self.has_llama_heads = key_width == width and architecture.rotary_fraction == 1 and not architecture.qk_norm

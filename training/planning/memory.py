@@ -30,6 +30,7 @@ BACKWARD_FACTOR = 1.2  # a layer's backward pass holds all that it could keep, a
 # Compiled, those are the attention's output, and a norm's input. Eager norms and gates keep their own steps too.
 EXTRA_RESULTS = {"compiled": 1, "eager": 3}
 EXTRA_INPUTS = {"compiled": 1, "eager": 6}
+GATE_INPUTS = 2  # so many fewer without an output gate, where the last layer reads the attention's output itself
 
 
 def budget_gib(limit_gib: float | None, device: torch.device, dry: bool = False) -> float:
@@ -112,5 +113,6 @@ def _kept_channels(block: Block, mode: str) -> dict[str, int]:
     # the model's width: that one, and those of the mixer's last layer and of the unit.
     widths = [product.in_features for product in products if product is not block.mlp.down]
     shared = max(0, widths.count(d) - 3) if mode == "compiled" else 0
-    inputs = sum(widths) + (EXTRA_INPUTS[mode] + steps - shared) * d
+    absent = GATE_INPUTS if mode == "compiled" and not block.mixer.has_output_gate else 0
+    inputs = sum(widths) + (EXTRA_INPUTS[mode] + steps - shared - absent) * d
     return {"none": results + inputs, "elementwise": results, "mlp": results - block.mlp.up.out_features, "full": d}

@@ -63,7 +63,7 @@ def test_the_memory_estimate_is_near_each_measured_peak():
         for point in results["points"]
         if point["length"] == 94208 and point["model"].partition("+")[2] in ("", "fp8")
     ]
-    assert len(peaks) == 10
+    assert len(peaks) == 12
     for point in peaks:
         model, _, precision = point["model"].partition("+")
         config = planned(
