@@ -103,9 +103,10 @@ def largest_shapes():
 def channel_decay_shapes(dtype=torch.bfloat16):
     """Its tiles are the same for all larger heads."""
     q = torch.empty(64, 8, 128, dtype=dtype)
-    inputs = (q, q, q, q.float(), None, torch.tensor([0, 64]).int(), 1.0)  # wider logs need more memory
-    _, _, scores = gla_launcher.forward(*inputs)
-    gla_launcher.backward(*inputs, scores, q, None)
+    for log_dtype in dict.fromkeys((dtype, torch.float32)):  # wider logs have kernels of their own
+        inputs = (q, q, q, q.to(log_dtype), None, torch.tensor([0, 64]).int(), 1.0)
+        _, _, scores = gla_launcher.forward(*inputs)
+        gla_launcher.backward(*inputs, scores, q, None)
 
 
 def selective_shapes():
