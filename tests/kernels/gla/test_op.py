@@ -40,27 +40,25 @@ def test_each_channel_is_exact_beside_others_of_any_strength(backend):
         assert max(map(error, ours.unbind(3), exact.unbind(3))) < BOUND[torch.float32]
 
 
-def test_bf16_meets_its_bound(monkeypatch):
+def bf16_error(tensors, monkeypatch):
+    """The worst of the Triton path's output and gradients, against fp64."""
     if DEVICE.type == "cpu":
         compute_bf16_rightly(monkeypatch)
-    tensors = inputs(1, 200, 1, 64, 64, torch.bfloat16)
     do = torch.randn_like(tensors[2])
     exact = [x.detach().double().requires_grad_() for x in tensors]
     actual = results(lightning_attention, tensors, do, backend="triton")
-    assert max(map(error, actual, results(recurrent_attention, exact, do))) < BOUND[torch.bfloat16]
+    return max(map(error, actual, results(recurrent_attention, exact, do)))
+
+
+def test_bf16_meets_its_bound(monkeypatch):
+    assert bf16_error(inputs(1, 200, 1, 64, 64, torch.bfloat16), monkeypatch) < BOUND[torch.bfloat16]
 
 
 def test_strong_decays_in_fp32_keep_their_digits_beside_bf16(monkeypatch):
     """Rounded to bf16, a log of -8 would be a decay that is up to 3% off."""
-    if DEVICE.type == "cpu":
-        compute_bf16_rightly(monkeypatch)
     *qkv, _ = inputs(1, 70, 1, 32, 32, torch.bfloat16)
     log_decay = -8 - torch.rand(qkv[0].shape, device=DEVICE)
-    tensors = [*qkv, log_decay.requires_grad_()]
-    do = torch.randn_like(qkv[2])
-    exact = [x.detach().double().requires_grad_() for x in tensors]
-    actual = results(lightning_attention, tensors, do, backend="triton")
-    assert max(map(error, actual, results(recurrent_attention, exact, do))) < BOUND[torch.bfloat16]
+    assert bf16_error([*qkv, log_decay.requires_grad_()], monkeypatch) < BOUND[torch.bfloat16]
 
 
 @BACKENDS
