@@ -3,6 +3,7 @@
 import multiprocessing
 import statistics
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -37,10 +38,9 @@ def run_benchmark(
         decoder = engine.scheduler.decoder
         bare_ms = statistics.mean(ms_per_token(decoder, read_random_prompt(model, load.PROMPT_TOKENS), tokens))
         with in_background(engine, terms) as port:
-            _, *served = (
-                outside.submit(load.tokens_per_second, port, clients, count, vocab_size).result()
-                for count in (min(tokens, 4), *[tokens] * REPEATS)
-            )
+            measure = partial(load.tokens_per_second, port, clients, vocab_size=vocab_size)
+            outside.submit(measure, min(tokens, 4)).result()
+            served = [outside.submit(measure, tokens).result() for _ in range(REPEATS)]
 
         engine = Engine(model, tokenizer, 1, room_for(document, load.PROMPT_TOKENS), cache_bytes)
         with in_background(engine, terms) as port:
