@@ -30,7 +30,7 @@ def sizes() -> list[str]:
 def register_presets() -> None:
     """Gives Hydra the defaults, and every family at every size."""
     store = ConfigStore.instance()
-    # Hydra cannot add to a typed mapping from the command line, so it gets plain values and `to_config` types them.
+    # Hydra cannot add to a typed mapping from the command line, so it gets plain values and `from_values` types them.
     store.store(name="schema", node=asdict(Config()))
     shapes = {size: _read("size", size) for size in sizes()}
     for family in families():

@@ -39,11 +39,6 @@ def compose(overrides: Sequence[str], ranks: int | None = None) -> Config:
             raise ConfigError(f"{error}: {error.__cause__}" if error.__cause__ else str(error)) from None
 
 
-def to_config(composed: DictConfig) -> Config:
-    """Types and checks what Hydra has composed."""
-    return checked(to_values(composed))
-
-
 def to_values(composed: DictConfig) -> dict[str, Any]:
     """What Hydra has composed, as plain nested values with every interpolation resolved."""
     if "hydra" in composed and _is_default_name(composed):

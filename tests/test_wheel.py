@@ -7,7 +7,6 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 FOLDERS = (
     "common",
-    "compat",
     "configs",
     "data",
     "eval",

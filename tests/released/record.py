@@ -1,13 +1,10 @@
-"""Records what a release does, for the tests beside this file: its names, its presets and its loss curves.
+"""Records what a release does, for the tests beside this file: its presets and its loss curves.
 
-usage, from the repository: PYTHONPATH=tests python tests/released/record.py [names] [presets] [curves]
+usage, from the repository: PYTHONPATH=tests python tests/released/record.py [presets] [curves]
 
-Record `names` at each release: it only adds lines. Record the others when a change is meant to alter them.
+Record them again only when a change is meant to alter them.
 """
 
-import ast
-import importlib
-import inspect
 import json
 import sys
 import tempfile
@@ -25,8 +22,6 @@ from tnl.training.planning.plan import resolve
 from tnl.training.world import World
 
 HERE = Path(__file__).parent
-ROOT = HERE.parents[1]
-FOLDERS = ("configs", "data", "eval", "kernels", "model", "scripts", "training")
 CURVES = {
     "tnl": ["model=tnl_tiny"],
     "tnl, learned decay and angles": ["model.decay=learned", "model.learn_lrpe=true", "model.norm=rms"],
@@ -39,54 +34,6 @@ CURVES = {
     "tnn": ["model=tnn_tiny", "data.reset_documents=false"],
     "tnl, bf16 and Muon": ["train.precision=bf16", "optimizer.kind=muon"],
 }
-
-
-def public_names(path):
-    """The names without an underscore that a file defines at its top level."""
-    for node in ast.parse(path.read_text()).body:
-        if isinstance(node, ast.FunctionDef | ast.ClassDef):
-            names = [node.name]
-        elif isinstance(node, ast.Assign | ast.AnnAssign):
-            targets = node.targets if isinstance(node, ast.Assign) else [node.target]
-            names = [part.id for target in targets for part in ast.walk(target) if isinstance(part, ast.Name)]
-        else:
-            continue
-        yield from (name for name in names if not name.startswith("_") and name not in ("log", "T"))
-
-
-def call_of(value):
-    """The parameters of a function or a class as Python source, with `...` for a default that is no constant."""
-    try:
-        signature = inspect.signature(getattr(value, "_init_fn", value))  # a PyTorch op wraps its function
-    except (TypeError, ValueError):
-        return ""
-    parameters = []
-    for parameter in signature.parameters.values():
-        plain = parameter.default is parameter.empty or isinstance(parameter.default, str | int | float | None)
-        parameters.append(parameter.replace(annotation=parameter.empty, default=parameter.default if plain else ...))
-    return str(inspect.Signature(parameters)).replace("Ellipsis", "...")
-
-
-def names_of(path):
-    module = ".".join(("tnl", *path.relative_to(ROOT).with_suffix("").parts)).removesuffix(".__init__")
-    yield module
-    if path.stem.endswith(("triton", "launch", "launcher")):  # Triton kernels and their launchers may change
-        return
-    for name in public_names(path):
-        value = getattr(importlib.import_module(module), name)
-        ours = getattr(getattr(value, "_init_fn", value), "__module__", None) == module
-        yield f"{module}:{name}{call_of(value) if ours else ''}"
-        for member in list(vars(value)) if ours and inspect.isclass(value) else ():
-            if not member.startswith("_") and member not in getattr(value, "__annotations__", {}):
-                yield f"{module}:{name}.{member}{call_of(getattr(value, member))}"
-
-
-def record_names():
-    file = HERE / "names.txt"
-    paths = [ROOT / "train.py", *(path for folder in FOLDERS for path in sorted((ROOT / folder).rglob("*.py")))]
-    lines = file.read_text().splitlines() if file.exists() else []
-    lines += [line for path in paths for line in names_of(path)]
-    file.write_text("".join(f"{line}\n" for line in dict.fromkeys(lines)))
 
 
 def settings_of(config):
@@ -132,4 +79,4 @@ def _write(path, entries):
 
 if __name__ == "__main__":
     for part in sys.argv[1:]:
-        {"names": record_names, "presets": record_presets, "curves": record_curves}[part]()
+        {"presets": record_presets, "curves": record_curves}[part]()

@@ -37,20 +37,12 @@ class Checkpoints:
     `config` is the resolved one, and `asked` the user's, which a later command inherits.
     """
 
-    def __init__(
-        self,
-        run: Path,
-        config: Config,
-        mixture: Supply,
-        world: World,
-        asked: Config | None = None,
-        feed: Feed | None = None,
-    ) -> None:
+    def __init__(self, run: Path, config: Config, mixture: Supply, world: World, asked: Config, feed: Feed) -> None:
         self._run = run
         self._config = config
         self._asked = asked
         self._mixture = mixture
-        self._feed = feed or Feed(mixture, config)
+        self._feed = feed
         self._world = world
         self._saved_since_pruning = False
         self._in_background = config.checkpoint.background
@@ -73,7 +65,7 @@ class Checkpoints:
             corpus=self._mixture.fingerprint,
             tokenizer=self._mixture.tokenizer_fingerprint,
             files={},
-            asked=asdict(self._asked) if self._asked else None,
+            asked=asdict(self._asked),
             cwd=os.getcwd(),
             origin=asdict(self._feed.origin),
             handover=self._feed.handover(tokens),

@@ -37,12 +37,9 @@ class Engine:
 
     Args:
         weights: to start from, in the place of random ones.
-        universal: has no effect: any engine loads the checkpoint of any number of ranks.
     """
 
-    def __init__(
-        self, config: Config, world: World, weights: Mapping[str, Tensor] | None = None, universal: bool = False
-    ) -> None:
+    def __init__(self, config: Config, world: World, weights: Mapping[str, Tensor] | None = None) -> None:
         train = config.train
         self.config = config
         self.world = world
