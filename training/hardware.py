@@ -21,8 +21,12 @@ PEAK_BF16 = {
     "H100 PCIe": 756,
     "H200": 989,
     "H200 NVL": 835,
+    "B200": 2250,
+    "B300": 2250,
+    "GB200": 2500,
+    "GB300": 2500,
 }
-SAME_RATE = re.compile(r"NVIDIA|SXM\d*|HBM\w*|\d+GB")  # the words of a card's name that do not change its rate
+SAME_RATE = re.compile(r"NVIDIA|SXM\d*|AC|HBM\w*|\d+GB")  # the words of a card's name that do not change its rate
 
 
 def device_name(device: torch.device) -> str:

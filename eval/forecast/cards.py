@@ -23,5 +23,6 @@ CARDS = {
     "a100": Card("A100 80GB", memory_gib=79.2, memory_tbyte=2.039, inside_gbyte=300, has_fp8=False),
     "h100": Card("H100", memory_gib=79.2, memory_tbyte=3.35, inside_gbyte=450, has_fp8=True),
     "h200": Card("H200", memory_gib=139.8, memory_tbyte=4.8, inside_gbyte=450, has_fp8=True),
+    "b200": Card("B200", memory_gib=178.3, memory_tbyte=7.7, inside_gbyte=900, has_fp8=True),
 }
 MEASURED = CARDS["h200"]

@@ -35,6 +35,10 @@ def peak_tflops(name, dtype=torch.bfloat16):
         ("NVIDIA H100 NVL", 835),
         ("NVIDIA H200", 989),
         ("NVIDIA H200 NVL", 835),
+        ("NVIDIA B200", 2250),
+        ("NVIDIA B300 SXM6 AC", 2250),
+        ("NVIDIA GB200", 2500),
+        ("NVIDIA GB300", 2500),
     ],
 )
 def test_a_listed_card_has_its_datasheets_rate_in_bf16_alone(name, tflops):

@@ -87,6 +87,11 @@ def test_a_checkpoint_has_the_planned_size(planned, text, tmp_path, optimizer):
     assert planned(*SMALL, *words, "gpus=1")["checkpoint_bytes"] == pytest.approx(size, rel=0.02)
 
 
+def test_a_b200_is_faster_than_an_h200_by_a_factor_between_the_ratios_of_their_datasheets(planned):
+    words = ["experiment=tnl_1b", "gpus=1", "train.precision=fp8"]
+    assert 7.7 / 4.8 < planned(*words, "card=b200")["tgs"] / planned(*words, "card=h200")["tgs"] < 2250 / 989
+
+
 def test_a_card_without_fp8_is_refused():
     with pytest.raises(ConfigError, match="no FP8"):
         plan.main(["experiment=tnl_1b", "card=a100", "train.precision=fp8"])
