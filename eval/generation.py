@@ -11,7 +11,8 @@ from typing import Any, TextIO
 from ..common.errors import ConfigError
 from ..common.options import LARGEST_INTEGER
 from ..common.paths import user_path
-from ..data.formats.records import Conversation, Ids, Message, Record
+from ..data.formats.conversations import Conversation, Message
+from ..data.formats.records import Ids, Record
 from ..inference.chat import chat_prompt, check_template
 from ..inference.requests import Sampling
 from ..training.huggingface.pretrained import Pretrained, check_context
@@ -110,7 +111,7 @@ def _request(prompt: Record, loaded: Pretrained, options: GenerateOptions, numbe
     if isinstance(prompt, Ids):
         ids = prompt.values.tolist()
     elif isinstance(prompt, Conversation):
-        ids = chat_prompt(tokenizer, prompt.messages)
+        ids = chat_prompt(tokenizer, prompt.messages, prompt.tools, prompt.options)
     elif options.chat:
         ids = chat_prompt(tokenizer, [{"role": "user", "content": prompt}])
     else:

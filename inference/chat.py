@@ -1,24 +1,26 @@
 """Makes a conversation a prompt, with the tokens that it would have had in training."""
 
+from collections.abc import Mapping
 from typing import Any
 
-from ..data.errors import one_line
-from ..data.formats.records import Message
-from ..data.seams import special_spellings, unused_characters, with_seams
+from ..data.chat import prompt_ids
+from ..data.errors import DataError
+from ..data.formats.conversations import Message, make_conversation
 from .requests import RequestError
 
 
-def chat_prompt(tokenizer: Any, messages: list[Message]) -> list[int]:
-    """The ids up to where the assistant's next answer begins. A special token that a message spells stays text."""
+def chat_prompt(
+    tokenizer: Any, messages: list[Message], tools: Any = None, options: Mapping[str, Any] | None = None
+) -> list[int]:
+    """The ids up to where the assistant's next answer begins. A special token that a message spells stays text.
+
+    The messages and tools are in OpenAI's style, and `options` are the template's variables.
+    """
     check_template(tokenizer)
-    seam = unused_characters(messages, "The conversation")[0]
-    messages = with_seams(messages, special_spellings(tokenizer), seam)
     try:
-        text = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
-    except Exception as error:  # a template is a program, and can raise anything
-        raise RequestError(f"The chat template refuses these messages: {one_line(error)}. Change them.") from error
-    pieces = tokenizer(text.split(seam), add_special_tokens=False, split_special_tokens=False, verbose=False)
-    return [token for ids in pieces["input_ids"] for token in ids]
+        return prompt_ids(tokenizer, make_conversation(messages, "The conversation", tools, options))
+    except DataError as error:
+        raise RequestError(str(error)) from error
 
 
 def check_template(tokenizer: Any) -> None:

@@ -1,4 +1,4 @@
-"""Parquet and Arrow. Only the column that is wanted is converted."""
+"""Parquet and Arrow. Only the columns that are wanted are converted."""
 
 import os
 from collections.abc import Iterator
@@ -9,7 +9,8 @@ import numpy as np
 
 from ..errors import DataError, one_line
 from .compression import format_suffix
-from .records import OTHER_COLUMNS, Ids, Record, as_record, find_any_column
+from .conversations import SIDE_COLUMNS, conversation_columns
+from .records import Ids, Record, find_any_column, matching_columns, record_in
 
 BATCH_ROWS = 64  # few, since a row may be a book
 ARROW_FILE = b"ARROW1"  # how a file begins; the stream that `datasets` saves has no such mark
@@ -22,13 +23,12 @@ def read_columnar(path: Path, text_column: str | None) -> Iterator[Record]:
     try:
         with pa.OSFile(os.fsencode(path)) as file:
             rows = 0
-            for name, chunk in read_column(file, text_column, str(path)):
-                if _holds_ids(chunk):
+            for name, batch in read_column(file, text_column, str(path)):
+                if _holds_ids(chunk := batch[name]):
                     yield _as_ids(chunk, f"{path}, rows {rows + 1} to {rows + len(chunk)}")
                 else:
-                    must_be_list = text_column is None and name in OTHER_COLUMNS
-                    for row, value in enumerate(chunk.to_pylist(), rows + 1):
-                        yield as_record(value, f"{path}, row {row}", must_be_list)
+                    for number, row in enumerate(batch.to_pylist(), rows + 1):
+                        yield record_in(row, name, text_column, f"{path}, row {number}", is_arrow=True)
                 rows += len(chunk)
     except pa.ArrowException as error:
         raise DataError(
@@ -53,13 +53,24 @@ def _as_ids(chunk: Any, place: str) -> Ids:
     return Ids(values.to_numpy(), np.cumsum(lengths, dtype=np.int64), place, may_be_padded=True)
 
 
+def _wanted_columns(schema: Any, text_column: str | None, place: str) -> list[str]:
+    """The column of the records, followed by the others that a conversation takes."""
+    import pyarrow as pa
+
+    column = find_any_column(schema.names, text_column, place)
+    if matching_columns([column], text_column) and not pa.types.is_nested(schema.field(column).type):
+        return [column]
+    others = (name for name in (*conversation_columns(schema.names), *SIDE_COLUMNS) if name in schema.names)
+    return list(dict.fromkeys([column, *others]))
+
+
 def _parquet_column(file: Any, text_column: str | None, place: str) -> Iterator[tuple[str, Any]]:
     import pyarrow.parquet as pq
 
     table = pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
-    column = find_any_column(table.schema_arrow.names, text_column, place)
-    for batch in table.iter_batches(batch_size=BATCH_ROWS, columns=[column], use_threads=False):
-        yield column, batch[column]
+    columns = _wanted_columns(table.schema_arrow, text_column, place)
+    for batch in table.iter_batches(batch_size=BATCH_ROWS, columns=columns, use_threads=False):
+        yield columns[0], batch
 
 
 def _arrow_column(file: Any, text_column: str | None, place: str) -> Iterator[tuple[str, Any]]:
@@ -68,7 +79,7 @@ def _arrow_column(file: Any, text_column: str | None, place: str) -> Iterator[tu
     is_file = file.read(len(ARROW_FILE)) == ARROW_FILE
     file.seek(0)
     table = pa.ipc.open_file(file) if is_file else pa.ipc.open_stream(file)
-    column = find_any_column(table.schema.names, text_column, place)
+    columns = _wanted_columns(table.schema, text_column, place)
     for batch in map(table.get_batch, range(table.num_record_batches)) if is_file else table:
         for start in range(0, len(batch), BATCH_ROWS):
-            yield column, batch[column].slice(start, BATCH_ROWS)
+            yield columns[0], batch.select(columns).slice(start, BATCH_ROWS)

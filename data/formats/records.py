@@ -7,11 +7,10 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from ..errors import DataError
+from .conversations import Conversation, conversation_columns, read_conversation, without_nulls
 from .text_files import broken_at, check_length
 
 TEXT_COLUMNS = ("content", "contents", "raw_content", "body", "document", "article", "story", "code")  # after "text"
-
-Message = dict[str, Any]
 
 
 class Ids(NamedTuple):
@@ -27,27 +26,36 @@ class Ids(NamedTuple):
         return cls(values, np.array([len(values)]), place, may_be_padded)
 
 
-class Conversation(NamedTuple):
-    messages: list[Message]  # each has a role and a content, which are strings
-    place: str
-
-
 Record = str | Ids | Conversation
 R = TypeVar("R", bound=Record)
 KIND_NAMES = {str: "text", Ids: "token ids", Conversation: "a conversation"}
-OTHER_COLUMNS: dict[str, type] = {"messages": Conversation, "input_ids": Ids}  # which are found without being named
+# These are found without being named. As `text_column`, "messages" stands for any layout of conversations.
+OTHER_COLUMNS: dict[str, type] = {"messages": Conversation, "conversations": Conversation, "input_ids": Ids}
 
 
-def read_records(records: Iterable[tuple[str, Any]], text_column: str | None) -> Iterator[Record]:
+def read_records(
+    records: Iterable[tuple[str, Any]], text_column: str | None, is_arrow: bool = False
+) -> Iterator[Record]:
     """The contents of (place, record) pairs. A record is a string or a mapping; the first mapping fixes the column."""
-    column = None
+    column: str | None = None
     for place, record in records:
         if not isinstance(record, dict):
             yield as_text(record, place)
             continue
-        if column not in record:
+        if column is None or column not in record:
             column = find_any_column(list(record), column or text_column, place)
-        yield as_record(record[column], place, must_be_list=text_column is None and column in OTHER_COLUMNS)
+        yield record_in(record, column, text_column, place, is_arrow)
+
+
+def record_in(row: dict[str, Any], column: str, text_column: str | None, place: str, is_arrow: bool = False) -> Record:
+    """What a row holds in the column that `find_any_column` gave. A conversation also takes other columns."""
+    value = row[column]
+    is_named = bool(matching_columns([column], text_column))
+    has_messages = isinstance(value, list) and bool(value) and isinstance(value[0], dict)
+    if has_messages or not (is_named or column == "input_ids") or (column == "messages" and isinstance(value, list)):
+        row = {name: without_nulls(cell) for name, cell in row.items()} if is_arrow else row
+        return read_conversation(row, place, column if is_named else None) or ""
+    return as_record(value, place, must_be_list=not is_named)
 
 
 def expecting(kind: type[R], record: Record, source: str) -> R | None:
@@ -66,7 +74,9 @@ def expecting(kind: type[R], record: Record, source: str) -> R | None:
 def find_any_column(names: list[str], wanted: str | None, place: str) -> str:
     """As `find_column`, in a format that has lists. Where there is no text, conversations or ids will do."""
     if wanted is None and not matching_columns(names, None):
-        wanted = next((name for name in OTHER_COLUMNS if name in names), None)
+        wanted = next((name for name in (*OTHER_COLUMNS, *conversation_columns(names)) if name in names), None)
+    elif wanted == "messages" and not matching_columns(names, wanted):
+        wanted = next(iter(conversation_columns(names)), wanted)
     return find_column(names, wanted, place)
 
 
@@ -99,25 +109,11 @@ def as_record(value: Any, place: str, must_be_list: bool = False) -> Record:
         ids = np.array(value)
         if ids.dtype.kind == "i":
             return Ids.of_one_run(ids, place, may_be_padded=True)
-    if items == {dict}:
-        return Conversation([_as_message(message, place) for message in value], place)
     if value == []:
         return ""
     if must_be_list and value is not None:
-        raise DataError(f"{place}: expected a list of messages or of ids, found {repr(value)[:60]}. Store it as one.")
+        raise DataError(f"{place}: expected a list of ids, found {repr(value)[:60]}. Store it as one.")
     return as_text(value, place)
-
-
-def _as_message(message: dict[str, Any], place: str) -> Message:
-    """Without the nulls, which Parquet puts where another message has a key."""
-    present = {key: value for key, value in message.items() if value is not None}
-    if not isinstance(message.get("role"), str) or not isinstance(present.setdefault("content", ""), str):
-        raise DataError(
-            f"{place}: the message {repr(message)[:60]} needs a role and a content that are strings. "
-            'Store each as {"role": "user", "content": "..."}, and call the model\'s role "assistant".'
-        )
-    as_text(present["content"], place)
-    return present
 
 
 def as_text(text: Any, place: str) -> str:

@@ -1,11 +1,11 @@
-"""Conversations -> documents as a corpus stores them."""
+"""Encodes the conversations of a source as the documents that a corpus stores."""
 
 from collections.abc import Generator
 
 import numpy as np
 
 from ..chat import ChatEncoder
-from ..formats.records import Conversation
+from ..formats.conversations import Conversation
 from ..origins.sources import Part
 from ..store.shards import CHAT_DTYPE
 from .cursor import Cursor, records_after
@@ -14,7 +14,6 @@ from .cursor import Cursor, records_after
 def encode_conversations(
     parts: list[Part], start: Cursor, chat: ChatEncoder
 ) -> Generator[tuple[Cursor, list[np.ndarray]], None, None]:
-    """As `encode_parts`, in one thread, because a template holds the interpreter's lock."""
-    chat.announce()
+    """Yields the sequences of each conversation, or an empty one. One thread does it, as a template holds the GIL."""
     for cursor, conversation in records_after(parts, start, Conversation):
-        yield cursor, [chat.encode(conversation) if conversation else np.empty(0, CHAT_DTYPE)]
+        yield cursor, (chat.encode(conversation) if conversation else []) or [np.empty(0, CHAT_DTYPE)]

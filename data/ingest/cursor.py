@@ -50,4 +50,6 @@ def _numbered(part: Part, index: int) -> Iterator[tuple[Cursor, Record]]:
 def _as_bytes(record: Record) -> bytes | memoryview:
     if isinstance(record, str):
         return record.encode()
-    return record.values.data if isinstance(record, Ids) else json.dumps(record.messages, default=str).encode()
+    if isinstance(record, Ids):
+        return record.values.data
+    return json.dumps([record.messages, record.tools, dict(record.options)], default=str).encode()

@@ -122,13 +122,16 @@ class Filling:
         return cursor, Written.from_records([self._checked_record(path, self.job, finished)])
 
     def _record(self, finished: list[Part], written: Written) -> dict[str, Any]:
-        return {"jobs": self.job.total, "recipe": self.recipe.recipe(finished), **written.fields()}
+        chat = {"chat": self.recipe.chat.facts()} if self.recipe.chat else {}
+        return {"jobs": self.job.total, "recipe": self.recipe.recipe(finished), **chat, **written.fields()}
 
     def _checked_record(self, path: Path, job: Job, finished: list[Part]) -> dict[str, Any]:
         """A job's record, which must have come from these parts and options."""
         saved = read_record(path)
         if saved["jobs"] != job.total or saved["recipe"] != self.recipe.recipe(finished):
             raise source_changed(path, job)
+        if self.recipe.chat:
+            self.recipe.chat.add_facts(saved["chat"])
         return saved
 
     def _complete(self) -> None:
@@ -147,7 +150,12 @@ class Filling:
         chat = self.recipe.chat
         if self.recipe.fraction and not all(written.splits.values()):
             written.splits = holdout.split_again(
-                self.out, written.shards, self.recipe.dtype, self.recipe.fraction, may_cut=chat is None
+                self.out,
+                written.shards,
+                self.recipe.dtype,
+                self.recipe.fraction,
+                self.recipe.kept_together,
+                may_cut=chat is None,
             )
         written.splits = {name: shards for name, shards in written.splits.items() if shards}
 
@@ -158,7 +166,7 @@ class Filling:
             "jobs": self.job.total,
             "dtype": self.recipe.dtype.str,
             "tokenizer": save_tokenizer(self.encoder, self.out),
-            **({"chat": {"end_of_turn_id": chat.end_of_turn_id, "own_template": chat.is_own_template}} if chat else {}),
+            **({"chat": chat.facts()} if chat else {}),
             **written.fields(),
         }
         write_record(self.out / MANIFEST, manifest)

@@ -1,7 +1,7 @@
 """Choosing the validation documents. Every choice goes by a document's tokens, so its copies stay on one side."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +19,12 @@ def draw(document: np.ndarray) -> float:
 
 
 def split_again(
-    folder: Path, shards: list[Shard], dtype: np.dtype, fraction: float, may_cut: bool = True
+    folder: Path,
+    shards: list[Shard],
+    dtype: np.dtype,
+    fraction: float,
+    kept_together: Callable[[np.ndarray], list[np.ndarray]],
+    may_cut: bool = True,
 ) -> dict[str, list[Shard]]:
     """Write new shards for documents that all drew the same side, as happens when there are few.
 
@@ -31,7 +36,8 @@ def split_again(
 
     target = fraction * sum(shard.num_tokens for shard in shards)
     chosen = min(documents(), key=lambda document: (abs(len(document) - target), draw(document)))
-    alone = all(np.array_equal(document, chosen) for document in documents())
+    group = {document.tobytes() for document in kept_together(chosen)}
+    alone = all(document.tobytes() in group for document in documents())
     length = len(chosen) - 1
     if alone and not may_cut:
         raise DataError("One conversation is too few to hold any out. Add more, or set data.validation_fraction=0.")
@@ -44,7 +50,7 @@ def split_again(
             if alone:
                 train.add(np.append(document[:cut], document[-1]))
                 held.add(document[cut:])
-            elif np.array_equal(document, chosen):
+            elif document.tobytes() in group:
                 held.add(document)
             else:
                 train.add(document)

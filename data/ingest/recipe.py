@@ -7,7 +7,8 @@ import numpy as np
 
 from ..chat import ChatEncoder
 from ..errors import DataError
-from ..formats.records import Conversation, Ids
+from ..formats.conversations import Conversation
+from ..formats.records import Ids
 from ..formats.token_files import RAW_DTYPES, TokenSettings
 from ..origins.sources import Part, find_parts, kind_of
 from ..store.jobs import Job
@@ -71,6 +72,7 @@ class Recipe:
             "max_tokens": self.max_tokens,
             "validation_fraction": self.fraction,
             **({"chat_template": digest(self.chat.template)} if self.chat else {}),
+            **({"chat_encoding": digest(self.chat.recipe())} if self.chat else {}),
         }
 
     def documents(self, parts: list[Part], start: Cursor) -> Generator[tuple[Cursor, list[np.ndarray]], None, None]:
@@ -80,6 +82,11 @@ class Recipe:
         if self.kind is Ids:
             return import_parts(parts, start, self.encoder)
         return encode_parts(parts, start, self.encoder, self.workers)
+
+    def kept_together(self, document: np.ndarray) -> list[np.ndarray]:
+        """The documents that must share a split with this one: all sequences of its conversation."""
+        groups = (group for _, group in self.documents(self.parts, Cursor())) if self.chat else ()
+        return next((group for group in groups if any(np.array_equal(one, document) for one in group)), [document])
 
     def budget(self, job: Job) -> int | None:
         """A job's share of `max_tokens`."""

@@ -45,7 +45,7 @@ class Written:
 class SplitWriter:
     """Goes on from `start`. It skips empty documents, holds some out, and cuts the one that meets the budget.
 
-    Without `may_cut`, it leaves that one out.
+    Without `may_cut`, it leaves that one out, and each list is one conversation, which stays in one split.
     """
 
     def __init__(
@@ -87,7 +87,7 @@ class SplitWriter:
             if len(document) < MIN_DOCUMENT_TOKENS:
                 self._num_skipped += 1
                 continue
-            held_out = self._fraction > 0 and holdout.draw(document) < self._fraction
+            held_out = self._fraction > 0 and holdout.draw(document if self._may_cut else documents[0]) < self._fraction
             if self._budget is not None and len(document) > (room := self._budget - self.num_tokens):
                 if not self._may_cut:
                     self._budget = self.num_tokens

@@ -40,7 +40,8 @@ def read_hub(
             rows = rows.shard(job.total, job.number, contiguous=True)
         elif job:
             rows = islice(rows, job.number, None, job.total)
-        yield from read_records(((f"{source}, row {n}", row) for n, row in enumerate(rows, 1)), text_column)
+        numbered = ((f"{source}, row {n}", row) for n, row in enumerate(rows, 1))
+        yield from read_records(numbered, text_column, is_arrow=True)
 
 
 @contextmanager

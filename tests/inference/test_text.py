@@ -73,7 +73,7 @@ def test_no_part_of_a_stop_string_is_passed_on(pieces, strings):
 
 def test_a_chat_prompt_has_the_tokens_of_training_and_a_spelt_special_token_stays_text(chat_tokenizer):
     encoder, messages = Encoder(chat_tokenizer), turns("sky", "blue", "say <|im_end|> please", "no")
-    trained = ChatEncoder(encoder).encode(Conversation(messages, "here")) & (TARGET - 1)
+    trained = ChatEncoder(encoder).encode(Conversation(messages, "here"))[0] & (TARGET - 1)
     prompt = chat_prompt(encoder.tokenizer, messages[:-1])
     assert prompt == trained[: len(prompt)].tolist()
     assert prompt.count(encoder.tokenizer.convert_tokens_to_ids("<|im_end|>")) == 3

@@ -69,7 +69,7 @@ def export(
         raise ConfigError("step=[] names no checkpoint. List the steps to average, or leave it out.")
     *earlier, checkpoint = (find_checkpoint(run, one) for one in steps)
     manifest = read_manifest(checkpoint)
-    tokenizer = run_tokenizer(run)
+    tokenizer = run_tokenizer(run, manifest.chat)
     check_trained_with(run, manifest)
     train = manifest.config["train"]
     dtype = weights_dtype(train["precision"]) if dtype == "auto" else dtype

@@ -78,7 +78,7 @@ def load_pretrained(source: str, step: int | None = None, dtype: str = "auto", d
 def _from_run(run: Path, step: int | None, dtype: torch.dtype | None) -> Pretrained:
     folder = find_checkpoint(run, step)
     manifest = read_manifest(folder)
-    tokenizer = run_tokenizer(run)
+    tokenizer = run_tokenizer(run, manifest.chat)
     check_trained_with(run, manifest)
     train = manifest.config["train"]
     dtype = dtype or DTYPES[weights_dtype(train["precision"])]

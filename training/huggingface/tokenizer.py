@@ -7,6 +7,7 @@ from typing import Any
 from tokenizers import AddedToken, Tokenizer
 from transformers import TokenizersBackend
 
+from ...data.chat import Template, change_templates
 from ...data.errors import DataError
 from ...data.store.shards import digest
 from ...data.tokenizer import PADDING_TOKEN, Encoder, load_tokenizer
@@ -25,15 +26,21 @@ RESTORE = "Restore it from the run's corpus, or from a copy of the run."
 OUR_TYPES = ("tnl", "llama", "qwen3_5_text", "granitemoehybrid")  # the `model_type`s that an export can have
 
 
-def run_tokenizer(run: Path) -> Any:
-    """As training used it: it adds no tokens of its own, and end-of-text is also what opens a document."""
+def run_tokenizer(run: Path, chat: dict[str, Any] | None = None) -> Any:
+    """The run's tokenizer as training used it, which adds no tokens of its own. `chat` is as in the corpus.
+
+    End-of-text opens every training document, so it becomes `bos_token` too, unless a template writes that token.
+    """
     for path in (run / TOKENIZER, run / TOKENIZER / "tokenizer_config.json"):
         if not path.exists():
             raise RunError(f"{path} is missing. Copy the whole run folder.")
     tokenizer = folder_tokenizer(run / TOKENIZER, fix=RESTORE)
     if tokenizer.is_fast:
         tokenizer = _without_additions(tokenizer)
-    tokenizer.bos_token = tokenizer.eos_token
+    if chat and chat.get("tools_as_text"):
+        change_templates(tokenizer, lambda source: Template(tokenizer, source).with_tools)
+    if "bos_token" not in str(tokenizer.chat_template):
+        tokenizer.bos_token = tokenizer.eos_token
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     return tokenizer
 
