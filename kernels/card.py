@@ -12,6 +12,7 @@ SMALLEST_TILE = 16  # Triton multiplies nothing narrower
 class Card(NamedTuple):
     multiprocessors: int
     shared_bytes: int
+    has_tensor_memory: bool = False  # data-centre Blackwell keeps matmul accumulators there, in at most 512 columns
 
 
 @functools.cache
@@ -20,7 +21,9 @@ def card(device: torch.device) -> Card:
     if device.type != "cuda":  # the interpreter: few programs, but enough to carry states between them
         return Card(multiprocessors=3, shared_bytes=HOPPER_SHARED_BYTES)
     properties: Any = torch.cuda.get_device_properties(device)  # PyTorch's stub lacks the opt-in size
-    return Card(multiprocessors=properties.multi_processor_count, shared_bytes=properties.shared_memory_per_block_optin)
+    return Card(
+        properties.multi_processor_count, properties.shared_memory_per_block_optin, properties.major in (10, 11)
+    )
 
 
 def padded(size: int) -> int:

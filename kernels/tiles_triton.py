@@ -53,8 +53,10 @@ def sigmoid(x):
 @triton.jit
 def silu(x):
     if x.dtype == tl.bfloat16:
-        # Marked impure, or Triton repeats the work for every layout in which the result is used.
-        return tl.inline_asm_elementwise(SILU_BF16, "=r,r", [x], tl.bfloat16, is_pure=False, pack=2)
+        # If it is marked pure, Triton repeats the work for every layout in which the result is used. On Blackwell it
+        # has to be, because Triton cannot pipeline a loop with an impure instruction there.
+        IS_PURE: tl.constexpr = tl.target_info.cuda_capability_geq(10)
+        return tl.inline_asm_elementwise(SILU_BF16, "=r,r", [x], tl.bfloat16, is_pure=IS_PURE, pack=2)
     else:
         return x * tl.sigmoid(x)
 

@@ -1,29 +1,31 @@
-"""Compiles kernel launches for a GPU that is not there. As a script, it prints each one's most shared memory.
+"""Compiles kernel launches for a GPU that is not there, with the launch settings that it would get.
 
-usage: ahead_of_time.py CAPABILITY SHARED_BYTES
+As a script, it compiles the largest shapes and prints the most shared memory that each kernel needs.
+
+usage: ahead_of_time.py CAPABILITY
 """
 
 import json
 import sys
-from contextlib import ExitStack
+from contextlib import contextmanager
+from typing import NamedTuple
 from unittest import mock
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
-from triton.runtime.jit import JITFunction
-from triton.tools.tensor_descriptor import TensorDescriptor
+from triton.runtime import jit
 
+from tnl.kernels import card
 from tnl.kernels.baselines import quadratic_triton
-from tnl.kernels.card import Card
-from tnl.kernels.delta import settings as delta_settings
 from tnl.kernels.dense import few_rows_triton
 from tnl.kernels.dense.few_rows import Rows
 from tnl.kernels.fp8 import launcher as fp8_launcher
 from tnl.kernels.fp8.matrix import E4M3, E5M2, empty
 from tnl.kernels.gla import launcher as gla_launcher
 from tnl.kernels.lightning import launcher
+from tnl.kernels.lightning.settings import span_count
 from tnl.kernels.recurrence import scan_triton
 from tnl.kernels.recurrence.chunks import Chunks
 from tnl.kernels.selective import scan_triton as selective_triton
@@ -31,55 +33,54 @@ from tnl.kernels.short_conv import norm_conv_triton, silu_conv_triton
 from tnl.kernels.short_conv.reference import Conv
 from tnl.kernels.window import heads_triton, ring_triton
 
-POINTERS = {
-    torch.bfloat16: "*bf16",
-    torch.float16: "*fp16",
-    torch.float32: "*fp32",
-    torch.int32: "*i32",
-    torch.int64: "*i64",
-    E4M3: "*fp8e4nv",
-    E5M2: "*fp8e5",
-}
+# By compute capability: the A100, A10, L40S, H100, B200, B300 and RTX PRO 6000.
+MULTIPROCESSORS = {80: 108, 86: 72, 89: 142, 90: 132, 100: 148, 103: 148, 120: 188}
+SHARED_BYTES = {80: 166_912, 86: 101_376, 89: 101_376, 90: 232_448, 100: 232_448, 103: 232_448, 120: 101_376}
+TENSOR_MEMORY_COLUMNS = 512  # of sm_100 and sm_103
 
 
-def compile_launches(launch, capability, shared_bytes):
+class Launch(NamedTuple):
+    source: ASTSource  # the kernel, specialised on its arguments as Triton would do it on the GPU
+    target: GPUTarget
+    options: dict
+
+    def compile(self):
+        with driver_for(self.target):
+            return triton.compile(self.source, self.target, self.options)
+
+
+def driver_for(target):
+    """Gives Triton a driver that reports this target. Its device is new, so each kernel asks for the target again."""
+    driver = mock.Mock(get_current_target=lambda: target)
+    return mock.patch.object(triton.runtime.driver, "_active", driver)
+
+
+@contextmanager
+def recording_launches(capability):
+    """Records each kernel launch within it and runs none. Triton and our launch settings both see that GPU."""
+    launches = []
+    gpu = card.Card(MULTIPROCESSORS[capability], SHARED_BYTES[capability], has_tensor_memory=capability // 10 == 10)
+    run = jit.JITFunction.run
+
+    def record(source, target, options):
+        launches.append(Launch(source, target, options))
+
+    with (
+        driver_for(GPUTarget("cuda", capability, 32)),
+        mock.patch.object(jit.JITFunction, "run", lambda kernel, warmup, **rest: run(kernel, warmup=True, **rest)),
+        mock.patch("triton.compiler.compile", record),
+        mock.patch.object(card, "Card", lambda **_: gpu),
+    ):
+        card.card.cache_clear()
+        span_count.cache_clear()
+        yield launches
+
+
+def compile_launches(launch, capability):
     """Calls `launch()` with every kernel compiled instead of run, and returns the compiled kernels."""
-    compiled = []
-
-    def run(kernel, *, grid, warmup, **options):
-        """Every kernel is launched by keyword. What is not one of its parameters is an option of the compiler."""
-        signature, constants, attributes = {}, {}, {}
-        for i, parameter in enumerate(kernel.params):
-            name = parameter.name
-            value = options.pop(name)
-            if parameter.is_constexpr or value is None:
-                signature[name], constants[name] = "constexpr", value
-                continue
-            if isinstance(value, TensorDescriptor):
-                signature[name] = f"tensordesc<{POINTERS[value.base.dtype][1:]}{value.block_shape}>"
-                continue
-            is_tensor = isinstance(value, torch.Tensor)
-            signature[name] = POINTERS[value.dtype] if is_tensor else "fp32" if isinstance(value, float) else "i32"
-            if is_tensor or (signature[name] == "i32" and value % 16 == 0 and not parameter.do_not_specialize):
-                attributes[(i,)] = [["tt.divisibility", 16]]
-        source = ASTSource(kernel, signature, constants, attributes)
-        compiled.append(
-            triton.compile(source, GPUTarget("cuda", capability, 32), options | {"debug": bool(kernel.debug)})
-        )
-
-    with mock.patch.object(JITFunction, "run", run), ExitStack() as stack:
-        for module in (
-            launcher,
-            delta_settings,
-            few_rows_triton,
-            fp8_launcher,
-            quadratic_triton,
-            ring_triton,
-            scan_triton,
-        ):
-            stack.enter_context(mock.patch.object(module, "card", lambda _: Card(132, shared_bytes)))
+    with recording_launches(capability) as launches:
         launch()
-    return compiled
+    return [recorded.compile() for recorded in launches]
 
 
 def forward_and_backward(K, V, dtype, silu=False, states=False, per_token=False):
@@ -157,8 +158,6 @@ LAUNCHES = {
 }
 
 if __name__ == "__main__":
-    capability, shared_bytes = map(int, sys.argv[1:])
-    kernels = [
-        kernel for launch in LAUNCHES[capability] for kernel in compile_launches(launch, capability, shared_bytes)
-    ]
+    capability = int(sys.argv[1])
+    kernels = [kernel for launch in LAUNCHES[capability] for kernel in compile_launches(launch, capability)]
     print(json.dumps({k.name: k.metadata.shared for k in sorted(kernels, key=lambda k: k.metadata.shared)}))

@@ -10,14 +10,12 @@ import sys
 import tempfile
 
 import torch
-from ahead_of_time import compile_launches
+from ahead_of_time import SHARED_BYTES, compile_launches
 from triton import knobs
 
 from tnl.kernels.delta import launcher, step_triton
 from tnl.kernels.delta.passes import Call
 from tnl.kernels.delta.settings import choose_settings
-
-SHARED_BYTES = {80: 166_912, 86: 101_376, 89: 101_376, 90: 232_448}
 
 
 def shape_of_each_setting(shared_bytes):
@@ -49,6 +47,6 @@ if __name__ == "__main__":
     capability = int(sys.argv[1])
     asked = [(getattr(torch, dtype), int(K), int(V)) for dtype, K, V in (word.split(",") for word in sys.argv[2:])]
     for shape in asked or shape_of_each_setting(SHARED_BYTES[capability]):
-        for kernel in compile_launches(lambda shape=shape: launch_all(*shape), capability, SHARED_BYTES[capability]):
+        for kernel in compile_launches(lambda shape=shape: launch_all(*shape), capability):
             usage = {"shared": kernel.metadata.shared, "spilled": stack_bytes(kernel)}
             print(json.dumps({"shape": str(shape), "kernel": kernel.name, **usage}), flush=True)

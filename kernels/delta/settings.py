@@ -28,7 +28,7 @@ class Settings(NamedTuple):
     prepare_registers: int | None = None  # at most, in a thread of `prepare_kernel`. 168 lets three programs fit
 
 
-def choose_settings(K: int, V: int, dtype: torch.dtype, shared_bytes: int) -> Settings:
+def choose_settings(K: int, V: int, dtype: torch.dtype, shared_bytes: int, has_tensor_memory: bool = False) -> Settings:
     """Triton miscompiles some tile shapes on Hopper, so bf16 has few, and a smaller head runs in a larger tile.
 
     In particular, `gradient_kernel` must not take the keys 32 at a time there.
@@ -39,7 +39,8 @@ def choose_settings(K: int, V: int, dtype: torch.dtype, shared_bytes: int) -> Se
         sweep = Setting(key_tile=BK, value_tile=BV, warps=4, stages=1)
         gradient = Setting(key_tile=min(BK, 32), value_tile=BV, warps=4, stages=1)
         return Settings(chunk=16 if BK > 64 else 32, sweep=sweep, gradient=gradient)
-    if shared_bytes < HOPPER_SHARED_BYTES or K > 128:
+    # The accumulators of the larger tiles do not fit in tensor memory, and Triton keeps these small ones out of it.
+    if shared_bytes < HOPPER_SHARED_BYTES or has_tensor_memory or K > 128:
         sweep = Setting(key_tile=128 if K <= 128 else 256, value_tile=32, warps=4, stages=2 if K <= 128 else 1)
         return Settings(chunk=32, sweep=sweep, gradient=Setting(key_tile=64, value_tile=128, warps=4, stages=1))
     sweep = Setting(key_tile=128, value_tile=128 if V > 64 else 64, warps=8 if V > 64 else 4, stages=2)
@@ -48,7 +49,8 @@ def choose_settings(K: int, V: int, dtype: torch.dtype, shared_bytes: int) -> Se
 
 
 def settings_for(k: Tensor, v: Tensor) -> Settings:
-    return choose_settings(int(k.shape[2]), int(v.shape[2]), k.dtype, card(k.device).shared_bytes)
+    gpu = card(k.device)
+    return choose_settings(int(k.shape[2]), int(v.shape[2]), k.dtype, gpu.shared_bytes, gpu.has_tensor_memory)
 
 
 def span_count(k: Tensor, v: Tensor) -> int:

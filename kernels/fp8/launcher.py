@@ -31,6 +31,8 @@ class Tiling(NamedTuple):
 ADD_TILING = Tiling(rows=128, columns=128, depth=128, warps=8, stages=3)
 SILU_TILING = Tiling(rows=256, columns=64, depth=128, warps=8, stages=3)
 GLU_TILING = Tiling(rows=128, columns=128, depth=128, warps=8, stages=4)
+# With 8 warps, Triton fails to compile the row sums of the GLU's backward kernel from tensor memory.
+TENSOR_MEMORY_GLU_TILING = Tiling(rows=128, columns=64, depth=128, warps=4, stages=4)
 SMALL_TILING = Tiling(rows=128, columns=64, depth=64, warps=8, stages=3)  # for all, on a card with less shared memory
 CAST_TILE = {"BM": 64, "BK": 128, "num_warps": 4}
 NORM_VALUES = 2048  # in a program of a norm
@@ -146,7 +148,7 @@ def glu_product(n: Fp8, up: Fp8, lengths: Tensor | None, factors: Fp8, hidden: F
 
 
 def glu_backward_product(dy: Fp8, down: Fp8, lengths: Tensor | None, factors: Fp8, out: Fp8, saturated: Tensor) -> None:
-    launch = _Product(dy, down, GLU_TILING)
+    launch = _Product(dy, down, TENSOR_MEMORY_GLU_TILING if card(dy.rows.device).has_tensor_memory else GLU_TILING)
     launch(
         glu_backward_product_kernel, LENGTHS=lengths, FACTORS=launch.by_rows(factors.rows), FACTOR_SCALE=factors.scale,
         ROWS=launch.by_rows(out.rows), COLUMNS=launch.by_columns(out.columns), OUT_SCALE=out.scale, SATURATED=saturated,

@@ -146,7 +146,7 @@ class _Scan:
         self.b = b
         self.reverse = reverse
         rows, total, D = b.shape
-        multiprocessors, shared_bytes = card(b.device)
+        multiprocessors, shared_bytes, _ = card(b.device)
         self.tile = TILES[max(a.element_size(), b.element_size())]
         self.stages = self.tile.stages if shared_bytes >= HOPPER_SHARED_BYTES else 2
         self.programs_per_span = rows * tile_count(D, self.tile.channels)

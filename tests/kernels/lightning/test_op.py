@@ -245,7 +245,7 @@ lightning_attention(x, x, x, torch.tensor([{decay}]), cu_seqlens=torch.tensor([0
 def test_the_launch_settings_fit_in_shared_memory(capability, limit):
     script = Path(__file__).parents[2] / "ahead_of_time.py"
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, script, str(capability), str(limit)]
+    command = [sys.executable, script, str(capability)]
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     sizes = json.loads(result.stdout)
