@@ -1,12 +1,20 @@
 """Declares an option once, as a dataclass field. Its check, its help and its row in the manual all come from that.
 
+A plug-in, which is a class that the config names, declares its options in a nested dataclass `Options`. Their values
+are in a config key named `options`, as in `model.options.taps=3`. `complete_options` checks those, and `options_of`
+hands them to the plug-in.
+
 Exports carry this file and need only torch and transformers, so no validation library can stand in for it.
 """
 
+import contextlib
 import copy
 import dataclasses
+import difflib
 import math
-from collections.abc import Callable, Iterator
+import types
+import typing
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from enum import Enum
 from typing import Any, NamedTuple
 
@@ -116,3 +124,88 @@ def _check_value(name: str, value: Any, allowed: Allowed | None) -> None:
         raise ConfigError(f"{name} must be {allowed.wording}, not {value!r}.")
     elif isinstance(value, int) and abs(value) > LARGEST_INTEGER:
         raise ConfigError(f"{name} must be at most {LARGEST_INTEGER:,}, not {value:,}.")
+
+
+def declared_options(plugins: Iterable[type]) -> dict[str, Key]:
+    """Returns the options of these plug-ins by name. Plug-ins that declare the same name share its value."""
+    keys: dict[str, Key] = {}
+    for plugin in plugins:
+        if (schema := getattr(plugin, "Options", None)) is None:
+            continue
+        if "__dataclass_fields__" not in vars(schema):
+            raise ConfigError(f"{plugin.__name__}.Options must be a dataclass. Put @dataclass above it.")
+        hints = typing.get_type_hints(schema)  # a field's own type may be a string
+        for key in keys_of(schema):
+            key = key._replace(type=hints.get(key.name))
+            first = keys.setdefault(key.name, key)
+            if (first.type, first.default) != (key.type, key.default):
+                raise ConfigError(
+                    f"{plugin.__name__} and another plug-in both declare the option {key.name}, with different types "
+                    "or defaults. Rename one of the two."
+                )
+    return keys
+
+
+def complete_options(plugins: Iterable[type], given: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+    """Returns a checked value for every option of these plug-ins: the given one, or else its default.
+
+    A config stores the result, so that a later change of a default does not change a saved model. `prefix` is how the
+    options' keys begin, such as `model.options.`.
+    """
+    plugins = list(plugins)
+    keys = declared_options(plugins)
+    for name in given:
+        if name not in keys:
+            raise ConfigError(_no_such_option(str(name), keys, plugins, prefix))
+    values = {}
+    for name, key in keys.items():
+        value = given.get(name, key.default)
+        if value is REQUIRED:
+            raise ConfigError(f"{prefix}{name} has no default. Set it. {key.option.help}".strip())
+        try:
+            values[name] = _as_type(value, key.type)
+        except TypeError:
+            raise ConfigError(f"{prefix}{name} must have the type {_type_name(key.type)}, not {value!r}.") from None
+    for plugin in plugins:
+        if (options := options_of(plugin, values)) is not None:
+            check_values(options, prefix)
+    return values
+
+
+def options_of(plugin: type, values: Mapping[str, Any]) -> Any:
+    """Returns an instance of `plugin.Options` with its part of these values, or None if it declares no options."""
+    schema = getattr(plugin, "Options", None)
+    return schema and schema(**{f.name: values[f.name] for f in dataclasses.fields(schema) if f.name in values})
+
+
+def _no_such_option(name: str, keys: dict[str, Key], plugins: list[type], prefix: str) -> str:
+    message = f"There is no key {prefix}{name}."
+    if close := difflib.get_close_matches(name, keys, 1):
+        message += f" Did you mean {prefix}{close[0]}?"
+    owners = " and ".join(plugin.__name__ for plugin in plugins)
+    if not keys:
+        return f"{message} No options are declared by {owners or 'any class in this config'}."
+    defaults = {name: "" if key.default is REQUIRED else key.default for name, key in keys.items()}
+    lines = (f"\n  {prefix}{name}={defaults[name]}  {key.option.help}".rstrip() for name, key in keys.items())
+    return f"{message} The options of {owners} are:{''.join(lines)}"
+
+
+def _as_type(value: Any, kind: Any) -> Any:
+    """Returns the value if it has this type, with an integer converted where a float is wanted, or raises TypeError."""
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if origin in (typing.Union, types.UnionType):
+        for member in arguments:
+            with contextlib.suppress(TypeError):
+                return _as_type(value, member)
+    elif origin is list:
+        if isinstance(value, list):
+            return [_as_type(item, arguments[0]) for item in value]
+    elif kind not in (bool, int, float, str, types.NoneType):
+        raise ConfigError(f"An option cannot have the type {_type_name(kind)}. Use bool, int, float, str or a list.")
+    elif type(value) is kind or (kind is float and type(value) is int):
+        return float(value) if kind is float else value
+    raise TypeError
+
+
+def _type_name(kind: Any) -> str:
+    return kind.__name__ if isinstance(kind, type) else str(kind)

@@ -14,6 +14,8 @@ SOURCES = "data.sources."  # the user names the level below
 SETS = "validation.sets."  # likewise
 SET_KEY = Key(f"{SETS}NAME", str | None, None, Option("A source of text, logged as val_loss/NAME"))
 RUN_KEYS = {key.name: key for key in keys_of(Config)}
+# Below each of these are the options that plug-ins declare. Those are checked once the plug-ins are known.
+PLUGIN_OPTIONS = tuple(f"{name}." for name in RUN_KEYS if name.endswith(".options"))
 SOURCE_KEYS = {key.name: key for key in keys_of(Source)}
 INTRODUCTION = """\
 # Config keys
@@ -28,6 +30,8 @@ def find_key(name: str) -> Key | None:
     """The declaration of a key, which may be a source's, as in data.sources.web.path."""
     if name.startswith(SOURCES):
         return SOURCE_KEYS.get(name.removeprefix(SOURCES).partition(".")[2])
+    if name.startswith(PLUGIN_OPTIONS):
+        return Key(name, Any, None, Option())
     return SET_KEY if _names_a_set(name) else RUN_KEYS.get(name)
 
 
@@ -52,6 +56,8 @@ def check_key(key: str, known: Sequence[str]) -> None:
     if key.startswith(SOURCES):
         source = SOURCES + key.removeprefix(SOURCES).partition(".")[0]
         known = [source, *(f"{source}.{name}" for name in SOURCE_KEYS)]
+    if key.startswith(PLUGIN_OPTIONS) and key.rpartition(".")[0] in known:
+        return
     if key in known or (_names_a_set(key) and SETS.removesuffix(".") in known):
         return
     section, _, leaf = key.rpartition(".")

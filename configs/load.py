@@ -87,7 +87,7 @@ def from_values(values: dict[str, Any]) -> Config:
     """A `Config` from plain nested values, each converted to its key's type."""
     for name, value in settings_in(values):
         check_key(name, list(RUN_KEYS))
-        if isinstance(value, bool) and (key := find_key(name)) and key.type not in (bool, bool | None):
+        if isinstance(value, bool) and (key := find_key(name)) and key.type not in (bool, bool | None, Any):
             raise ConfigError(f"{name} is no switch, so it cannot be {str(value).lower()}.")  # it would pass as 0 or 1
     if isinstance(values.get("train"), dict):
         values = values | {"train": with_whole_counts(values["train"])}

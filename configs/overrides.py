@@ -11,7 +11,7 @@ from omegaconf import MISSING, OmegaConf
 
 from ..common.errors import ConfigError
 from .catalogue import preset_names
-from .keys import RUN_KEYS, SETS, SOURCES, check_key, find_key
+from .keys import PLUGIN_OPTIONS, RUN_KEYS, SETS, SOURCES, check_key, find_key
 
 OPENING = re.compile(r"(?P<backslashes>\\*)\$\{(?=(?P<name>[\w.\[\]]+)(?:(?P<colon>:).*)?\}|)")
 HYDRAS_RESOLVERS = ("hydra", "now", "python_version")  # which it registers only once it starts
@@ -27,7 +27,7 @@ def as_override(word: str, sweep: bool = False) -> str:
         return word
     if takes_text(key.lstrip("+")):
         value = _as_text(key, value, sweep)
-    return f"++{key}={value}" if key.startswith((SOURCES, SETS)) else f"{key}={value}"
+    return f"++{key}={value}" if key.startswith((SOURCES, SETS, *PLUGIN_OPTIONS)) else f"{key}={value}"
 
 
 def _as_text(key: str, value: str, sweep: bool) -> str:
