@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -108,6 +108,17 @@ def _through_cache(with_tokenizer: Callable[[str], Preparation], tokenizer: str)
             return Corpus(folder)
     preparation = with_tokenizer(tokenizer)
     return preparation.run(folder_of(preparation))
+
+
+def earlier_preparations(corpus: Corpus) -> Iterator[Corpus]:
+    """The cache's corpora of the same files and options as a cached one, from before targets had their present rule."""
+    recipe = corpus.manifest["recipe"]
+    for manifest in sorted(corpus.path.parent.glob(f"*/{MANIFEST}")) if "chat_encoding" in recipe else []:
+        with suppress(DataError):  # a damaged corpus is reported to those who ask for it
+            stored = read_record(manifest)["recipe"]
+            is_same = all(recipe.get(key) == value for key, value in stored.items() if key != "chat_template")
+            if is_same and "chat_encoding" not in stored:
+                yield Corpus(manifest.parent)
 
 
 def _stored_copies(corpora: Path, name: str) -> list[Path]:

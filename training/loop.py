@@ -24,6 +24,7 @@ from .reporting.metrics import Stopwatch, tracing
 from .reporting.stragglers import WorkClock, slowest_rank
 from .reporting.summary import data_warnings, describe, memory_advice
 from .roll_call import Answer, roll_call
+from .saving.earlier_targets import as_first_prepared
 from .saving.run_folder import RunFolder
 from .schedule import learning_rate
 from .step.engine import Engine
@@ -50,6 +51,7 @@ def train(config: Config, score_tasks: TaskScorer | None = None) -> Path | None:
         log.warning("%s", warning)
     # Tokenising can take hours, so it comes before any collective that could time out.
     text = open_text(resolved.data, validating=resolved.validation.every > 0)
+    text = as_first_prepared(text, resolved)
     sets = open_sets(resolved.validation.sets if resolved.validation.every else {}, text.mixture)
     feed = open_feed(resolved, text.mixture)
     check_feed(resolved, feed)

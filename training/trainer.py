@@ -13,6 +13,7 @@ from .feeding.feed import Feed
 from .feeding.loader import Loader
 from .feeding.text import Text
 from .feeding.validation import RecallValidator, SetsValidator, Validator, validator_of
+from .huggingface.lineage import inherited_lineage
 from .planning.init_from import initial_weights
 from .reporting.health import Health
 from .reporting.metrics import Reporter
@@ -68,6 +69,8 @@ def open_trainer(
         else:
             engine = Engine(config, world, weights=initial_weights(config, text.mixture))
         stack.callback(engine.close)
+        saved, parent = (start.manifest, start.run if start.is_parent else None) if start else (None, None)
+        checkpoints.lineage = inherited_lineage(config.run.init_from, saved, parent)
         stack.callback(checkpoints.close)  # while the folder is still held
 
         def start_folder() -> None:

@@ -15,22 +15,25 @@ from ..store.shards import CHAT_DTYPE, TARGET
 from ..tokenizer import Encoder
 from .answers import Answers, Turn, split_thought
 from .sources import PLAIN_TEMPLATE, change_templates, with_fixed_date
-from .template import ANSWER, QUESTION, Template, example_call, uses_tools
+from .template import ANSWER, QUESTION, Template, example_call, prompt_ids, template_source, uses_tools
 
 log = logging.getLogger(__name__)
 
 RULE = 2  # part of a corpus's recipe. Raise it when the same input gives other targets, so that caches are not reused.
 # Corpora store this prompt's ids for the export to check, so it never changes.
-PROBE_MESSAGES = [
-    {"role": "user", "content": "Is ice cold?"},
-    {"role": "assistant", "content": "Yes, it is."},
-    {"role": "user", "content": "Why?"},
-]
+PROBE = Conversation(
+    [
+        {"role": "user", "content": "Is ice cold?"},
+        {"role": "assistant", "content": "Yes, it is."},
+        {"role": "user", "content": "Why?"},
+    ],
+    "three short messages",
+)
 
 
 def probe_ids(tokenizer: Any) -> list[int]:
-    """The prompt for `PROBE_MESSAGES`, as a user of transformers gets it."""
-    return tokenizer.apply_chat_template(PROBE_MESSAGES, add_generation_prompt=True, return_dict=False)
+    """The ids that a tokenizer's template gives as the prompt for a fixed conversation."""
+    return prompt_ids(tokenizer, PROBE)
 
 
 class ChatEncoder:
@@ -48,9 +51,7 @@ class ChatEncoder:
             log.warning("%r has no chat template, so it gets tnl's. chat_template names another.", encoder.name)
         change_templates(tokenizer, with_fixed_date)
         self._is_own_template = template is None and published is not None
-        if isinstance(published, dict) and template is None and "default" not in published:
-            raise DataError(f"{encoder.name} has several chat templates and no default. Set chat_template to a file.")
-        self.template: str = tokenizer.get_chat_template()
+        self.template: str = template_source(tokenizer, PROBE)
 
         self._backend = Tokenizer.from_str(encoder.backend.to_str())  # this copy finds the template's special tokens
         added = [token for token in self._backend.get_added_tokens_decoder().values() if token.content.strip()]
@@ -68,7 +69,7 @@ class ChatEncoder:
         self.encode(Conversation([QUESTION, ANSWER], "a question and its answer"))
         if self._answers[self.template].template.has_tool_syntax:
             self.encode(Conversation([QUESTION, *example_call("tool")], "a tool call"))
-        self._probe = self._prompt_of(Conversation(PROBE_MESSAGES, "a question and its answer"))
+        self._probe = self._prompt_of(PROBE)
 
     def recipe(self) -> dict[str, Any]:
         """All that decides the ids beside the vocabulary and the default template."""
@@ -118,19 +119,19 @@ class ChatEncoder:
                 ids = np.concatenate([ids, self._ids(prompt[start : found[-1].start()], seam)])
                 start = found[-1].start()
                 borders.append((start, found[-1].end(), len(ids)))
-            prompt_ids = np.concatenate([ids, self._ids(prompt[start:], seam)])
+            context = np.concatenate([ids, self._ids(prompt[start:], seam)])
             answer_ids = self._continuation(prompt[start:], turn.answer, seam)
-            if sequences and np.array_equal(sequences[-1] & ~np.uint32(TARGET), prompt_ids[: len(sequences[-1])]):
+            if sequences and np.array_equal(sequences[-1] & ~np.uint32(TARGET), context[: len(sequences[-1])]):
                 earlier = sequences.pop()
-                prompt_ids[: len(earlier)] = earlier
-            sequences.append(np.concatenate([prompt_ids, answer_ids | np.uint32(TARGET)]))
+                context[: len(earlier)] = earlier
+            sequences.append(np.concatenate([context, answer_ids | np.uint32(TARGET)]))
             if (stop := int(answer_ids[-1])) not in self._stop_ids:
                 self._stop_ids.append(stop)
             self._check_complete(turn, conversation)
         return sequences
 
     def _answers_for(self, conversation: Conversation) -> Answers:
-        source = self._tokenizer.get_chat_template(tools=conversation.tools)  # it may have another for tools
+        source = template_source(self._tokenizer, conversation)
         if source not in self._answers:
             self._answers[source] = Answers(Template(self._tokenizer, source, self._name), self._tokens)
         return self._answers[source]

@@ -39,9 +39,17 @@ def uses_tools(conversation: Conversation) -> bool:
     )
 
 
+def template_source(tokenizer: Any, conversation: Conversation) -> str:
+    """A tokenizer may have several templates, of which one is for conversations with tools."""
+    try:
+        return tokenizer.get_chat_template(tools=conversation.tools)
+    except ValueError:
+        raise DataError("The tokenizer has no default chat template. Name one of its templates `default`.") from None
+
+
 def prompt_ids(tokenizer: Any, conversation: Conversation) -> list[int]:
     """The ids that a model reads before it writes the next answer, which are those that it reads in training."""
-    template = Template(tokenizer, tokenizer.get_chat_template(tools=conversation.tools))
+    template = Template(tokenizer, template_source(tokenizer, conversation))
     conversation, seam = template.fit(conversation)
     text = template.render(conversation.messages, conversation, generation_prompt=True)
     pieces = tokenizer(text.split(seam), add_special_tokens=False, split_special_tokens=False, verbose=False)

@@ -15,7 +15,7 @@ from fractions import Fraction
 from functools import lru_cache
 from itertools import count
 from numbers import Real
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -43,7 +43,7 @@ class Piece(NamedTuple):
 class Mixture:
     """Corpora of one tokenizer, in the order of `corpora`. A weight is a share of the tokens, in any unit."""
 
-    def __init__(self, corpora: dict[str, Corpus], weights: dict[str, float]) -> None:
+    def __init__(self, corpora: dict[str, Corpus], weights: Mapping[str, float | Fraction]) -> None:
         _check_weights(list(corpora), weights)
         _check_corpora(corpora)
         self.corpora = dict(corpora)
@@ -54,7 +54,7 @@ class Mixture:
         self.vocab_size = first.vocab_size
         self.eos_token_id = first.eos_token_id
         of_chat = next((corpus for corpus in corpora.values() if corpus.chat), first)
-        self.chat = of_chat.chat
+        self.chat = _joined([corpus.chat for corpus in corpora.values() if corpus.chat])
         self.tokenizer_dir = of_chat.tokenizer_dir  # which has the template
         self.tokenizer_fingerprint = first.tokenizer_fingerprint
         self.num_tokens = sum(corpus.num_tokens for corpus in corpora.values())
@@ -168,7 +168,15 @@ class MixtureStream:
         return tuple(given)
 
 
-def _check_weights(names: list[str], weights: dict[str, float]) -> None:
+def _joined(chats: list[dict[str, Any]]) -> dict[str, Any] | None:
+    """The `chat` facts of several corpora that share a template."""
+    if not (current := [chat for chat in chats if "stop_ids" in chat]):
+        return next(iter(chats), None)
+    stop_ids = list(dict.fromkeys(token for chat in current for token in chat["stop_ids"]))
+    return current[0] | {"stop_ids": stop_ids, "tools_as_text": any(chat["tools_as_text"] for chat in current)}
+
+
+def _check_weights(names: list[str], weights: Mapping[str, float | Fraction]) -> None:
     if not names:
         raise DataError("data.sources is empty. Add one with data.sources.NAME.path=..., or set data.path.")
     if set(names) != set(weights):

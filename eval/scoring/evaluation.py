@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ...data.tokenizer import Encoder
-from ...training.huggingface.pretrained import check_context
+from ...training.huggingface.pretrained import check_context, document_start
 from ..environment import describe_environment, dtype_name
 from ..loading import load_checked
 from ..options import EvalOptions
@@ -68,7 +68,7 @@ def evaluate(options: EvalOptions, out: Path) -> dict[str, Any]:
         )
         save("needle", [{"haystack": options.haystack, **cell} for cell in cells])
 
-    prefix = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
+    prefix = document_start(model, tokenizer)
     window = options.window or perplexity.default_window(model)
     for source, documents in sources.items():
         score = perplexity.score_documents(model, itertools.islice(documents, options.limit), prefix, window)

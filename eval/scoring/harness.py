@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from ...common.errors import ConfigError, UserError
 from ...common.paths import user_path
 from ...data.errors import DataError
+from ...training.huggingface.pretrained import document_start
 
 log = logging.getLogger(__name__)
 
@@ -185,7 +186,14 @@ def _scorer(model: Any, tokenizer: Any, window: int | None, batch_size: int, wit
 
     scorer_class = DecodingScorer if with_decoder else Scorer
     with _held_back("`pretrained`"):  # warnings about any model that is loaded already
-        return scorer_class(model, backend="causal", tokenizer=tokenizer, batch_size=batch_size, max_length=window)
+        return scorer_class(
+            model,
+            backend="causal",
+            tokenizer=tokenizer,
+            batch_size=batch_size,
+            max_length=window,
+            prefix_token_id=document_start(model, tokenizer),
+        )
 
 
 @contextmanager

@@ -17,6 +17,7 @@ from ...common.errors import ConfigError, WriteError
 from ...common.files import write_text
 from ...common.options import check_values
 from ...common.paths import output_folder, user_path
+from ...data.chat import probe_ids
 from ...data.tokenizer import PROBE, Encoder, load_tokenizer
 from ...model.convert.native import native_architecture, of_model_type
 from ...model.convert.standalone import add_code
@@ -26,25 +27,31 @@ from ..errors import RunError
 from ..saving.checkpoint_files import read_manifest
 from ..saving.reading import find_checkpoint
 from ..saving.run_folder import TOKENIZER
-from .export_files import check_replaceable, one_line, staged, write_record
+from .export_files import CARD, check_replaceable, one_line, staged, stamp_weights, write_record
+from .folder_code import refuse_named_code
+from .lineage import Lineage, trained_tokenizer
 from .model_card import model_card, run_facts
 from .options import ExportOptions
 from .pretrained import (
     DTYPES,
     as_exported,
     checkpoint_model,
-    match_tokenizer,
+    match_training,
     run_architecture,
-    stop_at_end_of_turn,
     weights_dtype,
 )
-from .tokenizer import check_trained_with, count_ids, describe_vocabulary, run_tokenizer
+from .tokenizer import count_ids, describe_vocabulary
 
 log = logging.getLogger(__name__)
 
 TOLERANCE = 1e-4  # on logits of up to 10. Beyond that, fp32's own rounding grows with them.
 # Qwen3.5 and Granite sum in another order, so the rounding of both sides counts: up to 3e-5 each in four small layers.
 FOREIGN_TOLERANCE = 1e-3
+# An upload deletes these files of an earlier model, which would be loaded instead of ours or together with them.
+STALE_FILES = [
+    "model*.safetensors", "model.safetensors.index.json", "adapter_config.json", "chat_template.jinja",
+    "chat_template.json", "additional_chat_templates/*", "special_tokens_map.json", "added_tokens.json", "user_*.py",
+]  # fmt: skip
 PROBE_TOKENS = 150  # more than two chunks of the kernels
 
 
@@ -69,11 +76,11 @@ def export(
         raise ConfigError("step=[] names no checkpoint. List the steps to average, or leave it out.")
     *earlier, checkpoint = (find_checkpoint(run, one) for one in steps)
     manifest = read_manifest(checkpoint)
-    tokenizer = run_tokenizer(run, manifest.chat)
-    check_trained_with(run, manifest)
+    refuse_named_code(manifest.config["model"], run)
+    tokenizer, lineage = trained_tokenizer(run, manifest)
     train = manifest.config["train"]
     dtype = weights_dtype(train["precision"]) if dtype == "auto" else dtype
-    max_length = max_length or train["seq_len"]
+    max_length = max_length or lineage.context
     native = native_architecture(run_architecture(manifest), max_length) if format == "native" else None
     log.info("Exporting step %d in %s.", manifest.step, dtype)
 
@@ -85,20 +92,19 @@ def export(
     if not expected.isfinite().all():
         raise RunError(f"The logits at step {manifest.step} are not finite. Choose an earlier checkpoint with step=N.")
     vocabulary = describe_vocabulary(tokenizer, size=count_ids(tokenizer))
-    facts = run_facts(run, manifest, model) | {"dtype": dtype, "vocabulary": vocabulary}
+    facts = run_facts(run, manifest, model) | {"dtype": dtype, "vocabulary": vocabulary, "chat": lineage.is_chat}
     if earlier:  # no step's loss is that of the mean
         facts |= {"averaged": steps, "loss": None, "val_loss": None}
     model = as_exported(model.to(DTYPES[dtype]), tokenizer, max_length, native=native is not None)
-    stop_at_end_of_turn(model, manifest)
     facts["class"] = type(model).__name__
-    match_tokenizer(tokenizer, model)
+    match_training(model, tokenizer, lineage)
     try:
         with staged(out, overwrite) as folder:
             own_code = _save(model, tokenizer, folder, shard_size)
             del model
             facts["logit_difference"] = _verify_model(folder, probe, expected, own_code)
-            _verify_tokenizer(folder, run, vocabulary)
-            write_text(folder / "README.md", model_card(out.name, facts, own_code))
+            _verify_tokenizer(folder, run, vocabulary, lineage)
+            write_text(folder / CARD, model_card(out.name, facts, own_code))
             write_record(folder, facts)
     except (OSError, SafetensorError) as error:
         cause = error.__cause__ if isinstance(error, WriteError) else None  # its own message names the hidden folder
@@ -113,13 +119,20 @@ def push(folder: Path, repository: str, private: bool, overwrite: bool) -> str:
     hub = huggingface_hub.HfApi()
     try:
         created = hub.create_repo(repository, private=private, exist_ok=overwrite)
-        stale = ["model*.safetensors", "model.safetensors.index.json"]  # those of an earlier upload would load instead
-        hub.upload_folder(repo_id=created.repo_id, folder_path=folder, delete_patterns=stale)
+        # The hub ignores `private` for a repository that exists.
+        is_exposed = private and not hub.repo_info(created.repo_id).private
+        if not is_exposed:
+            hub.upload_folder(repo_id=created.repo_id, folder_path=folder, delete_patterns=STALE_FILES)
     except Exception as error:  # the hub client passes on whatever its HTTP client raises
         raise RunError(
             f"{folder} is complete, but pushing it to {repository} failed: {one_line(error)}. Check `hf auth login`. "
             "Then run the same command with overwrite=true, which also writes to a repository that exists."
         ) from error
+    if is_exposed:
+        raise RunError(
+            f"{folder} is complete, but {repository} is public, so nothing was uploaded. Make that repository private, "
+            "set another push_to, or set private=false to publish the model."
+        )
     return str(created)
 
 
@@ -128,6 +141,7 @@ def _save(model: Any, tokenizer: Any, folder: Path, shard_size: str) -> bool:
     if own_code := isinstance(model, TnlForCausalLM):
         add_code(model, folder)
     model.save_pretrained(folder, max_shard_size=shard_size)
+    stamp_weights(folder)
     try:
         tokenizer.save_pretrained(folder)
     except Exception as error:  # tokenizers reports a failed write as a bare Exception
@@ -150,14 +164,19 @@ def _verify_model(folder: Path, probe: Tensor, expected: Tensor, own_code: bool)
     return difference
 
 
-def _verify_tokenizer(folder: Path, run: Path, vocabulary: dict[str, Any]) -> None:
-    """Loads the folder's tokenizer as a user will, and compares its tokens and its ids for a text with the run's."""
+def _verify_tokenizer(folder: Path, run: Path, vocabulary: dict[str, Any], lineage: Lineage) -> None:
+    """Loads the folder's tokenizer, and compares its tokens, a text's ids and a prompt's with training's."""
     reloaded = load_tokenizer(str(folder))
     [trained_on] = Encoder(str((run / TOKENIZER).absolute())).encode([PROBE])
     ids = [*reloaded.encode(PROBE, add_special_tokens=False, verbose=False), reloaded.eos_token_id]
     if ids != trained_on.tolist() or describe_vocabulary(reloaded, vocabulary["size"]) != vocabulary:
         raise RunError(
             "The reloaded tokenizer is not the one that the run trained with, so nothing was exported. "
+            "Try the version of transformers in constraints.txt."
+        )
+    if lineage.probe_ids is not None and probe_ids(reloaded) != lineage.probe_ids:
+        raise RunError(
+            "The reloaded chat template gives other ids than those that training read, so nothing was exported. "
             "Try the version of transformers in constraints.txt."
         )
 

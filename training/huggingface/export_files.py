@@ -1,5 +1,6 @@
 """Export folders on disk: their record, and putting one in place. docs/formats.md describes them."""
 
+import hashlib
 import json
 import os
 import shutil
@@ -9,15 +10,22 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import xxhash
 from pydantic import BaseModel
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import load_file, save_file
 
 from ...common.files import write_json
+from ...data.store.shards import digest
 from ...model.configuration import OPTIONS
 from ..errors import RunError
 
 FORMAT = "tnl-export"
 VERSION = 1
 RECORD = "tnl-export.json"
+CARD = "README.md"
+WEIGHTS = "model.safetensors"
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
 # transformers goes on with defaults where one of these is missing, and for some where it is damaged.
 SETTINGS_FILES = ("config.json", "generation_config.json", "tokenizer_config.json", "chat_template.jinja")
 STAGE_NAME_CHARS = 40  # of the export's name, which may itself be as long as a name can
@@ -34,11 +42,24 @@ class _Record(BaseModel, strict=True):
     step: int | None = None
     files: list[str] = []
     vocabulary: _Vocabulary | None = None
+    checksums: dict[str, str] = {}
+    tokenizer_outline: dict[str, Any] | None = None
+
+
+def stamp_weights(folder: Path) -> None:
+    """Marks the weight files in their headers. Saving them anew drops the mark, while damage to a tensor leaves it."""
+    for path in list(folder.glob("*.safetensors")):
+        stamped = path.with_suffix(".stamped")
+        save_file(load_file(path), stamped, {"format": "pt", FORMAT: str(VERSION)})
+        stamped.replace(path)
 
 
 def write_record(folder: Path, facts: dict[str, Any]) -> None:
     files = sorted({RECORD, *(path.name for path in folder.iterdir())})
+    written = sorted(path for path in folder.rglob("*") if path.is_file())
+    checksums = {path.relative_to(folder).as_posix(): _checksum(path) for path in written}
     record = {"format": FORMAT, "version": VERSION, **facts, "files": files}
+    record |= {"checksums": checksums, "tokenizer_outline": _tokenizer_outline(folder)}
     write_json(folder / RECORD, record)
 
 
@@ -60,6 +81,67 @@ def read_record(folder: Path) -> dict[str, Any] | None:
             f"{folder / RECORD} cannot be read: {one_line(error)}. Copy or export the folder again."
         ) from None
     return record
+
+
+def verify_export(folder: Path, is_partial: bool = False) -> None:
+    """Refuses an export whose files are not those that were written. With `is_partial`, any may be missing.
+
+    A user may edit the model card, add tokens, and save a fine-tuned model over the exported one. A folder without
+    checksums passes.
+    """
+    record = read_record(folder) or {}
+    checksums = record.get("checksums", {})
+    if checksums and (saved_anew := {path.name for path in folder.glob("model*.safetensors") if _lacks_stamp(path)}):
+        # transformers has then also rewritten the settings, and deleted the shards that it no longer needs.
+        left = {path.name for path in folder.glob("*.safetensors")} - saved_anew
+        checksums = {name: checksums[name] for name in left & checksums.keys()}
+    for name, expected in checksums.items():
+        path = folder / name
+        if name == CARD or (not path.exists() and (is_partial or path.suffix == ".py")):  # tnl does not run the code
+            continue
+        if not path.is_file():
+            fault = "is missing"
+        elif _checksum(path) == expected or (name in TOKENIZER_FILES and _has_gained_tokens(folder, record)):
+            continue
+        else:
+            fault = "does not match its checksum"
+        raise RunError(
+            f"{path} {fault}. Copy or export the folder again. If you changed that file on purpose, remove its line "
+            f'from "checksums" in {RECORD}.'
+        )
+    if f"{WEIGHTS}.index.json" in checksums and (folder / WEIGHTS).exists():
+        raise RunError(f"{folder / WEIGHTS} would be loaded in place of the exported weights. Move it to a new folder.")
+
+
+def _lacks_stamp(path: Path) -> bool:
+    try:
+        with safe_open(path, framework="pt") as file:
+            return (file.metadata() or {}).keys() <= {"format"}
+    except (OSError, SafetensorError):  # it is damaged, which its checksum shows
+        return False
+
+
+def _checksum(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
+    except OSError as error:
+        raise RunError(f"{path} cannot be read: {one_line(error)}. Copy or export the folder again.") from None
+
+
+def _tokenizer_outline(folder: Path) -> dict[str, Any] | None:
+    """The number of a tokenizer's added tokens, and a digest of the parts that adding one leaves as they are."""
+    try:
+        spec = json.loads((folder / "tokenizer.json").read_bytes())
+        rest = [spec[part] for part in ("normalizer", "pre_tokenizer", "model", "decoder")]
+        return {"added_tokens": len(spec["added_tokens"]), "digest": digest(rest)}
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+
+
+def _has_gained_tokens(folder: Path, record: dict[str, Any]) -> bool:
+    then, now = record.get("tokenizer_outline"), _tokenizer_outline(folder)
+    return bool(then and now and now["digest"] == then["digest"] and now["added_tokens"] > then["added_tokens"])
 
 
 def check_settings_files(folder: Path, fix: str) -> None:

@@ -22,6 +22,8 @@ from ...model.convert.transnormer import transnormer_architecture, transnormer_s
 from ...model.modeling import TnlForCausalLM
 from ...model.stack import check_architecture
 from ..errors import RunError
+from .export_files import verify_export
+from .folder_code import check_mixer_code, refuse_named_code
 from .weight_files import WeightFiles
 
 log = logging.getLogger(__name__)
@@ -34,7 +36,15 @@ HEAD = "lm_head.weight"
 
 def read_config(folder: Path | str) -> dict[str, Any]:
     """`config.json` as plain values, so that no class that it names is imported."""
-    return PreTrainedConfig.get_config_dict(folder)[0]
+    config = PreTrainedConfig.get_config_dict(folder)[0]
+    refuse_named_code(config, Path(folder))
+    return config
+
+
+def verify_folder(folder: Path, is_partial: bool = False) -> None:
+    """Refuses a model's folder whose files have changed since its export, or whose mixer's code has."""
+    verify_export(folder, is_partial)
+    check_mixer_code(read_config(folder).get("mixers", []), folder)
 
 
 def folder_architecture(folder: Path) -> Architecture:
@@ -59,7 +69,7 @@ def folder_architecture(folder: Path) -> Architecture:
 class FolderWeights(Mapping[str, Tensor]):
     """A folder's tensors under the names of our `state_dict`. Each is read from disk when it is asked for.
 
-    Building it checks every name and shape. `dtype` is that of the floating-point tensors, by default as stored.
+    Building it checks every name, shape and checksum. `dtype` converts the floating-point tensors.
     """
 
     def __init__(self, folder: Path, dtype: torch.dtype | None = None) -> None:
@@ -85,6 +95,7 @@ class FolderWeights(Mapping[str, Tensor]):
             self._refuse_leftovers(needed)
         if self.architecture.tie_word_embeddings and HEAD in needed:
             self._check_tied()
+        verify_folder(folder)
 
     def __getitem__(self, name: str) -> Tensor:
         source = self._sources[name]

@@ -1,12 +1,15 @@
 """A trained model with its tokenizer, from a run, an export, a released TransNormerLLM or any of transformers'."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 import transformers
+from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import EntryNotFoundError
 from transformers import AutoModelForCausalLM, GenerationConfig
 from transformers.utils import logging as transformers_logging
 
@@ -28,21 +31,23 @@ from ..errors import RunError
 from ..saving.checkpoint_files import Manifest, read_manifest
 from ..saving.reading import find_checkpoint, read_mean_weights
 from ..saving.run_folder import CONFIG, TOKENIZER
-from .export_files import check_settings_files, one_line, read_record
-from .folder_weights import EMBEDDING, HEAD, FolderWeights, read_config
+from .export_files import RECORD, check_settings_files, one_line, read_record
+from .folder_code import refuse_named_code
+from .folder_weights import EMBEDDING, HEAD, FolderWeights, read_config, verify_folder
+from .lineage import Lineage, trained_tokenizer
 from .tokenizer import (
+    OUR_TYPES,
     allow_added_tokens,
     check_fit,
-    check_trained_with,
     count_ids,
     folder_tokenizer,
     reserve_padding,
-    run_tokenizer,
 )
 
 COPY_AGAIN = "Copy or export the folder again."
 UNSTATED_LENGTH = 2048  # what lm-evaluation-harness assumes of a model that names no context
 SPECIAL_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
+DOCUMENT_START = "tnl_document_start_id"  # in a config, if that token is not `bos_token_id`
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 # AutoTokenizer looks into an export's config, and warns when it may not run the code that defines the config's class.
@@ -64,7 +69,7 @@ def load_pretrained(source: str, step: int | None = None, dtype: str = "auto", d
     target = _device(device)
     path = user_path(source, "model")
     transformers_logging.disable_progress_bar()
-    if (path / CONFIG).is_file() or (path / "checkpoints").is_dir():
+    if (path / CONFIG).is_file() or ((path / "checkpoints").is_dir() and not (path / "config.json").is_file()):
         loaded = _from_run(path, step, wanted)
     elif step is not None:
         raise ConfigError(f"step={step} chooses among a run's checkpoints, and {source} is no run folder. Remove it.")
@@ -78,13 +83,11 @@ def load_pretrained(source: str, step: int | None = None, dtype: str = "auto", d
 def _from_run(run: Path, step: int | None, dtype: torch.dtype | None) -> Pretrained:
     folder = find_checkpoint(run, step)
     manifest = read_manifest(folder)
-    tokenizer = run_tokenizer(run, manifest.chat)
-    check_trained_with(run, manifest)
-    train = manifest.config["train"]
-    dtype = dtype or DTYPES[weights_dtype(train["precision"])]
-    model = as_exported(checkpoint_model(folder, dtype), tokenizer, train["seq_len"])
-    stop_at_end_of_turn(model, manifest)
-    match_tokenizer(tokenizer, model)
+    refuse_named_code(manifest.config["model"], run)
+    tokenizer, lineage = trained_tokenizer(run, manifest)
+    dtype = dtype or DTYPES[weights_dtype(manifest.config["train"]["precision"])]
+    model = as_exported(checkpoint_model(folder, dtype), tokenizer, lineage.context)
+    match_training(model, tokenizer, lineage)
     return Pretrained(model, tokenizer, str(run / TOKENIZER), manifest.step)
 
 
@@ -107,15 +110,32 @@ def _from_saved_model(source: str, path: Path, dtype: torch.dtype | None) -> Pre
     model = _read_native_export(path, dtype) if is_native_export else read_model(source, dtype)
     tokenizer = folder_tokenizer(path, fix=COPY_AGAIN) if path.is_dir() else load_tokenizer(source)
     check_fit(tokenizer, model, source, record.get("vocabulary"))
+    if not is_native_export:  # `FolderWeights` has verified that. It comes last, as other checks say more.
+        _verify_source(source, path, model)
     allow_added_tokens(tokenizer, model)
     return Pretrained(model, tokenizer, str(path.absolute()) if path.is_dir() else source, record.get("step"))
+
+
+def _verify_source(source: str, path: Path, model: Any) -> None:
+    """Verifies a folder, or the files that loading a model from the hub has downloaded."""
+    if path.is_dir():
+        verify_folder(path)
+    elif model.config.model_type in OUR_TYPES:
+        with suppress(EntryNotFoundError):  # it is no export
+            folder = Path(hf_hub_download(source, RECORD)).parent
+            for name in (read_record(folder) or {}).get("files", []):
+                if name.startswith("user_"):
+                    hf_hub_download(source, name)
+            verify_folder(folder, is_partial=True)
 
 
 def _read_native_export(folder: Path, dtype: torch.dtype | None) -> TnlForCausalLM:
     """As our class again, which has our kernels."""
     model, _ = _as_our_class(folder, dtype)
     settings = read_config(folder)
-    model.config.update({name: settings.get(name) for name in (*SPECIAL_IDS, "max_position_embeddings")})
+    model.config.update(
+        {name: settings.get(name) for name in (*SPECIAL_IDS, DOCUMENT_START, "max_position_embeddings")}
+    )
     model.generation_config = GenerationConfig.from_pretrained(folder)
     return model
 
@@ -208,12 +228,10 @@ def as_exported(model: TnlForCausalLM, tokenizer: Any, max_length: int, native: 
     return model
 
 
-def stop_at_end_of_turn(model: Any, manifest: Manifest) -> None:
-    """Makes the model of a run on conversations stop at the token that ends an answer, too."""
-    config = model.generation_config
-    end_of_turn = (manifest.chat or {}).get("end_of_turn_id")
-    if end_of_turn not in (None, config.eos_token_id):
-        config.eos_token_id = [end_of_turn, config.eos_token_id]
+def document_start(model: Any, tokenizer: Any) -> int:
+    """The token that precedes a document in the model's training. A chat template may open with another."""
+    candidates = (getattr(model.config, DOCUMENT_START, None), tokenizer.bos_token_id, tokenizer.eos_token_id)
+    return next(token for token in candidates if token is not None)
 
 
 def as_foreign(model: TnlForCausalLM) -> Any:
@@ -234,8 +252,12 @@ def as_foreign(model: TnlForCausalLM) -> Any:
     return theirs
 
 
-def match_tokenizer(tokenizer: Any, model: Any) -> None:
-    """Changes a run's tokenizer to go with the model that `as_exported` gave."""
+def match_training(model: Any, tokenizer: Any, lineage: Lineage) -> None:
+    """Gives the result of `as_exported` its stop tokens, and makes the run's tokenizer fit it."""
+    if set(lineage.stop_ids) - {tokenizer.eos_token_id}:
+        model.generation_config.eos_token_id = list(dict.fromkeys([*lineage.stop_ids, tokenizer.eos_token_id]))
+    if tokenizer.bos_token_id != tokenizer.eos_token_id:
+        model.config.update({DOCUMENT_START: tokenizer.eos_token_id})
     tokenizer.model_max_length = max(tokenizer.model_max_length, model.config.max_position_embeddings)
     if not isinstance(model, TnlForCausalLM):  # only our own class can lift the ban on an id that a new token takes
         reserve_padding(tokenizer, model.config.vocab_size)

@@ -39,6 +39,8 @@ def run_tokenizer(run: Path, chat: dict[str, Any] | None = None) -> Any:
         tokenizer = _without_additions(tokenizer)
     if chat and chat.get("tools_as_text"):
         change_templates(tokenizer, lambda source: Template(tokenizer, source).with_tools)
+    if chat:
+        tokenizer.split_special_tokens = False  # or transformers would spell out the template's own tokens
     if "bos_token" not in str(tokenizer.chat_template):
         tokenizer.bos_token = tokenizer.eos_token
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token

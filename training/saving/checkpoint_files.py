@@ -36,6 +36,7 @@ class Manifest:
     origin: dict[str, Any] = field(default_factory=dict)  # the fields of `Origin`, which make a position of `tokens`
     handover: dict[str, int] | None = None  # as `Feed.handover`
     chat: dict[str, Any] | None = None  # as the corpus has it, if the run trains on conversations
+    lineage: dict[str, Any] | None = None  # the fields of `Lineage`: what the model keeps from earlier training
 
 
 class DamagedCheckpoint(RunError):

@@ -7,6 +7,7 @@ import shutil
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import torch.distributed as dist
 
@@ -44,6 +45,7 @@ class Checkpoints:
         self._mixture = mixture
         self._feed = feed
         self._world = world
+        self.lineage: dict[str, Any] | None = None  # for the manifests. It is set once the run's start is known.
         self._saved_since_pruning = False
         self._in_background = config.checkpoint.background
         self._copies = HostCopies()
@@ -70,6 +72,7 @@ class Checkpoints:
             origin=asdict(self._feed.origin),
             handover=self._feed.handover(tokens),
             chat=self._mixture.chat,
+            lineage=self.lineage,
         )
         patience = PATIENCE * 60 * self._config.parallel.timeout_minutes
         self._write = Write(self._run, manifest, snapshot, self._world, patience)

@@ -10,6 +10,7 @@ from ..errors import RunError
 from ..feeding.text import Supply
 from ..hardware import DTYPES
 from .checkpoint_files import Manifest
+from .earlier_targets import has_earlier_targets
 
 
 def check_same_run(run: Path, saved: Manifest, config: Config, mixture: Supply) -> None:
@@ -18,7 +19,8 @@ def check_same_run(run: Path, saved: Manifest, config: Config, mixture: Supply) 
     if config.data.shuffle_rows or saved.chat is not None:  # the rows that are shuffled, or packed, have this length
         keys.append("train.seq_len")
     changes = _misfits(saved, config, mixture, keys)
-    if saved.tokenizer == mixture.tokenizer_fingerprint and saved.corpus != mixture.fingerprint:
+    is_other_corpus = saved.corpus != mixture.fingerprint and not has_earlier_targets(saved, config)
+    if saved.tokenizer == mixture.tokenizer_fingerprint and is_other_corpus:
         data = saved.config["data"]
         key = "sources" if data["sources"] else "path"
         changes.append(f"the corpus has other tokens or weights (data.{key} was {data[key] or 'not set'})")

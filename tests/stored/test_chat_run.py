@@ -1,0 +1,54 @@
+"""A run that an earlier release began on raw conversations resumes, and new runs do not get that release's targets.
+
+The stored run and its cached corpus train on answers that have `weight: 0`.
+"""
+
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+from ranks import run_ranks
+from runs import column, commands
+
+from tnl.data.cache import open_corpus
+from tnl.data.ingest.prepare import Preparation
+from tnl.data.store.shards import MANIFEST, TARGET, VERSION, digest, read_record, write_record
+from tnl.training.huggingface.pretrained import load_pretrained
+
+STORED = Path(__file__).with_name("version_2") / "chat_project"
+LOSSES = [5.926578, 5.869792, 5.418864, 5.064039]  # of that release, which saved at step 2
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    """A copy of the stored project. Its cache names the source by path and time, so that is updated."""
+    project = Path(shutil.copytree(STORED, tmp_path / "project"))
+    monkeypatch.setenv("TNL_CACHE", str(project / "cache"))
+    record = read_record(project / "corpus" / MANIFEST)
+    record["recipe"]["source"] = Preparation(str(project / "chats.jsonl")).recipe()["source"]
+    write_record(project / "corpus" / MANIFEST, record)
+    os.renames(project / "corpus", project / "cache" / "corpora" / digest([VERSION, record["recipe"]])[:24])
+    return project
+
+
+def resume(project):
+    [[said]] = run_ranks(1, commands, project, ["run.dir=run", f"data.path={project / 'chats.jsonl'}"])
+    return said
+
+
+def test_the_run_resumes_along_the_same_curve(project):
+    assert "keeps the targets" in resume(project)
+    assert column(project / "run", "loss") == pytest.approx(LOSSES, abs=1e-4)
+    assert load_pretrained(str(project / "run")).step == 4
+
+
+def test_without_its_cached_corpus_the_run_resumes_on_corrected_targets(project):
+    shutil.rmtree(project / "cache")
+    assert "goes on with corrected targets" in resume(project)
+    assert column(project / "run", "step") == [1, 2, 3, 4]
+
+
+def test_a_new_run_does_not_get_the_cached_targets(project):
+    first = next(open_corpus(str(project / "chats.jsonl")).documents())
+    assert (first[first >= TARGET] - TARGET).tolist() == [*b"blue", 256]

@@ -1,0 +1,88 @@
+"""What a model keeps from all of its training so far, and not just from its last run."""
+
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from transformers import GenerationConfig
+
+from ...data.chat import probe_ids
+from ...data.errors import DataError
+from ..errors import RunError
+from ..saving.checkpoint_files import Manifest
+from ..saving.run_folder import TOKENIZER
+from .export_files import read_record
+from .folder_weights import read_config
+from .tokenizer import RESTORE, check_trained_with, folder_tokenizer, run_tokenizer
+
+
+@dataclass(frozen=True)
+class Lineage:
+    """A checkpoint stores these facts about the model that its run started from, so it never needs that again."""
+
+    context: int = 0  # the longest, in tokens
+    stop_ids: list[int] = field(default_factory=list)
+    is_chat: bool = False  # whether it was tuned on conversations
+    chat_template: str | dict[str, str] | None = None
+    bos_token: str | None = None  # as the template writes it
+    probe_ids: list[int] | None = None  # the template's prompt for a fixed conversation
+
+
+def inherited_lineage(init_from: str | None, saved: Manifest | None, parent: Path | None) -> dict[str, Any]:
+    """The `lineage` for a run's checkpoints. `saved` is the checkpoint that it goes on from, its own or `parent`'s."""
+    if saved is None:
+        return asdict(_of_folder(Path(init_from)) if init_from else Lineage())
+    return asdict(trained_tokenizer(parent, saved)[1] if parent and saved.chat else _through(saved))
+
+
+def trained_tokenizer(run: Path, manifest: Manifest) -> tuple[Any, Lineage]:
+    """The tokenizer and the lineage of a checkpoint's model, including what its own run taught it."""
+    lineage = _through(manifest)
+    tokenizer = run_tokenizer(run, manifest.chat)
+    check_trained_with(run, manifest)
+    if manifest.chat:
+        # The corpora of earlier releases have neither `stop_ids` nor `probe_ids`.
+        stop_ids = manifest.chat.get("stop_ids") or _as_list(manifest.chat["end_of_turn_id"])
+        trained_on = manifest.chat.get("probe_ids") or probe_ids(folder_tokenizer(run / TOKENIZER, fix=RESTORE))
+        if probe_ids(tokenizer) != trained_on:
+            raise RunError(
+                f"The chat template in {run / TOKENIZER} is not the one that the run trained with. {RESTORE}"
+            )
+        stop_ids = [*stop_ids, *lineage.stop_ids]
+        lineage = Lineage(lineage.context, stop_ids, True, tokenizer.chat_template, tokenizer.bos_token, trained_on)
+    elif lineage.chat_template:  # a corpus of text may have been prepared with a tokenizer that lacks it
+        tokenizer.chat_template, tokenizer.bos_token = lineage.chat_template, lineage.bos_token
+        if "bos_token" not in str(lineage.chat_template):
+            tokenizer.bos_token = tokenizer.eos_token
+    return tokenizer, lineage
+
+
+def _through(manifest: Manifest) -> Lineage:
+    """The lineage that a checkpoint inherited, with the context that its own run trained on."""
+    init_from = manifest.config["run"]["init_from"]
+    lineage = Lineage(**manifest.lineage or {})
+    if manifest.lineage is None and init_from and (Path(init_from) / "config.json").is_file():
+        with suppress(RunError, OSError):  # an earlier release's run, which must open whatever became of its source
+            lineage = _of_folder(Path(init_from))
+    return replace(lineage, context=max(lineage.context, manifest.config["train"]["seq_len"]))
+
+
+def _of_folder(folder: Path) -> Lineage:
+    config = read_config(folder)
+    config |= config.get("text_config") or {}
+    stop_ids = _as_list(config.get("eos_token_id"))
+    if (folder / "generation_config.json").is_file():
+        stop_ids = _as_list(GenerationConfig.from_pretrained(folder).eos_token_id) or stop_ids
+    tokenizer = folder_tokenizer(folder, fix="Copy or export the folder again.")
+    lineage = Lineage(config.get("max_position_embeddings") or 0, stop_ids)
+    if tokenizer.chat_template is None:
+        return lineage
+    with suppress(DataError):  # a template may refuse the fixed conversation, and then there is nothing to compare
+        lineage = replace(lineage, probe_ids=probe_ids(tokenizer))
+    is_chat = (read_record(folder) or {}).get("chat", True)
+    return replace(lineage, is_chat=is_chat, chat_template=tokenizer.chat_template, bos_token=tokenizer.bos_token)
+
+
+def _as_list(ids: int | list[int] | None) -> list[int]:
+    return [ids] if isinstance(ids, int) else list(ids or [])
