@@ -16,6 +16,7 @@ from .sources import TOOLS_AS_TEXT
 MARK = "Xq7Mark"  # stands for a text in the examples, and passes through any filter unchanged
 QUESTION = {"role": "user", "content": "Hello"}
 ANSWER = {"role": "assistant", "content": MARK}
+STANDARD_ROLES = ("system", "user", "assistant", "tool")
 THINK_TAGS = ("<think>", "</think>")
 
 
@@ -137,6 +138,10 @@ class Template:
         role = message["role"]
         if role == "developer" and not ("developer" in self.source and self._shows_role(role, is_first)):
             role = "system"
+        if role not in STANDARD_ROLES and f"'{role}'" not in self.source and f'"{role}"' not in self.source:
+            raise DataError(  # a misspelt "assistant" would otherwise be read, and never trained on
+                f"{self.name} knows no role {role!r}, as in {place}. Call it one of {', '.join(STANDARD_ROLES)}."
+            )
         if role not in ("user", "assistant", "tool") and not self._shows_role(role, is_first):
             where = "" if is_first else " after the first"
             raise DataError(

@@ -103,13 +103,13 @@ def _pair(row: dict[str, Any], place: str) -> list[Any]:
     """The messages of a row that has a question and an answer, each as a text or as messages."""
     first, second, *_ = conversation_columns(list(row))
     question, answer = row[first], row[second]
-    if question is None and answer is None:
-        return []
     if isinstance(question, list):  # only the completion is trained on
         messages = [message | {"weight": 0} for message in normalise_messages(question, place)]
     else:
         parts = [question, *(row.get(name) for name in ("input", "context") if name != first)]
         text = "\n\n".join(_cell(part, place) for part in parts if part not in (None, ""))
+        if not text.strip():  # an answer to nothing is skipped like a question without one
+            return []
         history = [text for pair in _parsed(row.get("history") or [], list, "history", place) for text in _two(pair)]
         messages = [
             said if isinstance(said, dict) else {"role": ("user", "assistant")[index % 2], "content": said}
@@ -138,7 +138,7 @@ def _cell(value: Any, place: str) -> str:
 
 def _normalise(raw: dict[str, Any], place: str) -> list[Message]:
     """One message, after the tool results that Anthropic's style puts inside it."""
-    message = {key: value for key, value in raw.items() if value is not None}
+    message = {key: value for key, value in raw.items() if value is not None and value == value}  # nor NaN
     speaker = message.pop("role", None) or message.pop("from", None)
     has_content = raw.keys() & {"content", "value", "text", "tool_calls", "function_call", "refusal", *REASONING_KEYS}
     if not isinstance(speaker, str) or not (has_content or raw.keys() <= {"role", "from", *WEIGHT_KEYS}):
@@ -181,11 +181,11 @@ def _normalise(raw: dict[str, Any], place: str) -> list[Message]:
         raise DataError(f"{place}: the message {repr(raw)[:60]} has content that is not text. Store it as a string.")
 
     weights = [message.pop(key) for key in WEIGHT_KEYS if key in message]
-    if any(weight not in (0, 1) for weight in weights):
+    if any(weight not in (0, 1, "0", "1") for weight in weights):
         raise DataError(f"{place}: a message has the weight {weights[0]!r}. Set it to 1, or to 0 to not train on it.")
     extras = {"reasoning_content": reasoning, "tool_calls": [_tool_call(call, place) for call in calls]}
     message = {"role": role, "content": content, **message, **{key: value for key, value in extras.items() if value}}
-    if not all(weights):
+    if not all(map(int, weights)):
         message["weight"] = 0
     return results if results and not content else [*results, message]
 
@@ -203,8 +203,8 @@ def _take(message: Message, keys: tuple[str, ...], default: Any) -> Any:
 def _tool_call(raw: Any, place: str) -> dict[str, Any]:
     call = {key: value for key, value in _parsed(raw, dict, "a tool call", place).items() if value is not None}
     function = _parsed(call.get("function", call), dict, "a tool call", place)
-    if not isinstance(name := function.get("name"), str):
-        raise DataError(f"{place}: the tool call {repr(raw)[:60]} has no name. Give it that of its function.")
+    if not isinstance(name := function.get("name"), str) or not name or not name.isprintable():
+        raise DataError(f"{place}: the tool call {repr(raw)[:60]} has no valid name. Give it that of its function.")
     arguments = _parsed(
         function.get("arguments") or function.get("parameters") or {}, dict, f"{name}'s arguments", place
     )

@@ -91,6 +91,7 @@ def test_only_conversations_need_the_newer_format(prepared, make_corpus):
     [
         ({"messages": [{"speaker": "human", "value": "sky"}]}, "line 2.*needs a role and a content"),
         ({"messages": [{"role": "user", "contnet": "sky"}]}, "line 2.*needs a role and a content"),
+        ({"messages": [*turns("a"), {"role": "asistant", "content": "b"}]}, "no role 'asistant', as in .*line 2"),
         ({"messages": [{"role": "assistant", "content": "a", "weight": 0.5}]}, "line 2.*weight 0.5"),
         ({"messages": [{"role": "assistant", "function_call": {"name": "f", "arguments": "{a"}}]}, "line 2.*f's arg"),
         ({"messages": TALK, "chat_template_kwargs": {"chat_template": "x"}}, "line 2.*no variable of a template"),
