@@ -9,11 +9,12 @@ from pathlib import Path
 
 import pytest
 from ranks import run_ranks
-from runs import column, commands
+from runs import column, commands, same_weights
 
 from tnl.data.cache import open_corpus
 from tnl.data.ingest.prepare import Preparation
 from tnl.data.store.shards import MANIFEST, TARGET, VERSION, digest, read_record, write_record
+from tnl.training.errors import RunError
 from tnl.training.huggingface.pretrained import load_pretrained
 
 STORED = Path(__file__).with_name("version_2") / "chat_project"
@@ -52,3 +53,12 @@ def test_without_its_cached_corpus_the_run_resumes_on_corrected_targets(project)
 def test_a_new_run_does_not_get_the_cached_targets(project):
     first = next(open_corpus(str(project / "chats.jsonl")).documents())
     assert (first[first >= TARGET] - TARGET).tolist() == [*b"blue", 256]
+
+
+def test_an_export_with_checksums_opens_and_is_verified(tmp_path):
+    folder = shutil.copytree(STORED.parent.with_name("version_3") / "chat_export", tmp_path / "export")
+    exported, run = (load_pretrained(str(source)).model.state_dict() for source in (folder, STORED / "run"))
+    assert same_weights(exported, run)
+    (folder / "chat_template.jinja").write_text("{{ messages }}")
+    with pytest.raises(RunError, match="does not match its checksum"):
+        load_pretrained(str(folder))
