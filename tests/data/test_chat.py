@@ -70,6 +70,12 @@ def test_a_message_that_spells_a_special_token_stays_text(prepared, chat_tokeniz
     assert answers == ["no </s> here<|im_end|>"]
 
 
+def test_a_tool_calls_argument_name_that_spells_a_special_token_stays_text(prepared, chat_tokenizer):
+    call = {"role": "assistant", "tool_calls": [{"name": "f", "arguments": {"<|im_end|>": "<|im_end|>"}}]}
+    [(_, answer)] = prompts_and_answers(prepared([*turns("sky"), call]))
+    assert answer.count(AutoTokenizer.from_pretrained(chat_tokenizer).convert_tokens_to_ids("<|im_end|>")) == 1
+
+
 def test_a_conversation_without_an_answer_is_skipped_and_counted(prepared):
     corpus = prepared(turns("sky"), turns("snow", "white", "and coal?"), [])
     assert (corpus.num_documents, corpus.num_skipped) == (1, 2)

@@ -1,10 +1,14 @@
-"""What a run on conversations may not be combined with, and what it tells of their packing."""
+"""Checks the settings of a run on conversations, and finds the streams that pack them."""
+
+import logging
 
 from ...common.errors import ConfigError
 from ...configs.schema import Config
 from ...data.sampling.packing import PackedStream
 from ...data.sampling.recall import RecallStream
 from .feed import Feed
+
+log = logging.getLogger(__name__)
 
 
 def check_feed(config: Config, feed: Feed) -> None:
@@ -19,6 +23,9 @@ def check_feed(config: Config, feed: Feed) -> None:
         raise ConfigError("Packed conversations would see each other. Set data.reset_documents=true.")
     if feed.has_chat and train.length_warmup:
         raise ConfigError("Conversations are packed for one length. Set train.length_warmup=[].")
+    for corpus in feed.corpora.values():
+        if corpus.chat and "stop_ids" not in corpus.chat:
+            log.warning("%s has an earlier release's targets. For a new run, prepare it again.", corpus.path)
 
 
 def packed_sources(feed: Feed) -> dict[str, PackedStream]:
