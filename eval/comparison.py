@@ -7,6 +7,7 @@ import os
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from pathlib import Path
 from statistics import mean
 from typing import Any, NamedTuple
@@ -15,14 +16,14 @@ from ..common.errors import ConfigError
 from ..configs.keys import check_key
 from ..configs.presets import preset_defaults
 from ..training.errors import RunError
-from .reports.comparison import write_report
+from .reports.comparison import DIFFERENT_TEXTS, write_report
 from .runs import Run, Settings, flat_settings, read_run
 
 log = logging.getLogger(__name__)
 
 
 class Point(NamedTuple):
-    """One validation, over the seeds of a run."""
+    """One validation loss, summarised over the seeds of a run."""
 
     tokens: int
     seconds: float
@@ -33,7 +34,7 @@ class Point(NamedTuple):
 
 @dataclass
 class Group:
-    """The seeds of one run."""
+    """Runs that differ only in their seed."""
 
     settings: Settings
     runs: list[Run] = field(default_factory=list)
@@ -46,18 +47,33 @@ def compare(runs: list[Path], out: Path, best: str | None = None, losses: Sequen
     Each run gets the tokens and seconds that it needed for `losses`: by default, for the one at which the worst ends.
     """
     groups = _group_seeds(runs)
+    members = [run for group in groups for run in group.runs]
+    check_one_tokenizer({str(run.path): run.tokenizer for run in members})
+    is_one_text = len({run.held_out for run in members}) == 1
+    if not is_one_text and (best or losses):
+        raise RunError(f"{DIFFERENT_TEXTS} Leave out best and loss, or give the runs one data.validation_path.")
     if best is not None:
         _check_best(best, groups)
         groups = [_choose(candidates, best) for candidates in _differing_only_in(best, groups)]
     groups = _with_curves(groups)
     labels = _labels([_without(best, group.settings) for group in groups])
     curves = [_curve(group.runs) for group in groups]
-    if not losses and len(curves) > 1:
+    if not losses and len(curves) > 1 and is_one_text:
         losses = [max(curve[-1].mean for curve in curves)]
     entries = [_entry(group, label, curve, best) for group, label, curve in zip(groups, labels, curves)]
     for entry, curve in zip(entries, curves):
         entry["needed"] = [_needed(curve, loss) for loss in losses]
-    write_report({"version": 1, "best": best, "losses": list(losses), "runs": entries}, out)
+    write_report({"version": 1, "best": best, "losses": list(losses), "is_one_text": is_one_text, "runs": entries}, out)
+
+
+def check_one_tokenizer(tokenizers: dict[str, Any]) -> None:
+    """Refuses to set losses per token side by side unless all folders, which are the keys, have the same tokens."""
+    for first, other in pairwise(tokenizers):
+        if tokenizers[other] != tokenizers[first]:
+            raise RunError(
+                f"{first} and {other} have different tokenizers, so their losses per token cannot be compared. "
+                "Compare the bits per byte that `tnl eval data=...` gives for each."
+            )
 
 
 def _group_seeds(paths: list[Path]) -> list[Group]:
@@ -81,7 +97,7 @@ def _identity(settings: Settings) -> str:
 
 
 def _entry(group: Group, label: str, curve: list[Point], best: str | None) -> dict[str, Any]:
-    """A group as `compare.json` has it."""
+    """Describes a group for `compare.json`."""
     entry: dict[str, Any] = {
         "label": label,
         "seeds": [run.seed for run in group.runs],
@@ -95,7 +111,7 @@ def _entry(group: Group, label: str, curve: list[Point], best: str | None) -> di
 
 
 def _needed(curve: list[Point], loss: float) -> dict[str, Any] | None:
-    """Where a curve first falls to `loss`, on the straight line between two validations. None if it never does.
+    """Interpolates where a curve first falls to `loss`, or returns None if it never does.
 
     If the first validation is that low already, its tokens and seconds are only a bound.
     """
@@ -127,7 +143,7 @@ def _differing_only_in(key: str, groups: list[Group]) -> list[list[Group]]:
 
 
 def _varying(groups: list[Settings]) -> list[str]:
-    """The keys in which any group differs from the first."""
+    """Returns the keys in which any group differs from the first."""
     return [key for key, value in groups[0].items() if any(other.get(key) != value for other in groups)]
 
 
@@ -144,7 +160,7 @@ def _with_curves(groups: list[Group]) -> list[Group]:
 
 
 def _choose(candidates: list[Group], key: str) -> Group:
-    """The candidate with the lowest loss, over the seeds that all have and where the longest run ended.
+    """Returns the candidate with the lowest loss, over the seeds that all have and where the longest run ended.
 
     A run that diverged or stopped before then loses.
     """
@@ -170,7 +186,7 @@ def _loss_at(tokens: int, run: Run) -> float:
 
 
 def _labels(groups: list[Settings]) -> list[str]:
-    """A run's name, and the settings in which it differs both from others of that name and from its preset."""
+    """Labels each run with its name and the settings in which it differs from both its namesakes and its preset."""
     presets = {name: flat_settings(preset_defaults(name)) for name in {group["name"] for group in groups}}
     labels = []
     for own in groups:
@@ -182,13 +198,13 @@ def _labels(groups: list[Settings]) -> list[str]:
 
 
 def _short(key: str, settings: Settings) -> str:
-    """The key without its section, unless another has a key of that name."""
+    """Drops the key's section, unless another section has a key of that name."""
     leaf = key.partition(".")[2]
     return key if sum(other.endswith(f".{leaf}") for other in settings) > 1 else leaf
 
 
 def _curve(runs: list[Run]) -> list[Point]:
-    """A point at each token count where every seed was validated."""
+    """Makes a point at each token count where every seed was validated."""
     points = []
     for tokens in sorted(set.intersection(*(set(run.validations) for run in runs))):
         seconds, losses = zip(*(run.validations[tokens] for run in runs))

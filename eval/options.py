@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 
 from ..common.options import FRACTION, NOT_NEGATIVE, POSITIVE, REQUIRED, Allowed, between, one_of, option
-from ..inference.options import BATCH, DEVICE, DTYPE, LENGTH, MODEL, STEP
-from ..inference.requests import PENALTY, TEMPERATURE, TOP_P
+from ..inference.options import DEVICE, DTYPE, LENGTH, MODEL
 
 STEP_OR_ALL = Allowed("0 or more, or all", lambda x: x == "all" or (isinstance(x, int) and x >= 0))
 
@@ -60,28 +59,3 @@ class BatchOptions:
     replay: bool = option(False, "add each passage's loss, on the last weights that were kept before the step")
     characters: int = option(200, "of each passage; 0: all", NOT_NEGATIVE)
     device: str = option(*DEVICE)
-
-
-@dataclass
-class GenerateOptions:
-    """Continues a prompt and prints the text as it comes, or completes a file of prompts, or chats."""
-
-    model: str = option(*MODEL)
-    prompt: str = option("", "empty: start a new document")
-    max_new_tokens: int = option(200, "stop after this many, or at the end of a document", POSITIVE)
-    temperature: float = option(0.8, "0: always the likeliest token", TEMPERATURE)
-    top_p: float = option(0.95, "sample among the likeliest tokens that add up to this probability", TOP_P)
-    top_k: int = option(0, "sample among this many tokens; 0: no limit", NOT_NEGATIVE)
-    repetition_penalty: float = option(1.0, "above 1, tokens that have occurred are less likely", PENALTY)
-    beams: int = option(1, "above 1: beam search, which does not sample and prints at its end", between(1, 4096))
-    seed: int | None = option(None, "of the sample; by default a new one")
-    step: int | None = option(*STEP)
-    dtype: str = option(*DTYPE)
-    device: str = option(*DEVICE)
-    chat: bool = option(False, "answer the prompt as a user's message; with none, each line that is typed")
-    stop: list[str] = option([], "end the text before any of these")
-    prompts: str | None = option(None, "a file: a table with a column prompt or messages, or one prompt a line")
-    text_column: str | None = option(None, "of prompts, if it has another name")
-    out: str | None = option(None, "the JSON Lines file for their completions; by default they are printed")
-    overwrite: bool = option(False, "replace out")
-    batch_size: int = option(64, "prompts that decode at once", BATCH)

@@ -4,22 +4,22 @@ import json
 import logging
 import math
 import shlex
-from collections.abc import Mapping
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from pathlib import Path
 from statistics import median
-from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import yaml
 
 from ..configs.schema import with_defaults
+from ..data.tokenizer import Encoder
 from ..training.errors import RunError
-from ..training.saving.run_folder import CONFIG, METRICS
+from ..training.saving.run_folder import CONFIG, METRICS, TOKENIZER
 
 log = logging.getLogger(__name__)
 
 SECTIONS = ("model", "data", "train", "optimizer", "schedule", "parallel")  # runs that agree in these are seeds of one
+HELD_OUT_KEYS = ("path", "sources", "subset", "split", "text_column", "max_tokens", "validation_fraction")
 
 Settings = dict[str, Any]  # by keys such as optimizer.lr, and "name"
 
@@ -28,7 +28,9 @@ class Run(NamedTuple):
     path: Path
     seed: int
     validations: dict[int, tuple[float, float]]  # by tokens: the seconds so far, and the loss
-    accuracies: Mapping[int, float] = MappingProxyType({})  # by tokens, in a run on associative recall
+    accuracies: dict[int, float]  # by tokens, in a run on associative recall
+    tokenizer: str  # its fingerprint or, if the run's folder lacks it, its name
+    held_out: str  # the settings that decide which text it validates on
 
 
 def read_run(path: Path) -> tuple[Settings, Run]:
@@ -41,11 +43,15 @@ def read_run(path: Path) -> tuple[Settings, Run]:
     lines = _read_steps(path)
     validated = [line for line in lines if _is_finite(line.get("val_loss"))]
     accuracies = {line["tokens"]: line["val_accuracy"] for line in validated if _is_finite(line.get("val_accuracy"))}
-    return settings, Run(path, config["run"]["seed"], _validations(lines), accuracies)
+    data = config["data"]
+    tokenizer = Encoder(str(path / TOKENIZER)).fingerprint if (path / TOKENIZER).is_dir() else str(data["tokenizer"])
+    held_out = json.dumps(data["validation_path"] or [data[key] for key in HELD_OUT_KEYS], sort_keys=True)
+    return settings, Run(path, config["run"]["seed"], _validations(lines), accuracies, tokenizer, held_out)
 
 
 def flat_settings(config: dict[str, Any]) -> Settings:
-    return {f"{section}.{key}": value for section in SECTIONS for key, value in config[section].items()}
+    settings = {f"{section}.{key}": value for section in SECTIONS for key, value in config[section].items()}
+    return settings | {"run.init_from": config["run"]["init_from"]}
 
 
 def _read_config(run: Path) -> dict[str, Any]:
@@ -59,9 +65,9 @@ def _read_config(run: Path) -> dict[str, Any]:
 
 
 def _validations(lines: list[dict[str, Any]]) -> dict[int, tuple[float, float]]:
-    seconds = [line["seconds"] for line in lines]
-    if seconds:
-        seconds[0] = median(seconds)  # the first step compiles, unless an earlier job already has
+    """The first step, which compiles, and each step whose line is damaged count with the median step's time."""
+    typical = median(line["seconds"] for line in lines) if lines else 0.0
+    seconds = [typical, *(now["seconds"] + typical * (now["step"] - last["step"] - 1) for last, now in pairwise(lines))]
     return {
         line["tokens"]: (elapsed, line["val_loss"])
         for line, elapsed in zip(lines, accumulate(seconds))
@@ -70,12 +76,12 @@ def _validations(lines: list[dict[str, Any]]) -> dict[int, tuple[float, float]]:
 
 
 def _read_steps(run: Path) -> list[dict[str, Any]]:
-    """The metrics of each step, with the numbers that a curve needs checked."""
+    """Reads each step's metrics, and checks the numbers that a curve needs."""
     path = run / METRICS
     *whole_lines, _unfinished = path.read_bytes().split(b"\n")
     lines = [line for line in map(_parse_step, whole_lines) if line is not None]
     if unread := len(whole_lines) - len(lines):
-        log.warning("%d line(s) of %s cannot be read. The curve lacks their losses and their time.", unread, path)
+        log.warning("%d line(s) of %s cannot be read. The curve lacks their losses.", unread, path)
     for line in lines:
         if "seconds" not in line:
             raise RunError(f"{path} does not record the seconds of each step. Leave that run out.")
@@ -87,7 +93,7 @@ def _read_steps(run: Path) -> list[dict[str, Any]]:
 
 
 def _parse_step(line: bytes) -> dict[str, Any] | None:
-    """None if the line is damaged. Unlike a resume, a comparison needs no training loss in it."""
+    """Returns None if the line is damaged. Unlike a resume, a comparison needs no training loss in it."""
     try:
         metrics = json.loads(line)
         return metrics if isinstance(metrics["step"], int) else None

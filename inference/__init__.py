@@ -1,5 +1,5 @@
 """Generates text from a trained model, for many prompts at once, and serves it.
 
-`engine.py` is the way in. It takes each request through `device/reading.py`, which reads its prompt, and then through
-a slot of `device/decoder.py`, which gives it tokens.
+Start with `engine.py`. Its scheduler prefills each request's prompt (`device/prefill.py`) and then decodes it in one
+slot of a running batch (`device/decoder.py`). `generation.py` is `tnl generate`, and `server/` is `tnl serve`.
 """

@@ -1,45 +1,57 @@
-"""One request on its way through the engine."""
+"""One sequence on its way through the engine."""
 
+import math
 import random
-import time
 from collections.abc import Collection, Sequence
 
-from tokenizers import Tokenizer
+from torch import Tensor
 
 from .device.sampler import NOT_FINITE, Needs
 from .requests import Completion, Sampling, Score
 from .state import TextState
-from .text import Speller, StopStrings
+from .text import Detokenizer, StopStrings, Vocabulary
 
 
 class Job:
-    def __init__(self, state: TextState, sampling: Sampling, tokenizer: Tokenizer, end_ids: Collection[int]) -> None:
-        self.state = state  # as far as the prompt has been read. Its layers are dropped when it gets a slot
+    """A prompt, its sampling settings and its growing completion."""
+
+    def __init__(self, state: TextState, sampling: Sampling, vocabulary: Vocabulary, end_ids: Collection[int]) -> None:
+        self.state = state  # as far as the prompt is prefilled. Its layers are dropped when decoding starts
         self.sampling = sampling
         self.needs = Needs.of(sampling)
         self.completion = Completion(prompt=state.ids.tolist(), cached_tokens=state.read)
         self.unlaunched = sampling.max_new_tokens  # tokens that the decoder has yet to be asked for
-        self.chance = random.Random(None if sampling.seed is None else str(sampling.seed))  # as a number, -1 would be 1
-        self.idle_since = time.perf_counter()  # of its prompt's reading
+        self.random = random.Random(None if sampling.seed is None else str(sampling.seed))  # as a number, -1 would be 1
+
+        # A caller may set these before it submits the job.
+        self.request: object = None  # jobs with the same value get one share of the slots between them
+        self.cache_key: str | None = ""  # jobs with the same key share cached states. None bypasses the cache
+        self.transient_tokens = 0  # at the prompt's end, which the next turn of its conversation will not repeat
+
+        # The scheduler sets these.
+        self.turn_start = -math.inf  # when the job last got or lost a slot
+        self.last_prefill = -math.inf
+        self.paused: list[Tensor] | None = None  # what `Decoder.save` gave when the job lost its slot
+
         self._end_ids = () if sampling.ignore_eos else end_ids
-        self._speller = Speller(tokenizer, before=self.completion.prompt)
-        self._stop = StopStrings(sampling.stop)
+        self._detokenizer = Detokenizer(vocabulary, before=self.completion.prompt)
+        self._stop = StopStrings(sampling.stop, vocabulary.special_tokens)
 
     @property
     def is_finished(self) -> bool:
         return self.completion.finish_reason is not None
 
-    def receive(self, tokens: Sequence[int], scores: Sequence[Score]) -> None:
-        """Takes the tokens of a burst, up to the one that ends the completion."""
+    def receive(self, tokens: Sequence[int], scores: Sequence[Score] = ()) -> None:
+        """Appends new tokens, up to the one that ends the completion."""
         completion = self.completion
         for index, token in enumerate(tokens):
             if token == NOT_FINITE:
                 return self.finish("not_finite")
-            piece = "" if token in self._end_ids else self._speller.add(token)
+            piece = "" if token in self._end_ids else self._detokenizer.add(token)
             completion.tokens.append(token)
             completion.pieces.append(piece)
             completion.scores += scores[index : index + 1]
-            completion.text += self._stop.add(piece)
+            completion.text += self._stop.add(piece, token)
             if self._stop.found or token in self._end_ids:
                 return self.finish("stop")
             if len(completion.tokens) == self.sampling.max_new_tokens:
@@ -48,7 +60,7 @@ class Job:
     def finish(self, reason: str) -> None:
         completion = self.completion
         if completion.tokens and not self._stop.found:
-            rest = self._speller.rest()
+            rest = self._detokenizer.rest()
             completion.pieces[-1] += rest
             completion.text += self._stop.held + rest
         completion.finish_reason = reason

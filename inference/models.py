@@ -1,4 +1,4 @@
-"""Which models the decoder can run, and in what class."""
+"""Decides whether tnl's decoder can run a model, and converts a transformers LLaMA for it."""
 
 from dataclasses import asdict
 from typing import Any
@@ -18,7 +18,7 @@ class NoDecoder(RunError):
 
 
 def decodable(model: Any, tokenizer: Any) -> TnlForCausalLM:
-    """The model itself or, for a LLaMA of transformers', a copy in our class."""
+    """Returns the model itself or, for a transformers LLaMA, a copy in tnl's class."""
     if not tokenizer.is_fast:
         raise NoDecoder("its tokenizer has no tokenizer.json")
     if model.config.model_type == "llama":

@@ -1,11 +1,11 @@
 """`tnl generate`."""
 
-from ..eval.options import GenerateOptions as Options
+from ..inference.options import GenerateOptions as Options
 from .terminal.options import parse
 
 
 def main(words: list[str]) -> None:
     options = parse(Options, words)
-    from ..eval.generation import generate
+    from ..inference.generation import generate
 
     generate(options)

@@ -3,10 +3,7 @@
 import gc
 import importlib.util
 
-import torch
-
 from tnl.configs.load import compose
-from tnl.training.hardware import peak_flops
 from tnl.training.planning.memory import meta_model
 
 for name in (
@@ -23,6 +20,4 @@ for name in (
 if importlib.util.find_spec("triton"):
     importlib.import_module("interpreter").speed_up()
 meta_model(compose(["model=tnl_tiny", "model.vocab_size=384", "optimizer.lr=0.01", "run.dir='a'"], ranks=1).model)
-for dtype in (torch.float32, torch.bfloat16):
-    peak_flops(torch.device("cpu"), dtype)
 gc.freeze()  # DeepSpeed collects garbage many times a run, and need not search the libraries for it

@@ -1,4 +1,4 @@
-"""What the device can do, and how much of it a run has used."""
+"""The device's peak FLOP/s and memory, and how much of that memory a run has used."""
 
 import functools
 import os
@@ -9,10 +9,10 @@ import time
 
 import torch
 
-LONG_ENOUGH = 0.002  # seconds of a product whose rate is measured
+MATMUL_SIZE = 8192  # of the square matmul that measures an unlisted GPU's peak
 GIB = 2**30
 DTYPES = {"bf16": torch.bfloat16, "fp8": torch.bfloat16, "fp32": torch.float32}  # of the weights, by train.precision
-# Dense bf16 rates from the datasheets, in TFLOP/s. Each is for the whole card.
+# Dense bf16 rates from the datasheets, in TFLOP/s. Each is for the whole GPU.
 PEAK_BF16 = {
     "A100": 312,
     "A100 PCIe": 312,
@@ -26,7 +26,7 @@ PEAK_BF16 = {
     "GB200": 2500,
     "GB300": 2500,
 }
-SAME_RATE = re.compile(r"NVIDIA|SXM\d*|AC|HBM\w*|\d+GB")  # the words of a card's name that do not change its rate
+SAME_RATE = re.compile(r"NVIDIA|SXM\d*|AC|HBM\w*|\d+GB")  # the words of a GPU's name that do not change its rate
 
 
 def device_name(device: torch.device) -> str:
@@ -37,38 +37,41 @@ def has_fp8(device: torch.device) -> bool:
     return device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device) >= (8, 9)
 
 
-def mfu_peak(device: torch.device, precision: str) -> float:
-    """The denominator of a run's MFU. A card with FP8 multiplies twice as fast in it as in bf16."""
-    return peak_flops(device, DTYPES[precision]) * (2 if precision == "fp8" and has_fp8(device) else 1)
+def mfu_peak(device: torch.device, precision: str) -> float | None:
+    """Returns the denominator of a run's MFU. A GPU with FP8 multiplies twice as fast in it as in bf16."""
+    peak = peak_flops(device, DTYPES[precision])
+    return peak and peak * (2 if precision == "fp8" and has_fp8(device) else 1)
 
 
-def describe_mfu_peak(device: torch.device, precision: str) -> str:
-    if device.type != "cuda" or precision == "fp32" or not _datasheet_tflops(device_name(device)):
-        return "twice a measured bf16 product" if precision == "fp8" and has_fp8(device) else "a measured product"
-    return f"the datasheet's {mfu_peak(device, precision) / 1e12:,.0f} TFLOP/s in {precision}"
+def describe_mfu_peak(device: torch.device, precision: str) -> str | None:
+    if (peak := mfu_peak(device, precision)) is None:
+        return None
+    if precision == "fp32" or not _datasheet_tflops(device_name(device)):
+        return "twice a measured bf16 matmul" if precision == "fp8" and has_fp8(device) else "a measured matmul"
+    return f"the datasheet's {peak / 1e12:,.0f} TFLOP/s in {precision}"
 
 
 @functools.cache
-def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
-    """The device's highest rate: the datasheet's rate if it is known, else that of a large matrix product."""
+def peak_flops(device: torch.device, dtype: torch.dtype) -> float | None:
+    """Returns a GPU's peak FLOP/s, from its datasheet or else from a large matmul.
+
+    A CPU has none: a measurement there shows what other processes left of it at that moment.
+    """
+    if device.type != "cuda":
+        return None
     listed = _datasheet_tflops(device_name(device)) if dtype == torch.bfloat16 else None
     return listed * 1e12 if listed else _measured_flops(device, dtype)
 
 
 def _datasheet_tflops(name: str) -> float | None:
-    """Any other word in the name makes it another device: a MIG slice, a virtual GPU's share, a related card."""
+    """Looks a GPU up by its name. Any extra word makes it another device, such as a MIG slice or a virtual GPU."""
     model = " ".join(word for word in re.split("[ -]", name) if not SAME_RATE.fullmatch(word))
     return next((rate for listed, rate in PEAK_BF16.items() if listed.lower() == model.lower()), None)
 
 
 def _measured_flops(device: torch.device, dtype: torch.dtype) -> float:
-    """On a CPU the product grows until it takes a while: one that lacks bf16 would need seconds for a large one."""
-    for n in (8192,) if device.type == "cuda" else (96, 192, 384, 768):
-        x = torch.randn(n, n, device=device, dtype=dtype, generator=torch.Generator(device))
-        seconds = min(_seconds_to_square(x) for _ in range(6))
-        if seconds > LONG_ENOUGH:
-            break
-    return 2 * n**3 / seconds
+    x = torch.randn(MATMUL_SIZE, MATMUL_SIZE, device=device, dtype=dtype, generator=torch.Generator(device))
+    return 2 * MATMUL_SIZE**3 / min(_seconds_to_square(x) for _ in range(6))
 
 
 def _seconds_to_square(x: torch.Tensor) -> float:

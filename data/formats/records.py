@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from ..errors import DataError
+from ..errors import DataError, MissingColumn
 from .conversations import Conversation, conversation_columns, read_conversation, without_nulls
 from .text_files import broken_at, check_length
 
@@ -95,7 +95,7 @@ def find_column(names: list[str], wanted: str | None, place: str) -> str:
     if len(matches) > 1:
         raise DataError(f"{place}: any of {matches} could be the text. Set data.text_column to a unique name.")
     if not matches:
-        raise DataError(
+        raise MissingColumn(
             f"{place}: no column {wanted or 'text'!r} among {[name[:40] for name in names[:20]]}. Set "
             "data.text_column to the column of the text. Every record needs it, and a table's first row must name it."
         )

@@ -20,7 +20,7 @@ class Answer(NamedTuple):
 def ask(port: int, prompt: list[int], tokens: int) -> Answer:
     """Streams one greedy completion of exactly that many tokens."""
     body = {"prompt": prompt, "max_tokens": tokens, "temperature": 0, "ignore_eos": True, "stream": True}
-    body["stream_options"] = {"include_usage": True}
+    body |= {"stream_options": {"include_usage": True}, "prompt_cache_key": "benchmark"}
     start = time.perf_counter()
     with closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
         connection.request("POST", "/v1/completions", json.dumps(body))

@@ -12,7 +12,7 @@ import torch
 
 from ...common.files import write_json, writing_together
 from ...inference.device.decoder import Decoder
-from ...inference.device.reading import read_slices, unread
+from ...inference.device.prefill import prefill
 from ...inference.device.sampler import Needs
 from ...inference.requests import Sampling
 from ...inference.scheduler import GPU_BURST
@@ -60,13 +60,9 @@ def untrained(architecture: Architecture, device: torch.device, dtype: torch.dty
         return TnlForCausalLM(TnlConfig(**asdict(architecture))).to(dtype).eval()
 
 
-@torch.no_grad()
 def read_random_prompt(model: TnlForCausalLM, length: int) -> TextState:
     """With one more token, for the decoder to start from."""
-    state = TextState(np.random.default_rng(0).integers(model.config.vocab_size, size=length + 1))
-    while unread(state):
-        [(state, _)] = read_slices(model, [state])
-    return state
+    return prefill(model, TextState(np.random.default_rng(0).integers(model.config.vocab_size, size=length + 1)))
 
 
 @torch.no_grad()

@@ -11,7 +11,7 @@ from ...common.files import write_json, writing_together
 from ...data.tokenizer import load_tokenizer
 from ...inference.engine import Engine
 from ...inference.options import ServeOptions
-from ...inference.server.app import Terms
+from ...inference.server.access import Settings
 from ...inference.server.running import in_background
 from ...model.architecture import Architecture
 from ..environment import describe_environment, dtype_name
@@ -29,7 +29,7 @@ def run_benchmark(
     device, dtype = benchmark_device()
     model, tokenizer = untrained(architecture, device, dtype), load_tokenizer("bytes")
     vocab_size = tokenizer.eos_token_id  # of the prompts. Every id costs the same
-    terms = Terms((name,), api_key=None, body_bytes=2**30, sequences=2 * clients)
+    settings = Settings((name,), api_key=None, body_bytes=2**30, sequences=2 * clients)
     cache_bytes = int(ServeOptions.cache_gib * 2**30)
 
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as outside:
@@ -37,13 +37,13 @@ def run_benchmark(
         engine.warm_up()
         decoder = engine.scheduler.decoder
         bare_ms = statistics.mean(ms_per_token(decoder, read_random_prompt(model, load.PROMPT_TOKENS), tokens))
-        with in_background(engine, terms) as port:
+        with in_background(engine, settings) as port:
             measure = partial(load.tokens_per_second, port, clients, vocab_size=vocab_size)
             outside.submit(measure, min(tokens, 4)).result()
             served = [outside.submit(measure, tokens).result() for _ in range(REPEATS)]
 
         engine = Engine(model, tokenizer, 1, room_for(document, load.PROMPT_TOKENS), cache_bytes)
-        with in_background(engine, terms) as port:
+        with in_background(engine, settings) as port:
             for seed, length in enumerate((min(document, 5000), document)):
                 waits = outside.submit(load.two_questions, port, length, vocab_size, seed).result()
 

@@ -152,7 +152,7 @@ def _measure(engine: Engine, protocol: Protocol, length: int) -> Point:
         "tgs_min": min(speeds),
         "tgs_max": max(speeds),
         "steps": len(laps),
-        "mfu": statistics.median(lap["mfu"] for lap in laps),
+        "mfu": statistics.median(lap["mfu"] for lap in laps) if all(lap["mfu"] for lap in laps) else None,
         "peak_memory_gib": max(lap["peak_memory_gib"] for lap in laps),
         "kernels": engine.model.kernel_names(world.device, engine.dtype),
     }
@@ -218,7 +218,8 @@ def _read_results(path: Path) -> dict[str, Any]:
 def _summary(point: Point) -> str:
     if point.get("out_of_memory"):
         return "out of memory"
+    mfu = f"MFU {point['mfu']:.0%}  " if point["mfu"] else ""
     return (
-        f"{point['tgs']:>9,.0f} TGS  MFU {point['mfu']:.0%}  {point['peak_memory_gib']:.1f} GiB  "
+        f"{point['tgs']:>9,.0f} TGS  {mfu}{point['peak_memory_gib']:.1f} GiB  "
         f"recompute={point['recompute']}  {', '.join(point['kernels'])}"
     )

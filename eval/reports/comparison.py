@@ -11,12 +11,15 @@ from .figures import panels, series_style
 from .scores import draw_positions
 
 AXES = {"tokens": "Tokens", "seconds": "Seconds of training steps"}
+DIFFERENT_TEXTS = "These runs validated on different texts, so their losses do not rank them."
 
 
 def write_report(results: dict[str, Any], out: Path) -> None:
     """Writes `compare.json`, `compare.md` and `compare.png`."""
     runs = results["runs"]
     tables = [_ends_table(runs)]
+    if not results["is_one_text"]:
+        tables.append(f"{DIFFERENT_TEXTS}\n")
     if results["best"]:
         tables.append(_choices_table(runs, results["best"]))
     tables += [_needs_table(runs, index, loss) for index, loss in enumerate(results.get("losses", []))]
@@ -25,7 +28,7 @@ def write_report(results: dict[str, Any], out: Path) -> None:
 
 
 def write_positions(results: dict[str, Any], out: Path) -> None:
-    """The same three files, for losses by position."""
+    """Writes `compare.json`, `compare.md` and `compare.png` for losses by position."""
     scores = results["scores"]
     labels = [score["label"] for score in scores]
     losses = [{bucket["first"]: f"{bucket['loss']:.4f}" for bucket in score["by_position"]} for score in scores]
@@ -39,7 +42,7 @@ def write_positions(results: dict[str, Any], out: Path) -> None:
 
 
 def _ends_table(runs: list[dict[str, Any]]) -> str:
-    """Where each curve ends."""
+    """Tabulates where each curve ends."""
     header = ["Run", "Seeds", "Tokens", "Seconds", "Loss", "Range"]
     rows = []
     for run in runs:
@@ -62,7 +65,7 @@ def _ends_table(runs: list[dict[str, Any]]) -> str:
 
 
 def _needs_table(runs: list[dict[str, Any]], index: int, loss: float) -> str:
-    """What each run needed for one loss, and its seconds as a share of the slowest's."""
+    """Tabulates what each run needed for one loss, and its seconds as a share of the slowest's."""
     needs = [run["needed"][index] for run in runs]
     slowest = max((need["seconds"] for need in needs if need), default=0)
 
@@ -78,7 +81,7 @@ def _needs_table(runs: list[dict[str, Any]], index: int, loss: float) -> str:
 
 
 def _choices_table(runs: list[dict[str, Any]], key: str) -> str:
-    """Each run's loss at each value of `key`, with the chosen one in bold."""
+    """Tabulates each run's loss at each value of `key`, with the chosen one in bold."""
     values = sorted({value for run in runs for value in run["tried"]}, key=_numbers_first)
 
     def cell(run: dict[str, Any], value: str) -> str:

@@ -76,7 +76,13 @@ def _task_table(tasks: list[dict[str, Any]]) -> str:
         scored = [task] if task["metrics"] else task.get("parts", [])  # a group may have no score of its own
         for entry in scored:
             rows += _metric_rows(entry)
-    return markdown.table(["Task", "Metric", "Shots", "Items", "Score", "Standard error"], rows, text_columns=2)
+    table = markdown.table(["Task", "Metric", "Shots", "Items", "Score", "Standard error"], rows, text_columns=2)
+    return table + "".join(
+        f"\n{markdown.escape(task['task'])}: {task['truncated']:,} of its {task['items']:,} items lost the start of "
+        f"their prompt to window={task['window']}.\n"
+        for task in tasks
+        if task.get("truncated")
+    )
 
 
 def _metric_rows(task: dict[str, Any]) -> list[list[str]]:

@@ -1,4 +1,4 @@
-"""`validation.tasks`: the harness's scores of a model that is in training."""
+"""Scores `validation.tasks` with lm-evaluation-harness while a model trains."""
 
 import io
 import tempfile
@@ -25,18 +25,19 @@ class Tasks:
         self._tasks = harness.load_tasks(requests, include_path=None)
 
     def __call__(self, engine: Engine, run: Path) -> dict[str, float]:
-        """Each score as a metric, on rank 0. At ZeRO-3 the others take the same passes, since they hold the weights."""
+        """Returns the scores as metrics. Only rank 0 scores, except at ZeRO-3, where every pass needs all ranks."""
         if not engine.world.is_main and engine.config.parallel.zero_stage < 3:
             return {}
-        window = engine.config.train.segment_len or engine.config.train.seq_len
+        window = None if engine.model.model.is_recurrent else engine.config.train.seq_len
         tokenizer = run_tokenizer(run)
         with (
             engine.evaluating(),
             torch.random.fork_rng(devices=[]),  # the harness sets the seed
-            redirect_stderr(io.StringIO()),  # and its progress bars would break up the run's
+            redirect_stderr(io.StringIO()),  # the harness's progress bars would break up the run's
         ):
             scores = harness.score_tasks(
                 engine.model, tokenizer, self._tasks, window, BATCH_SIZE, self._limit, with_decoder=False
             )
             rows = list(scores)
-        return {f"task/{name}": score for name, score in harness.named_scores(rows).items()}
+        truncated = {f"{row['task']}/truncated": row["truncated"] for row in rows if row["truncated"]}
+        return {f"task/{name}": score for name, score in (harness.named_scores(rows) | truncated).items()}

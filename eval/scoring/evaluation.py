@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from ...data.tokenizer import Encoder
+from ...inference.loading import load_checked
 from ...training.huggingface.pretrained import check_context, document_start
 from ..environment import describe_environment, dtype_name
-from ..loading import load_checked
 from ..options import EvalOptions
 from ..reports.scores import draw_figures, write_report
 from . import harness, needle, passkey, perplexity
@@ -16,7 +16,8 @@ from . import harness, needle, passkey, perplexity
 
 def evaluate(options: EvalOptions, out: Path) -> dict[str, Any]:
     """Returns what it writes to `out/results.json`. A bad model, source or task is refused before the first score."""
-    loaded = load_checked(options)
+    assert not isinstance(options.step, str), "a series names each of its steps"
+    loaded = load_checked(options.model, options.step, options.dtype, options.device)
     model, tokenizer = loaded.model, loaded.tokenizer
     check_context(model, options.window or 0, "window")
     encoder = Encoder(loaded.tokenizer_name)
@@ -72,9 +73,9 @@ def evaluate(options: EvalOptions, out: Path) -> dict[str, Any]:
     window = options.window or perplexity.default_window(model)
     for source, documents in sources.items():
         score = perplexity.score_documents(model, itertools.islice(documents, options.limit), prefix, window)
-        save("perplexity", [{"data": source, **score}])
+        save("perplexity", [{"data": source, "tokenizer": encoder.fingerprint, **score}])
 
     if tasks:
-        for row in harness.score_tasks(model, tokenizer, tasks, options.window, options.batch_size, options.limit):
+        for row in harness.score_tasks(model, tokenizer, tasks, window, options.batch_size, options.limit):
             save("tasks", [row])
     return results

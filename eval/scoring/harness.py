@@ -1,7 +1,8 @@
-"""Scores from lm-evaluation-harness, on its own tasks and on local files."""
+"""Scores a model with lm-evaluation-harness, on its own tasks and on local files."""
 
 import importlib.util
 import logging
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple
 from ...common.errors import ConfigError, UserError
 from ...common.paths import user_path
 from ...data.errors import DataError
+from ...inference.engine import FIXED_STATE_LENGTH
 from ...training.huggingface.pretrained import document_start
 
 log = logging.getLogger(__name__)
@@ -54,12 +56,17 @@ def _task_file(name: str, folder: Path) -> Path:
 
 
 def load_tasks(requests: Sequence[Request], include_path: str | None) -> list[tuple[list[Any], int | None]]:
-    """Each request's tasks or group, and its shots. Reads every data set, so that none fails after hours of scoring."""
+    """Returns each request's tasks or group, and its shots. It reads every data set, so that none fails hours later."""
+    from .task_code import without_task_code
+
     manager = _task_manager([task for task, _ in requests if not task.endswith(FILES)], include_path)
     loaded = []
     for task, shots in requests:
         try:
-            found = manager.load([task])
+            with without_task_code():
+                found = manager.load([task])
+        except UserError:
+            raise
         except Exception as error:  # the harness passes on whatever datasets and its HTTP client raise
             raise DataError(
                 f"Cannot load the task {task}: {error}\nThe harness's own tasks download their data. "
@@ -87,7 +94,7 @@ def _prepare_examples(task: Any, shots: int | None) -> None:
         return
     if isinstance(task.sampler, ContextSampler):  # a file of questions has ours already
         OtherExamples.install(task)
-    with _naming_the_task(task.task_name):
+    with _running_task(task.task_name):
         available = task.sampler.available(wanted)
     if available < wanted:
         raise ConfigError(
@@ -97,12 +104,15 @@ def _prepare_examples(task: Any, shots: int | None) -> None:
 
 
 @contextmanager
-def _naming_the_task(name: str) -> Iterator[None]:
-    """The harness meets a faulty template or item only when it gets there, and then raises whatever Python does."""
+def _running_task(name: str) -> Iterator[None]:
+    """Runs a task's templates sandboxed, and turns whatever a faulty template or item raises into a message."""
     from jinja2 import TemplateError
 
+    from .task_code import without_task_code
+
     try:
-        yield
+        with without_task_code():
+            yield
     except DataError as error:
         raise DataError(f"Cannot score {name}: {error}") from None
     except UserError:
@@ -112,7 +122,7 @@ def _naming_the_task(name: str) -> Iterator[None]:
 
 
 def _task_manager(names: list[str], include_path: str | None) -> Any:
-    """An index that holds all the named tasks."""
+    """Returns an index that holds all the named tasks."""
     from lm_eval.tasks import TaskManager
 
     include = None if include_path is None else user_path(include_path, "include_path")
@@ -130,7 +140,7 @@ def _task_manager(names: list[str], include_path: str | None) -> Any:
 
 
 def _is_complete(name: Any, index: dict[str, Any]) -> bool:
-    """Whether the index holds a task, or a group and all that it lists."""
+    """Returns whether the index holds a task, or a group and all that it lists."""
     if not isinstance(name, str) or name not in index:
         return False
     members = (index[name].cfg or {}).get("task")
@@ -146,33 +156,41 @@ def score_tasks(
     limit: int | None,
     with_decoder: bool = True,
 ) -> Iterator[dict[str, Any]]:
-    """A row for each task or group. A group's row holds those of its tasks.
+    """Yields a row for each task or group. A group's row holds those of its tasks.
 
-    A model in training must go without tnl's decoder, which takes memory for its slots and reads weights unsharded.
+    Prompts are truncated to `window` tokens, or with None read whole. A model in training must go without tnl's
+    decoder, which takes memory for its slots and needs unsharded weights.
     """
     from lm_eval import simple_evaluate
     from lm_eval.tasks import TaskManager
 
-    scorer = _scorer(model, tokenizer, window, batch_size, with_decoder)
+    from .harness_model import DecodingScorer, Scorer
+
+    logging.getLogger("lm_eval.models.huggingface").addFilter(_is_not_about_a_loaded_model)
+    scorer = (DecodingScorer if with_decoder else Scorer)(
+        model,
+        backend="causal",
+        tokenizer=tokenizer,
+        batch_size=batch_size,
+        max_length=window or FIXED_STATE_LENGTH,
+        prefix_token_id=document_start(model, tokenizer),
+    )
     for objects, shots in tasks:
         manager = TaskManager(include_defaults=False)
         name = ", ".join(getattr(entry, "task_name", None) or entry.name for entry in objects)
-        with _held_back("Truncating") as cuts, _naming_the_task(name):
+        scorer.truncated.clear()
+        with _running_task(name):
             outcome = simple_evaluate(
                 scorer, tasks=objects, num_fewshot=shots, limit=limit, task_manager=manager, log_samples=False
             )
-        if cuts:
-            log.warning(
-                "%d prompts lost their start to a window of %d tokens. window=N sets another.",
-                len(cuts),
-                scorer.max_length,
-            )
         if outcome is not None:  # under a launcher, the harness reports on a node's first rank alone
-            yield from _rows(outcome, scorer.max_length)
+            members = {member for names in outcome.get("group_subtasks", {}).values() for member in names}
+            truncated = Counter(task for task, _ in scorer.truncated)
+            yield from (_row(task, outcome, window, truncated) for task in outcome["results"] if task not in members)
 
 
 def named_scores(rows: Sequence[dict[str, Any]]) -> dict[str, float]:
-    """The scores of those rows as `TASK/METRIC`, with the shots in the task's name if it has any."""
+    """Flattens rows into scores named `TASK/METRIC`, with the shots in the task's name if it has any."""
     scores: dict[str, float] = {}
     for row in rows:
         for entry in [row] if row["metrics"] else row.get("parts", []):  # a group may have no score of its own
@@ -181,58 +199,25 @@ def named_scores(rows: Sequence[dict[str, Any]]) -> dict[str, float]:
     return scores
 
 
-def _scorer(model: Any, tokenizer: Any, window: int | None, batch_size: int, with_decoder: bool = True) -> Any:
-    from .harness_model import DecodingScorer, Scorer
-
-    scorer_class = DecodingScorer if with_decoder else Scorer
-    with _held_back("`pretrained`"):  # warnings about any model that is loaded already
-        return scorer_class(
-            model,
-            backend="causal",
-            tokenizer=tokenizer,
-            batch_size=batch_size,
-            max_length=window,
-            prefix_token_id=document_start(model, tokenizer),
-        )
+def _is_not_about_a_loaded_model(record: logging.LogRecord) -> bool:
+    """Drops the warning that the harness gives whenever it gets a model and not its name."""
+    return "`pretrained`" not in record.getMessage()
 
 
-@contextmanager
-def _held_back(phrase: str) -> Iterator[list[str]]:
-    """Collects the scorer's messages that contain a phrase, instead of showing them."""
-    messages: list[str] = []
-
-    def passes(record: logging.LogRecord) -> bool:
-        if held := phrase in record.getMessage():
-            messages.append(record.getMessage())
-        return not held
-
-    logger = logging.getLogger("lm_eval.models.huggingface")
-    logger.addFilter(passes)
-    try:
-        yield messages
-    finally:
-        logger.removeFilter(passes)
-
-
-def _rows(outcome: dict[str, Any], window: int) -> list[dict[str, Any]]:
-    """A row for each task or group that is in no other group."""
-    members = {name for names in outcome.get("group_subtasks", {}).values() for name in names}
-    return [_row(name, outcome, window) for name in outcome["results"] if name not in members]
-
-
-def _row(name: str, outcome: dict[str, Any], window: int) -> dict[str, Any]:
+def _row(name: str, outcome: dict[str, Any], window: int | None, truncated: Counter[str]) -> dict[str, Any]:
     # The harness names a metric `METRIC,FILTER`, and gives "N/A" for a standard error that it cannot estimate.
     metrics = {
         key.removesuffix(",none"): value
         for key, value in outcome["results"].get(name, {}).items()
         if "," in key and not isinstance(value, str)
     }
-    parts = [_row(member, outcome, window) for member in outcome.get("group_subtasks", {}).get(name, [])]
+    parts = [_row(member, outcome, window, truncated) for member in outcome.get("group_subtasks", {}).get(name, [])]
     if parts:
         shots = max(part["shots"] for part in parts)
         items = sum(part["items"] for part in parts)
     else:
         shots = outcome["n-shot"][name] or 0
         items = outcome["n-samples"][name]["effective"]
-    row = {"task": name, "shots": shots, "items": items, "window": window, "metrics": metrics}
+    cut = truncated[name] + sum(part["truncated"] for part in parts)
+    row = {"task": name, "shots": shots, "items": items, "window": window, "truncated": cut, "metrics": metrics}
     return row | {"parts": parts} if parts else row

@@ -14,9 +14,9 @@ import torch
 import torch.nn.functional as F
 
 from ...common.errors import ConfigError
+from ...common.progress import progress_bar
 from ...training.huggingface.pretrained import check_context
 from .perplexity import Document, predictions
-from .progress import progress_bar
 
 NAMES = (
     "amber", "birch", "coral", "dune", "ember", "fern", "glass", "harbor", "iron", "jade", "kelp", "lemon", "maple",

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...common.errors import ConfigError
+from ...common.progress import progress_bar
+from ...inference.generators import generator_for
 from ...inference.requests import Sampling
 from ...training.huggingface.pretrained import check_context
-from ..generators import Request, generator_for
-from .progress import progress_bar
 
 OPENING = "A pass key is hidden in this text. Remember it.\n"
 FILLER = " The river runs to the sea. The wind turns the mill. Night follows day."
@@ -44,8 +44,10 @@ def score_passkeys(
     cells = []
     with progress_bar("lengths and depths") as progress:
         for length, depth in progress.track(list(itertools.product(lengths, depths))):
-            requests = (Request(passkey_prompt(tokenizer, length, depth, key), _greedy(tokenizer, key)) for key in keys)
-            found = sum(str(key) in answer.text for key, answer in zip(keys, generator.complete(requests)))
+            jobs = (
+                generator.job(passkey_prompt(tokenizer, length, depth, key), _greedy(tokenizer, key)) for key in keys
+            )
+            found = sum(str(key) in answer.text for key, answer in zip(keys, generator.run(jobs)))
             cells.append({"length": length, "depth": depth, "trials": trials, "accuracy": found / trials})
     return cells
 

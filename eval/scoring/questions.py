@@ -10,6 +10,7 @@ from ...data.errors import DataError
 from . import harness_tasks
 
 CODE = "tnl_tasks"  # the name of the copy of `harness_tasks` beside the task files
+TASK_CLASS = f"{CODE}.QuestionTask"
 EXAMPLE = '{"query": "Question: Is ice cold?", "choices": ["no", "yes"], "gold": 1}'
 
 
@@ -31,12 +32,12 @@ def write_question_task(path: Path, folder: Path) -> Path:
     }
     file = folder / f"{task['task']}.yaml"
     write_text(folder / f"{CODE}.py", Path(harness_tasks.__file__).read_text())
-    write_text(file, f"class: !function {CODE}.QuestionTask\n{yaml.safe_dump(task, sort_keys=False)}")
+    write_text(file, f"class: !function {TASK_CLASS}\n{yaml.safe_dump(task, sort_keys=False)}")
     return file
 
 
 def _check_questions(path: Path) -> None:
-    """The harness would count an impossible answer as a wrong one."""
+    """Refuses a malformed question, whose impossible answer the harness would count as a wrong one."""
     try:
         lines = harness_tasks.read_lines(path)
     except UnicodeDecodeError as error:

@@ -1,1 +1,1 @@
-"""The work that is launched on the device: reading prompts, decoding, and choosing tokens. It knows no queue."""
+"""The work that runs on the device: prefill, decoding and sampling. It knows nothing of the queue."""

@@ -17,11 +17,11 @@ from ..requests import Sampling
 from ..state import TextState
 from .sampler import Needs, Sampler, Scores
 
-ROW_MULTIPLE = 16  # from here on, a graph's batch is a multiple of it. Below, it is a power of 2
+ROW_MULTIPLE = 16  # a CUDA graph's batch size is a multiple of this, or a smaller power of 2
 
 
 class Burst:
-    """Some tokens of each slot, on their way to the host."""
+    """A few new tokens of each slot, which are being copied to the host."""
 
     def __init__(self, tokens: list[Tensor], scores: list[Scores]) -> None:
         def to_host(steps: list[Tensor] | tuple[Tensor, ...]) -> Tensor:
@@ -32,18 +32,18 @@ class Burst:
         self._arrived = torch.cuda.current_stream(tokens[0].device).record_event() if tokens[0].is_cuda else None
 
     def tokens(self) -> list[list[int]]:
-        """Those of each row. It waits for them."""
+        """Waits for the copy, and returns each row's tokens."""
         if self._arrived is not None:
             self._arrived.synchronize()
         return self._tokens.tolist()
 
     def scores(self, row: int) -> Scores:
-        """After `tokens`, if the burst was asked for them."""
+        """Returns a row's log-probabilities, if the burst computed them. Call `tokens` first."""
         return Scores(*(part[row] for part in self._scores))
 
 
 class Decoder:
-    """Has `rows` slots. Those in use are always the first ones."""
+    """Decodes up to `rows` sequences, each in one slot. The slots in use are always the first ones."""
 
     def __init__(self, model: TnlForCausalLM, rows: int, capacity: int) -> None:
         architecture, device = model.config.architecture, model.device
@@ -53,7 +53,7 @@ class Decoder:
         self.sampler = Sampler(rows, vocab_size, model.generation_config.suppress_tokens or [], device)
         can_replay = all(mixer.can_replay(architecture) for mixer in mixers_of(architecture).values())
         self.graphs = Graphs(device) if device.type == "cuda" and can_replay else None
-        self._tokens = torch.zeros(rows, dtype=torch.int64, device=device)  # which each slot reads next
+        self._tokens = torch.zeros(rows, dtype=torch.int64, device=device)  # each slot's next input
         self._logits = torch.zeros(rows, vocab_size, device=device)
         self._scores = Scores.of(self._logits, self._tokens)
 
@@ -61,19 +61,30 @@ class Decoder:
         backend = BACKEND_NAMES[resolve_backend(self.model.config.backend, self.model.device, self.model.dtype)]
         return f"{backend} kernels on {self.model.device}, {'without' if self.graphs is None else 'in'} CUDA graphs"
 
-    def fill(self, row: int, state: TextState, sampling: Sampling) -> None:
-        """Gives a slot to a text that has been read up to its last token."""
-        self.slots.fill(row, self.model.model.layers, state.layers, length=state.read)
-        self.sampler.fill(row, sampling, prompt=state.ids)
-        self._tokens[row].fill_(int(state.ids[-1]))
+    def fill(self, row: int, state: TextState, sampling: Sampling, saved: list[Tensor] | None = None) -> None:
+        """Puts a text that is prefilled up to its last token into a slot, with what `save` gave if it was preempted."""
+        if saved is None or not self.model.model.is_recurrent:
+            self.slots.fill(row, self.model.model.layers, state.layers, length=state.read)
+        if saved is None:
+            self.sampler.fill(row, sampling, prompt=state.ids)
+            self._tokens[row].fill_(int(state.ids[-1]))
+        for target, source in zip(self._slot_tensors(), saved or []):
+            target[row].copy_(source)
+
+    def save(self, row: int) -> list[Tensor]:
+        """Copies a slot to the host. A state that grows is left out: it is large, and a prefill restores it."""
+        tensors = self._slot_tensors(with_state=self.model.model.is_recurrent)
+        return [x[row].to("cpu", copy=True) for x in tensors]
 
     def move(self, source: int, target: int) -> None:
-        self.slots.move(source, target)
-        self.sampler.move(source, target)
-        self._tokens[target].copy_(self._tokens[source])
+        for x in self._slot_tensors():
+            x[target].copy_(x[source])
+
+    def _slot_tensors(self, with_state: bool = True) -> list[Tensor]:
+        return [self._tokens, *self.sampler.tensors(), *(self.slots.tensors() if with_state else ())]
 
     def run(self, draws: Tensor, needs: Needs) -> Burst:
-        """Launches a token for each line of `draws`, `[tokens, slots in use]`, which are random numbers in [0, 1)."""
+        """Launches a step for each row of `draws`, which is `[steps, slots in use]` of random numbers in [0, 1)."""
         used = draws.shape[1]
         rows = self._padded(used)
         if rows > used:
@@ -90,7 +101,7 @@ class Decoder:
         return Burst(tokens, scores)
 
     def _padded(self, used: int) -> int:
-        """The batch that runs for so many slots. Its other rows compute what nobody reads."""
+        """Rounds a batch size up to that of a CUDA graph. Nobody reads the results of the extra rows."""
         if self.graphs is None:
             return used
         rounded = next_power_of_2(used) if used < ROW_MULTIPLE else tile_count(used, ROW_MULTIPLE) * ROW_MULTIPLE

@@ -9,12 +9,12 @@ from torch import Tensor
 
 from ..requests import MOST_ALTERNATIVES, Sampling, Score
 
-NOT_FINITE = -1  # in the place of a token, where the logits mean nothing
+NOT_FINITE = -1  # stands for the token of a row whose logits are not finite
 IN_PROMPT, GENERATED = 1, 2
 
 
 class Needs(NamedTuple):
-    """Which steps any row of a batch asks for. The others are not run."""
+    """The stages of sampling that some row of a batch needs. The other stages are skipped."""
 
     penalties: bool
     sampling: bool
@@ -55,7 +55,7 @@ class Scores(NamedTuple):
 
 
 class _Settings(NamedTuple):
-    """Each is `[rows, 1]`."""
+    """The sampling settings of a batch, each `[rows, 1]`."""
 
     temperature: Tensor
     top_p: Tensor
@@ -75,7 +75,7 @@ class Sampler:
         self.draws = torch.zeros(rows, device=device)  # in [0, 1): the host gives each row a new one for each token
 
     def fill(self, row: int, sampling: Sampling, prompt: np.ndarray) -> None:
-        """Gives a row its settings. It sends only the ids concerned: a large copy makes the host wait for a GPU."""
+        """Sets a row's settings. It copies only the ids concerned, because a large copy makes the host synchronise."""
 
         def on_device(values: np.ndarray | list, dtype: torch.dtype) -> Tensor:
             return torch.tensor(values, dtype=dtype).to(self._ban.device, non_blocking=True)
@@ -91,12 +91,12 @@ class Sampler:
         if sampling.repetition_penalty != 1:  # the other penalties leave the prompt out
             seen.index_fill_(0, on_device(np.unique(prompt), torch.int64), IN_PROMPT)
 
-    def move(self, source: int, target: int) -> None:
-        for x in (self._settings, self._bias, self._seen):
-            x[target].copy_(x[source])
+    def tensors(self) -> list[Tensor]:
+        """Returns the tensors that hold a row for each slot."""
+        return [self._settings, self._bias, self._seen]
 
     def choose(self, logits: Tensor, needs: Needs) -> Tensor:
-        """A token for each of the first rows, from their logits in fp32."""
+        """Chooses a token for each of the first rows, from their fp32 logits."""
         rows = len(logits)
         settings = _Settings(*self._settings[:rows].split(1, dim=1))
         bias, seen = self._bias[:rows], self._seen[:rows]
@@ -119,7 +119,7 @@ class Sampler:
 
 
 def _least_kept(weights: Tensor, settings: _Settings) -> Tensor:
-    """The smallest weight that `top_k` and then `top_p` leave in each row."""
+    """Returns the smallest weight that `top_k` and then `top_p` leave in each row."""
     ranked = weights.sort(descending=True).values
     in_top_k = torch.arange(weights.shape[1], device=weights.device) < settings.top_k
     sums = (ranked * in_top_k).cumsum(1)
@@ -129,6 +129,6 @@ def _least_kept(weights: Tensor, settings: _Settings) -> Tensor:
 
 
 def _draw(weights: Tensor, draws: Tensor) -> Tensor:
-    """The first token at which the weights add up to that share of their sum."""
+    """Samples by inverse CDF: returns the first token at which the cumulative weight reaches `draws` of the total."""
     sums = torch.where(weights > 0, weights.cumsum(1), -1)  # a parallel sum may rise by rounding where nothing is added
     return (sums >= draws * sums.amax(1, keepdim=True)).byte().argmax(1, keepdim=True)

@@ -1,4 +1,4 @@
-"""Reads a few short prompts in one CUDA graph. To launch that pass's kernels takes the host longer than they run."""
+"""Prefills a few short prompts in one CUDA graph, because launching those kernels takes longer than running them."""
 
 import itertools
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from ...model.layout import Layout
 from ...model.mixer import State
 from ..state import TextState
 from .decoder import Decoder
-from .reading import one_by_one, unread
+from .prefill import split_batch, tokens_to_prefill
 
 TOKENS = 512  # of all prompts of a pass
 MOST_PROMPTS = 8
@@ -35,13 +35,13 @@ class ShortPrompts:
             and self._model.model.is_recurrent
             and not any(state.read for state in states)
             and len(states) <= self._prompts
-            and sum(map(unread, states)) <= TOKENS
+            and sum(map(tokens_to_prefill, states)) <= TOKENS
         )
 
     def read(self, states: Sequence[TextState]) -> list[tuple[TextState, Tensor]]:
-        """As `read_slices`, but each text is read to its end. The next pass overwrites the results."""
+        """Prefills whole texts, and returns what `prefill_slices` does. The next pass overwrites the results."""
         assert self._decoder.graphs is not None
-        lengths = [unread(state) for state in states]
+        lengths = [tokens_to_prefill(state) for state in states]
         missing = [0] * (self._prompts - len(states))
         bounds = [0, *itertools.accumulate(lengths + missing), TOKENS]
         ids = np.concatenate([state.ids[:-1] for state in states])
@@ -49,7 +49,7 @@ class ShortPrompts:
         self._cu_seqlens.copy_(torch.tensor(bounds, dtype=torch.int32), non_blocking=True)
         self._decoder.graphs.run("short prompts", self._pass)
         *layers, (hidden,) = self._results
-        return one_by_one(states, layers, hidden[: len(ids)].split(lengths))
+        return split_batch(states, layers, hidden[: len(ids)].split(lengths))
 
     def _pass(self) -> None:
         layout = Layout.of_documents(self._cu_seqlens, total=TOKENS, longest=TOKENS, offsets=None)

@@ -1,12 +1,13 @@
-"""The bodies of the two routes, and the engine's jobs for them."""
+"""Parses the bodies of the two generation routes, and makes the engine's jobs for them."""
 
+import json
 from dataclasses import replace
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from ...common.errors import UserError
-from ..chat import chat_prompt
+from ..chat import chat_prompt, transient_tokens
 from ..engine import Engine, Prompt
 from ..job import Job
 from ..requests import MOST_ALTERNATIVES, Sampling, TooLong
@@ -14,25 +15,51 @@ from .errors import Refusal
 
 MOST_STOPS = 16
 LONGEST_STOP = 256  # characters
-MOST_SCORED_TOKENS = 2**18  # of one request, in all its sequences
+MOST_BIASES = 1024
+MOST_MESSAGES = 4096
+MOST_PROMPT_TOKENS = 2**23  # of one request, over all its sequences
+MOST_SPELT_TOKENS = 2**18  # of one request, that the reply echoes or gives log-probabilities for
 CHAT_TOKENS = 4096  # of an answer for which the client sets no limit
+
+# Clients send these fields routinely, and no value of theirs changes the answer.
+IGNORED_FIELDS = {
+    "annotations", "cache_control", "include_obfuscation", "metadata", "parallel_tool_calls", "prediction",
+    "prompt_cache_breakpoint", "prompt_cache_options", "prompt_cache_retention", "safety_identifier", "service_tier",
+    "user",
+}  # fmt: skip
+# With these values, a field asks for what the server does anyway. The last rows are vLLM's and llama.cpp's.
+NEUTRAL_VALUES: dict[str, list[Any]] = {
+    "tools": [[]], "tool_choice": ["none", "auto"], "functions": [[]],
+    "function_call": ["none", "auto"], "response_format": [{"type": "text"}], "modalities": [["text"]],
+    "store": [False], "reasoning_effort": ["none"], "verbosity": ["medium"],
+    "suffix": [""], "stop": [""], "echo": [False], "best_of": [1], "top_logprobs": [0],
+    "top_k": [-1], "min_p": [0], "typical_p": [1], "min_tokens": [0], "length_penalty": [1], "stop_token_ids": [[]],
+    "use_beam_search": [False], "skip_special_tokens": [True], "continuous_usage_stats": [False],
+    "chat_template_kwargs": [{}],
+}  # fmt: skip
 
 Stop = Annotated[str, Field(min_length=1, max_length=LONGEST_STOP)]
 Alternatives = Annotated[int, Field(ge=0, le=MOST_ALTERNATIVES)]
 Count = Annotated[int, Field(ge=0)]
-QUICK = Field(fail_fast=True)  # or a long list of the wrong kind would give an error for each of its items
-Ids = Annotated[list[int], QUICK]
+FAIL_FAST = Field(fail_fast=True)  # or a long list of the wrong type would give an error for each of its items
+Ids = Annotated[list[int], FAIL_FAST]
 
 
 class _Strict(BaseModel):
-    """A field that would be ignored is refused. One that is null counts as left out."""
+    """Refuses any field that asks for something which the server does not do."""
 
     model_config = ConfigDict(extra="forbid", strict=True)
 
     @model_validator(mode="before")
     @classmethod
-    def _without_nulls(cls, fields: Any) -> Any:
-        return {key: x for key, x in fields.items() if x is not None} if isinstance(fields, dict) else fields
+    def _drop_harmless(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict):
+            return fields
+        return {
+            key: x
+            for key, x in fields.items()
+            if x is not None and key not in IGNORED_FIELDS and x not in NEUTRAL_VALUES.get(key, ())
+        }
 
 
 class StreamOptions(_Strict):
@@ -40,7 +67,7 @@ class StreamOptions(_Strict):
 
 
 class Body(_Strict):
-    """What both routes take."""
+    """The fields that both routes take."""
 
     model: str | None = None
     n: int = Field(1, ge=1, le=128)
@@ -49,12 +76,12 @@ class Body(_Strict):
     seed: int | None = None
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
-    logit_bias: dict[Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], float] = {}
+    logit_bias: dict[Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], float] = Field({}, max_length=MOST_BIASES)
     stop: Stop | Annotated[list[Stop], Field(max_length=MOST_STOPS)] = []
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    user: str | None = None
-    # Beyond OpenAI's:
+    prompt_cache_key: str = Field("", max_length=1024)
+    # OpenAI does not have these.
     top_k: int = 0
     repetition_penalty: float = 1.0
     ignore_eos: bool = False
@@ -67,50 +94,67 @@ class Body(_Strict):
             fault = error.errors(include_input=False)[0]
         field = str(fault["loc"][0])[:60] if fault["loc"] else None
         if fault["type"] == "extra_forbidden":
-            raise Refusal(400, f"This server does not take {str(fault['loc'][-1])[:60]}. Leave it out.", param=field)
+            name = str(fault["loc"][-1])[:60]
+            fix = f", or send {json.dumps(NEUTRAL_VALUES[name][0])}" if name in NEUTRAL_VALUES else ""
+            raise Refusal(400, f"This server does not take {name}. Leave it out{fix}.", param=field)
         raise Refusal(400, f"{field or 'The body'}: {fault['msg']}.", param=field)
 
     def sequences(self) -> int:
-        """How many slots it asks for."""
         return self.n
 
-    def jobs(self, engine: Engine) -> list[Job]:
-        """`n` for each prompt in turn."""
+    def echoes(self) -> bool:
+        return False
+
+    def jobs(self, engine: Engine, share_cache: bool) -> list[Job]:
+        """Makes `n` jobs for each prompt in turn. Without a cache key or `share_cache`, they bypass the cache."""
         try:
-            jobs = [job for prompt in self._prompts(engine) for job in self._jobs_of(prompt, engine)]
+            prompts = [engine.encode(prompt) for prompt in self._prompts(engine)]
+            settings = [self._sampling(room=engine.max_length - len(ids)) for ids in prompts]
+            self._check_size([len(ids) for ids in prompts], settings, engine.max_length)
+            seeds = [None if self.seed is None else self.seed + choice for choice in range(self.n)]
+            jobs = [engine.job(ids, replace(x, seed=seed)) for ids, x in zip(prompts, settings) for seed in seeds]
         except UserError as error:
             raise Refusal(400, str(error), "context_length_exceeded" if isinstance(error, TooLong) else None) from None
-        if sum(map(_scored_tokens, jobs)) > MOST_SCORED_TOKENS:
-            raise Refusal(400, f"A request may ask for {MOST_SCORED_TOKENS:,} tokens' log-probabilities. Split it.")
+        request, cache_key = object(), self.prompt_cache_key or ("" if share_cache else None)
+        for job in jobs:
+            job.request, job.cache_key, job.transient_tokens = request, cache_key, self._transient_tokens(engine)
         return jobs
 
-    def _jobs_of(self, prompt: Prompt, engine: Engine) -> list[Job]:
-        ids = engine.encode(prompt)
+    def _check_size(self, lengths: list[int], settings: list[Sampling], max_length: int) -> None:
+        if self.n * sum(lengths) > (most := max(MOST_PROMPT_TOKENS, max_length)):
+            raise Refusal(400, f"A request's prompts, times n, may have {most:,} tokens. Split it.")
+        spelt = sum(x.max_new_tokens for x in settings if x.logprobs is not None) + self.echoes() * sum(lengths)
+        if self.n * spelt > MOST_SPELT_TOKENS:
+            message = f"A request may ask for the echo or log-probabilities of {MOST_SPELT_TOKENS:,} tokens. Split it."
+            raise Refusal(400, message)
+
+    def _sampling(self, room: int) -> Sampling:
         shared = ("temperature", "top_p", "top_k", "presence_penalty", "frequency_penalty", "repetition_penalty")
         sampling = Sampling(
             **{name: getattr(self, name) for name in shared},
             logit_bias={int(token): bias for token, bias in self.logit_bias.items()},
             stop=[self.stop] if isinstance(self.stop, str) else self.stop,
             ignore_eos=self.ignore_eos,
-            **self._own_settings(room=engine.max_length - len(ids)),
+            **self._own_settings(room),
         )
-        seeds = [None if self.seed is None else self.seed + choice for choice in range(self.n)]
-        return [engine.job(ids, replace(sampling, seed=seed)) for seed in seeds]
+        return replace(sampling, top_p=1.0, top_k=1) if self.top_p == 0 else sampling
+
+    def _transient_tokens(self, engine: Engine) -> int:
+        return 0
 
     def _prompts(self, engine: Engine) -> list[Prompt]:
         raise NotImplementedError
 
     def _own_settings(self, room: int) -> dict[str, Any]:
-        """The fields of `Sampling` that the routes name differently. `room` is what `max_length` leaves."""
+        """Returns the fields of `Sampling` that the routes name differently. `room` is what `max_length` leaves."""
         raise NotImplementedError
 
 
 class CompletionBody(Body):
-    prompt: str | Ids | Annotated[list[str], QUICK] | Annotated[list[Ids], QUICK]
+    prompt: str | Ids | Annotated[list[str], FAIL_FAST] | Annotated[list[Ids], FAIL_FAST]
     max_tokens: Count = 16
-    logprobs: Alternatives | None = None
+    logprobs: Alternatives | Literal[False] = False
     echo: bool = False
-    best_of: Literal[1] = 1
 
     @property
     def prompts(self) -> list[Any]:
@@ -120,39 +164,56 @@ class CompletionBody(Body):
     def sequences(self) -> int:
         return self.n * len(self.prompts)
 
+    def echoes(self) -> bool:
+        return self.echo
+
     def _prompts(self, engine: Engine) -> list[Prompt]:
+        if [] in self.prompts:
+            fault = "holds" if self.prompt else "is"
+            raise Refusal(400, f'prompt {fault} an empty list. To start a new document, send "".', param="prompt")
         return self.prompts
 
     def _own_settings(self, room: int) -> dict[str, Any]:
-        score_prompt = self.echo and self.logprobs is not None
-        return {"max_new_tokens": self.max_tokens, "logprobs": self.logprobs, "score_prompt": score_prompt}
+        logprobs = None if self.logprobs is False else self.logprobs
+        score_prompt = self.echo and logprobs is not None
+        return {"max_new_tokens": self.max_tokens, "logprobs": logprobs, "score_prompt": score_prompt}
 
 
 class TextPart(_Strict):
-    type: Literal["text"]
-    text: str
+    type: Literal["text", "refusal"]
+    text: str = ""
+    refusal: str = ""
 
 
 class ChatMessage(_Strict):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | Annotated[list[TextPart], QUICK] = ""
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    content: str | Annotated[list[TextPart], FAIL_FAST] = ""
     name: str | None = None
+    refusal: str | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+    tool_call_id: str | None = None
+    tool_calls: Annotated[list[dict[str, Any]], FAIL_FAST] | None = None
+    function_call: dict[str, Any] | None = None
 
-    def for_template(self) -> dict[str, str]:
-        content = self.content if isinstance(self.content, str) else "\n".join(part.text for part in self.content)
-        message = {"role": "system" if self.role == "developer" else self.role, "content": content}
-        return message if self.name is None else message | {"name": self.name}
+    def for_template(self) -> dict[str, Any]:
+        return self.model_dump(exclude_none=True) | {"role": "system" if self.role == "developer" else self.role}
 
 
 class ChatBody(Body):
-    messages: list[ChatMessage] = Field(min_length=1, fail_fast=True)
+    messages: list[ChatMessage] = Field(min_length=1, max_length=MOST_MESSAGES, fail_fast=True)
     max_completion_tokens: Count | None = None
     max_tokens: Count | None = None  # its older name
     logprobs: bool = False
     top_logprobs: Alternatives = 0
 
     def _prompts(self, engine: Engine) -> list[Prompt]:
-        return [chat_prompt(engine.tokenizer, [message.for_template() for message in self.messages])]
+        messages = [message.for_template() for message in self.messages]
+        engine.refuse_oversized(str(messages))
+        return [chat_prompt(engine.tokenizer, messages)]
+
+    def _transient_tokens(self, engine: Engine) -> int:
+        return transient_tokens(engine.tokenizer, engine.tokenizer.chat_template)
 
     def _own_settings(self, room: int) -> dict[str, Any]:
         if self.top_logprobs and not self.logprobs:
@@ -160,8 +221,3 @@ class ChatBody(Body):
         limits = (self.max_completion_tokens, self.max_tokens, min(max(room, 1), CHAT_TOKENS))
         tokens = next(limit for limit in limits if limit is not None)
         return {"max_new_tokens": tokens, "logprobs": self.top_logprobs if self.logprobs else None}
-
-
-def _scored_tokens(job: Job) -> int:
-    sampling = job.sampling
-    return 0 if sampling.logprobs is None else sampling.max_new_tokens + sampling.score_prompt * len(job.state.ids)

@@ -1,4 +1,4 @@
-"""Refusals, in OpenAI's format."""
+"""Error responses in OpenAI's format."""
 
 from typing import Any
 

@@ -3,15 +3,13 @@
 import itertools
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar, NamedTuple
-
-from tokenizers import Tokenizer
 
 from ..engine import NOT_FINITE
 from ..job import Job
 from ..requests import Completion, Score
-from ..text import Speller
+from ..text import BROKEN, Detokenizer, Vocabulary
 from .bodies import Body, CompletionBody
 from .errors import Refusal
 from .worker import Progress
@@ -26,27 +24,30 @@ class Scored(NamedTuple):
     """A token as a reply shows it."""
 
     text: str
+    utf8: bytes
     logprob: float | None  # a prompt's first token has none
-    likeliest: list[tuple[str, float]]
+    likeliest: Sequence["Scored"] = ()
 
 
 class Reply:
-    """Each method gives what is new since the last call, so a whole reply is a stream of one chunk."""
+    """Writes what is new in each choice since the last call, so a whole reply is a stream of one chunk."""
 
     ID: ClassVar[str]
     OBJECTS: ClassVar[tuple[str, str]]  # of a whole reply, and of a chunk
 
-    def __init__(self, body: Body, jobs: list[Job], model: str, tokenizer: Tokenizer) -> None:
+    def __init__(self, body: Body, jobs: list[Job], model: str, vocabulary: Vocabulary) -> None:
         self._body = body
         self._jobs = jobs
-        self._tokenizer = tokenizer
+        self._vocabulary = vocabulary
         self._sent: dict[int, Progress] = {}
-        self._head = {
+        self._head: Json = {
             "id": f"{self.ID}-{uuid.uuid4().hex}",
             "object": self.OBJECTS[body.stream],
             "created": int(time.time()),
             "model": model,
         }
+        if body.stream_options.include_usage:
+            self._head["usage"] = None
 
     def whole(self, ends: list[Progress]) -> Json:
         return self._head | {"choices": [self._choice(end) for end in sorted(ends)], "usage": self._usage()}
@@ -76,14 +77,21 @@ class Reply:
 
     def _scored(self, tokens: list[int], pieces: list[str], scores: list[Score]) -> Iterator[Scored]:
         for token, piece, score in zip(tokens, pieces, scores, strict=True):
-            likeliest = [
-                (piece if other == token else self._tokenizer.decode([other], False), max(logprob, LOWEST_LOGPROB))
-                for other, logprob in score.likeliest
-            ]
-            yield Scored(piece, max(score.logprob, LOWEST_LOGPROB), likeliest)
+            utf8 = self._vocabulary.partial_bytes(token) or piece.replace(BROKEN, "").encode()
+            chosen = Scored(piece, utf8, max(score.logprob, LOWEST_LOGPROB))
+            likeliest = [chosen if other == token else self._alternative(other, x) for other, x in score.likeliest]
+            yield chosen._replace(likeliest=likeliest)
+
+    def _alternative(self, token: int, logprob: float) -> Scored:
+        """A part of a character is spelt as OpenAI spells it, such as `bytes:\\xe2`."""
+        text = self._vocabulary.text_of(token)
+        partial = self._vocabulary.partial_bytes(token) if BROKEN in text else None
+        if partial is not None:
+            text = "bytes:" + "".join(f"\\x{byte:02x}" for byte in partial)
+        return Scored(text, partial or text.encode(), max(logprob, LOWEST_LOGPROB))
 
     def _usage(self) -> Json:
-        """A prompt counts once, however many choices it has."""
+        """Counts the tokens. A prompt counts once, however many choices it has."""
         completions = [job.completion for job in self._jobs]
         prompts = completions[:: self._body.n]
         read = sum(len(completion.prompt) for completion in prompts)
@@ -101,18 +109,19 @@ class CompletionReply(Reply):
     OBJECTS = ("text_completion", "text_completion")
     _body: CompletionBody
 
-    def __init__(self, body: CompletionBody, jobs: list[Job], model: str, tokenizer: Tokenizer) -> None:
-        super().__init__(body, jobs, model, tokenizer)
+    def __init__(self, body: CompletionBody, jobs: list[Job], model: str, vocabulary: Vocabulary) -> None:
+        super().__init__(body, jobs, model, vocabulary)
         self._offsets = [0] * len(jobs)  # where each choice's next token starts in its text
 
     def _content(self, choice: int, text: str, scored: list[Scored] | None, is_first: bool) -> Json:
         if is_first and self._body.echo:
             completion = self._jobs[choice].completion
-            typed, pieces = self._body.prompts[choice // self._body.n], self._prompt_pieces(completion)
+            typed = self._body.prompts[choice // self._body.n]
+            pieces = [] if isinstance(typed, str) and scored is None else self._prompt_pieces(completion)
             text = (typed if isinstance(typed, str) else "".join(pieces)) + text
             if scored is not None:
                 later = self._scored(completion.prompt[1:], pieces[1:], completion.prompt_scores)
-                scored = [Scored(pieces[0], None, []), *later, *scored]
+                scored = [Scored(pieces[0], b"", None), *later, *scored]
         if scored is None:
             return {"text": text, "logprobs": None}
         lengths = (len(token.text) for token in scored)
@@ -126,9 +135,9 @@ class CompletionReply(Reply):
         return {"text": text, "logprobs": logprobs}
 
     def _prompt_pieces(self, completion: Completion) -> list[str]:
-        speller = Speller(self._tokenizer, with_special=True)
-        pieces = [speller.add(token) for token in completion.prompt]
-        pieces[-1] += speller.rest()
+        detokenizer = Detokenizer(self._vocabulary, with_special=True)
+        pieces = [detokenizer.add(token) for token in completion.prompt]
+        pieces[-1] += detokenizer.rest()
         return pieces
 
 
@@ -138,23 +147,20 @@ class ChatReply(Reply):
 
     def _content(self, choice: int, text: str, scored: list[Scored] | None, is_first: bool) -> Json:
         message = {"role": "assistant", "content": text} if is_first else {"content": text}
-        entries = [
-            _entry(token.text, token.logprob) | {"top_logprobs": [_entry(*other) for other in token.likeliest]}
-            for token in scored or []
-        ]
+        entries = [_entry(token) | {"top_logprobs": list(map(_entry, token.likeliest))} for token in scored or []]
         logprobs = None if scored is None else {"content": entries}
         return {"delta" if self._body.stream else "message": message, "logprobs": logprobs}
 
 
-def _by_text(token: Scored) -> dict[str, float] | None:
-    """The likeliest tokens and the one that stands there. Of two with one spelling, the likelier counts."""
+def _by_text(token: Scored) -> Json | None:
+    """Maps the texts of a token and its alternatives to log-probabilities. Of two equal texts, the likelier counts."""
     if token.logprob is None:
         return None
-    logprobs: dict[str, float] = {}
-    for text, logprob in [*token.likeliest, (token.text, token.logprob)]:
-        logprobs.setdefault(text, logprob)
+    logprobs: Json = {}
+    for other in [*token.likeliest, token]:
+        logprobs.setdefault(other.text, other.logprob)
     return logprobs
 
 
-def _entry(text: str, logprob: float | None) -> Json:
-    return {"token": text, "logprob": logprob, "bytes": list(text.encode())}
+def _entry(token: Scored) -> Json:
+    return {"token": token.text, "logprob": token.logprob, "bytes": list(token.utf8)}

@@ -1,4 +1,4 @@
-"""Starts the server: the address first, which fails quickly, and then the model."""
+"""Starts the server. It binds the address first, which fails quickly, and then loads the model."""
 
 import ipaddress
 import logging
@@ -19,7 +19,8 @@ from ...training.huggingface.pretrained import load_pretrained
 from ..engine import Engine
 from ..models import NoDecoder
 from ..options import SERVED_LENGTH, ServeOptions
-from .app import Service, Terms
+from .access import Settings
+from .app import Service
 
 log = logging.getLogger(__name__)
 
@@ -27,31 +28,40 @@ SHUTDOWN_SECONDS = 10  # for the requests that are under way
 
 
 def serve(options: ServeOptions) -> None:
-    """Until SIGINT or SIGTERM."""
-    terms = terms_of(options)
+    """Serves until SIGINT or SIGTERM."""
+    settings = settings_of(options)
     with listening_socket(options.host, options.port) as listener:
         engine = load_engine(options)
         engine.warm_up()
         host, port, *_ = listener.getsockname()
-        if terms.api_key is None and not ipaddress.ip_address(host).is_loopback:
+        if not ipaddress.ip_address(host).is_loopback:
+            settings = settings._replace(is_loopback=False)
+        if settings.api_key is None and not settings.is_loopback:
             log.warning("Anyone who reaches %s may use the model. Set TNL_API_KEY, or host=127.0.0.1.", host)
         log.info("Decoding with %s.", engine.scheduler.decoder.describe())
         log.info(
             f"Limits: {engine.max_length:,} tokens a sequence, {options.batch_size:,} sequences at once and "
             f"{options.queue:,} waiting, {options.max_body_mib:g} MiB a body."
         )
-        log.info("Serving %s at http://%s:%d/v1", terms.names[0], f"[{host}]" if ":" in host else host, port)
-        http_server(engine, terms).run(sockets=[listener])
+        log.info("Serving %s at http://%s:%d/v1", settings.names[0], f"[{host}]" if ":" in host else host, port)
+        http_server(engine, settings).run(sockets=[listener])
 
 
-def terms_of(options: ServeOptions) -> Terms:
+def settings_of(options: ServeOptions) -> Settings:
     api_key = os.environ.get("TNL_API_KEY") if options.api_key is None else options.api_key
     if api_key is not None and not (api_key and api_key.isascii() and api_key.isprintable() and " " not in api_key):
         raise ConfigError(
             "api_key, or TNL_API_KEY, must be printable ASCII without spaces, and not empty. Set another."
         )
     names = (options.name or Path(options.model).name or options.model, options.model)
-    return Terms(names, api_key, int(options.max_body_mib * 2**20), sequences=options.batch_size + options.queue)
+    return Settings(
+        names,
+        api_key,
+        body_bytes=int(options.max_body_mib * 2**20),
+        sequences=options.batch_size + options.queue,
+        hosts=tuple(name.lower() for name in options.allowed_hosts),
+        share_cache=options.share_cache,
+    )
 
 
 def listening_socket(host: str, port: int) -> socket.socket:
@@ -60,23 +70,23 @@ def listening_socket(host: str, port: int) -> socket.socket:
     try:
         family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         bound = socket.create_server(address, family=family, backlog=2048)
-        return socket.socket(family, kind, protocol, bound.detach())  # asyncio sends at once only if it says TCP
+        return socket.socket(family, kind, protocol, bound.detach())  # asyncio sets TCP_NODELAY only if it names TCP
     except (OSError, ValueError) as error:
         raise ConfigError(f"Cannot listen on host={host} port={port}: {error}. Set another.") from None
 
 
-def http_server(engine: Engine, terms: Terms) -> uvicorn.Server:
+def http_server(engine: Engine, settings: Settings) -> uvicorn.Server:
     words = engine.tokenizer.backend_tokenizer.model
     if isinstance(words, BPE | Unigram):
-        words._resize_cache(0)  # or each thread that encodes would keep 10,000 of the clients' words
-    app = Service(engine, terms).app()
+        words._resize_cache(0)  # or each thread would cache 10,000 of the clients' words, which timing could reveal
+    app = Service(engine, settings).app()
     return uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=SHUTDOWN_SECONDS))
 
 
 @contextmanager
-def in_background(engine: Engine, terms: Terms) -> Iterator[int]:
-    """Serves from another thread on a free port of the loopback address, which it gives."""
-    server = http_server(engine, terms)
+def in_background(engine: Engine, settings: Settings) -> Iterator[int]:
+    """Serves from another thread on the loopback address, and yields the free port that it took."""
+    server = http_server(engine, settings)
     with listening_socket("127.0.0.1", 0) as listener:
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         thread.start()

@@ -1,7 +1,8 @@
-"""The thread that owns the engine, and the post between it and the event loop."""
+"""The thread that owns the engine, and the queues between it and the event loop."""
 
 import asyncio
 import logging
+import math
 import queue
 import threading
 import time
@@ -15,49 +16,48 @@ from ..job import Job
 
 log = logging.getLogger(__name__)
 
-STREAM_SECONDS = 0.03  # between two chunks of a stream. One for each token would keep the event loop busy
+STREAM_SECONDS = 0.03  # between two chunks of a stream. A chunk for each token would keep the event loop busy
 
 
 class Progress(NamedTuple):
-    """How far a completion had come. The engine's thread only adds to one, so that much can be read meanwhile."""
+    """How far a completion has come. The engine's thread only appends, so that much of it is safe to read."""
 
     choice: int
     characters: int
     tokens: int
-    finish_reason: str | None  # as a `Completion`'s, or "failed"
+    finish_reason: str | None  # a `Completion`'s, or "failed"
 
 
 class Ticket:
     """One request's jobs, as the event loop sees them."""
 
-    def __init__(self, jobs: list[Job]) -> None:
+    def __init__(self, jobs: list[Job], client: str) -> None:
         self.jobs = jobs
+        self.client = client  # its network address
+        self.unfinished = len(jobs)
         self.inbox: asyncio.Queue[Progress] = asyncio.Queue()
 
     async def progress(self) -> AsyncIterator[Progress]:
-        """Until every job has finished."""
-        unfinished = len(self.jobs)
-        while unfinished:
-            news = await self.inbox.get()
-            unfinished -= news.finish_reason is not None
-            yield news
+        """Yields the jobs' progress until all have finished."""
+        while self.unfinished or not self.inbox.empty():
+            yield await self.inbox.get()
 
 
 @dataclass
-class _Address:
+class _Recipient:
     ticket: Ticket
     choice: int
-    next_chunk: float  # when it may hear of an unfinished job again
+    next_chunk: float  # the earliest time at which it gets news of an unfinished job
 
 
 class Worker:
-    """Its public methods are for the event loop."""
+    """Runs the scheduler on its own thread. The public methods are for the event loop."""
 
     def __init__(self, engine: Engine) -> None:
-        self.unfinished = 0  # jobs, of which the event loop has not heard the end
+        self.tickets: set[Ticket] = set()  # those with unfinished jobs
         self._scheduler = engine.scheduler
-        self._orders: queue.SimpleQueue[Callable[[], list[Job]] | None] = queue.SimpleQueue()
-        self._addresses: dict[Job, _Address] = {}
+        self._commands: queue.SimpleQueue[Callable[[], list[Job]] | None] = queue.SimpleQueue()
+        self._recipients: dict[Job, _Recipient] = {}
         self._thread = threading.Thread(target=self._work, name="engine", daemon=True)
 
     def start(self) -> None:
@@ -65,61 +65,61 @@ class Worker:
         self._thread.start()
 
     def stop(self) -> None:
-        self._orders.put(None)
+        self._commands.put(None)
         self._thread.join()
 
-    def submit(self, jobs: list[Job], streams: bool) -> Ticket:
-        ticket = Ticket(jobs)
-        self.unfinished += len(jobs)
-        self._orders.put(partial(self._take, ticket, streams))
-        return ticket
+    def submit(self, ticket: Ticket, streams: bool) -> None:
+        self.tickets.add(ticket)
+        self._commands.put(partial(self._enqueue, ticket, streams))
 
     def cancel(self, ticket: Ticket) -> None:
-        self._orders.put(partial(self._end, ticket.jobs, "cancelled"))
+        self._commands.put(partial(self._end, ticket.jobs, "cancelled"))
 
-    def _deliver(self, post: list[tuple[Ticket, Progress]]) -> None:
-        for ticket, progress in post:
-            self.unfinished -= progress.finish_reason is not None
+    def _deliver(self, updates: list[tuple[Ticket, Progress]]) -> None:
+        for ticket, progress in updates:
+            ticket.unfinished -= progress.finish_reason is not None
             ticket.inbox.put_nowait(progress)
+            if not ticket.unfinished:
+                self.tickets.discard(ticket)
 
-    # On the engine's thread
+    # The remaining methods run on the engine's thread.
 
     def _work(self) -> None:
         while True:
-            while not (self._scheduler.is_busy and self._orders.empty()):
-                if (order := self._orders.get()) is None:
+            while not (self._scheduler.is_busy and self._commands.empty()):
+                if (command := self._commands.get()) is None:
                     return
-                self._post(order())
+                self._report(command())
             try:
-                self._post(self._scheduler.step())
-            except Exception:  # such as a lack of memory. Later requests may well succeed
-                log.exception("The engine failed, and with it the requests that it had.")
+                self._report(self._scheduler.step())
+            except Exception:  # such as running out of memory. Later requests may well succeed
+                log.exception("The engine failed, and so did the requests that it had.")
                 self._scheduler.abandon()
-                self._post(self._end(list(self._addresses), "failed"))
+                self._report(self._end(list(self._recipients), "failed"))
 
-    def _take(self, ticket: Ticket, streams: bool) -> list[Job]:
+    def _enqueue(self, ticket: Ticket, streams: bool) -> list[Job]:
         for choice, job in enumerate(ticket.jobs):
-            self._addresses[job] = _Address(ticket, choice, next_chunk=0 if streams else float("inf"))
+            self._recipients[job] = _Recipient(ticket, choice, next_chunk=0 if streams else math.inf)
         self._scheduler.waiting += ticket.jobs
         return []
 
     def _end(self, jobs: list[Job], reason: str) -> list[Job]:
-        ended = [job for job in jobs if job in self._addresses]
+        ended = [job for job in jobs if job in self._recipients]
         for job in ended:
             job.completion.finish_reason = reason
         return ended
 
-    def _post(self, jobs: list[Job]) -> None:
+    def _report(self, jobs: list[Job]) -> None:
         now = time.perf_counter()
-        post = []
+        updates = []
         for job in jobs:
-            address, completion = self._addresses[job], job.completion
+            recipient, made = self._recipients[job], job.completion
             if job.is_finished:
-                del self._addresses[job]
-            elif now < address.next_chunk:
+                del self._recipients[job]
+            elif now < recipient.next_chunk:
                 continue
-            address.next_chunk = now + STREAM_SECONDS
-            progress = Progress(address.choice, len(completion.text), len(completion.tokens), completion.finish_reason)
-            post.append((address.ticket, progress))
-        if post:
-            self._loop.call_soon_threadsafe(self._deliver, post)
+            recipient.next_chunk = now + STREAM_SECONDS
+            progress = Progress(recipient.choice, len(made.text), len(made.tokens), made.finish_reason)
+            updates.append((recipient.ticket, progress))
+        if updates:
+            self._loop.call_soon_threadsafe(self._deliver, updates)

@@ -6,10 +6,11 @@ from tnl.scripts.compare import main
 from tnl.training.errors import RunError
 
 
-def write_scores(folder, *losses):
+def write_scores(folder, *losses, **fields):
     buckets = [{"first": 2**n // 2 + 1, "last": 2**n, "tokens": 9, "loss": loss} for n, loss in enumerate(losses)]
     folder.mkdir()
-    (folder / "results.json").write_text(json.dumps({"perplexity": [{"data": "code", "by_position": buckets}]}))
+    score = {"data": "code", "tokens": 9, "bytes": 9, "by_position": buckets} | fields
+    (folder / "results.json").write_text(json.dumps({"perplexity": [score]}))
 
 
 def test_the_scores_of_several_models_share_a_table_and_a_figure(tmp_path, monkeypatch):
@@ -27,3 +28,13 @@ def test_the_scores_of_several_models_share_a_table_and_a_figure(tmp_path, monke
     write_scores(tmp_path / "empty")
     with pytest.raises(RunError, match=r"empty/results\.json is damaged"):
         main(["short", "empty"])
+
+
+@pytest.mark.parametrize(("ours", "theirs"), [({"tokenizer": "a"}, {"tokenizer": "b"}), ({"tokens": 9}, {"tokens": 4})])
+def test_losses_under_different_tokenizers_are_refused(tmp_path, monkeypatch, ours, theirs):
+    """Results from before the tokenizer was recorded show it by their count of tokens for the same bytes."""
+    monkeypatch.chdir(tmp_path)
+    write_scores(tmp_path / "ours", 5.0, **ours)
+    write_scores(tmp_path / "theirs", 5.0, **theirs)
+    with pytest.raises(RunError, match=r"different tokenizers.*bits per byte"):
+        main(["ours", "theirs"])

@@ -12,6 +12,7 @@ from matplotlib.figure import Figure
 
 from tnl.common.errors import ConfigError, WriteError
 from tnl.configs.load import compose
+from tnl.data.tokenizer import load_tokenizer
 from tnl.eval import comparison
 from tnl.scripts.compare import main
 from tnl.training.errors import RunError
@@ -186,7 +187,7 @@ def test_lines_that_cannot_be_read_are_counted_aloud_and_nan_is_no_loss(tmp_path
     main([run, f"out={tmp_path}"])
     assert f"1 line(s) of {metrics} cannot be read" in caplog.text
     [entry] = json.loads((tmp_path / "compare.json").read_text())["runs"]
-    assert [point["mean"] for point in entry["curve"]] == [5, 3]
+    assert [(point["mean"], point["seconds"]) for point in entry["curve"]] == [(5, 2), (3, 6)]
 
 
 def test_a_figure_that_cannot_be_written_leaves_the_earlier_comparison_whole(tmp_path):
@@ -197,3 +198,35 @@ def test_a_figure_that_cannot_be_written_leaves_the_earlier_comparison_whole(tmp
     with mock.patch.object(Figure, "savefig", side_effect=full), pytest.raises(WriteError, match="No space"):
         main([write_run(tmp_path / "b", [2]), f"out={out}"])
     assert {path: path.read_bytes() for path in out.iterdir()} == earlier
+
+
+def test_runs_are_compared_only_if_they_have_the_same_tokenizer_under_whatever_name(tmp_path, bpe_folder):
+    runs = [write_run(tmp_path / name, [1], f"data.tokenizer={name}") for name in "abc"]
+    for run, tokenizer in zip(runs, (bpe_folder, bpe_folder, "bytes")):
+        load_tokenizer(tokenizer).save_pretrained(Path(run, "tokenizer"))
+    with pytest.raises(RunError, match=r"different tokenizers.*bits per byte"):
+        main([*runs, f"out={tmp_path / 'out'}"])
+    assert not (tmp_path / "out" / "compare.md").exists()
+    main([*runs[:2], f"out={tmp_path / 'out'}"])
+    assert len(json.loads((tmp_path / "out" / "compare.json").read_text())["runs"]) == 2
+
+
+def test_runs_that_validated_on_different_texts_are_not_ranked(tmp_path):
+    runs = [write_run(tmp_path / name, [3, 2], f"data.path={name}") for name in ("books", "code")]
+    with pytest.raises(RunError, match=r"different texts.*data\.validation_path"):
+        main([*runs, "best=data.path", f"out={tmp_path}"])
+    main([*runs, f"out={tmp_path}"])
+    report = (tmp_path / "compare.md").read_text()
+    assert "To a loss" not in report and "different texts" in report
+    shared = [write_run(tmp_path / name, [3, 2], f"data.path={name}", "data.validation_path=v") for name in "ab"]
+    main([*shared, f"out={tmp_path}"])
+    assert "To a loss" in (tmp_path / "compare.md").read_text()
+
+
+def test_a_fine_tune_is_not_averaged_with_a_run_from_scratch(tmp_path):
+    runs = [write_run(tmp_path / name, [loss]) for name, loss in (("scratch", 5), ("tuned", 1))]
+    config = Path(runs[1], "config.yaml")
+    config.write_text(config.read_text().replace("init_from: null", "init_from: base"))
+    main([*runs, f"out={tmp_path}"])
+    entries = json.loads((tmp_path / "compare.json").read_text())["runs"]
+    assert [(x["label"], x["curve"][0]["mean"]) for x in entries] == [("tnl_tiny", 5), ("tnl_tiny init_from=base", 1)]

@@ -9,9 +9,11 @@ import torch
 from exports import exported
 from families import MODELS
 from helpers import DEVICE, error, small_model
+from tokenizers import SentencePieceBPETokenizer, Tokenizer
+from transformers import PreTrainedTokenizerFast
 
 from tnl.data.tokenizer import load_tokenizer
-from tnl.inference.device import reading
+from tnl.inference.device import prefill
 from tnl.inference.engine import Engine
 from tnl.inference.models import NoDecoder
 from tnl.inference.requests import RequestError, Sampling, TooLong
@@ -44,7 +46,7 @@ def alone(engine, prompt, sampling, state=None):
 
 @pytest.fixture
 def short_slices(monkeypatch):
-    monkeypatch.setattr(reading, "SLICE", 64)
+    monkeypatch.setattr(prefill, "SLICE", 64)
 
 
 def run_staggered(engine):
@@ -69,6 +71,28 @@ def test_in_bursts_and_padded_batches_each_request_gets_what_it_would_alone(shor
         assert len(job.completion.tokens) == job.sampling.max_new_tokens
     assert {key for key in keys if isinstance(key, int)} == {1, 2, 4, 7}
     assert not engine.scheduler.running
+
+
+@pytest.mark.parametrize("family", ["tnl", "llama", "windowed"])
+def test_a_job_that_is_preempted_again_and_again_gets_what_it_would_alone(short_slices, family):
+    """On a GPU, this also checks the copies of a slot to the host and back."""
+    engine, single = engine_of(family, DEVICE, batch_size=2, max_length=170), engine_of(family)
+    scheduler, preempted = engine.scheduler, []
+    scheduler.burst, scheduler.turn_seconds = 4, 0
+    scored = Sampling(9, logprobs=0, score_prompt=True)
+    jobs = [engine.job(ids(1 + 70 * (n % 3), seed=n), sampling) for n, sampling in enumerate([*SETTINGS, scored])]
+    for number, job in enumerate(jobs):
+        job.request = number
+    scheduler.waiting += jobs
+    while scheduler.is_busy:
+        scheduler._next_prefill = 0
+        scheduler.step()
+        preempted += [job for job in scheduler.waiting if job.paused]
+    assert set(preempted) == set(jobs)
+    for job in jobs:
+        expected = alone(single, job.completion.prompt, job.sampling)
+        assert (job.completion.tokens, job.completion.cached_tokens) == (expected.tokens, 0)
+        assert len(job.completion.prompt_scores) == len(expected.prompt_scores)
 
 
 @pytest.mark.parametrize("temperature", [0, 0.8])
@@ -149,7 +173,7 @@ def test_the_cache_keeps_its_budget_and_drops_what_was_used_least_recently():
     engine = engine_of(cache_bytes=2 * size)
     cached = [alone(engine, ids(100, seed), Sampling(1)).cached_tokens for seed in (0, 1, 0, 2, 0, 1)]
     assert cached == [0, 0, 99, 0, 99, 0]
-    assert size < engine.scheduler.prefixes.nbytes <= 2 * size
+    assert size < engine.scheduler.cache.nbytes <= 2 * size
 
 
 def test_a_long_prompt_and_a_stream_of_short_ones_hold_each_other_up_for_no_long(short_slices):
@@ -160,7 +184,7 @@ def test_a_long_prompt_and_a_stream_of_short_ones_hold_each_other_up_for_no_long
     for _ in range(20):
         engine.scheduler.waiting.append(job := engine.job([1, 2, 3], Sampling(1)))
         short.append(job)
-        engine.scheduler._next_pass = 0
+        engine.scheduler._next_prefill = 0
         engine.scheduler.step()
     assert long.is_finished and all(job.is_finished for job in short[:-2])
 
@@ -184,6 +208,38 @@ def test_a_state_of_another_model_or_a_damaged_one_is_refused(tmp_path):
     path.write_bytes(path.read_bytes()[:-5])
     with pytest.raises(RequestError, match="no whole state"):
         TextState.load(path)
+
+
+def test_a_state_file_with_any_byte_changed_is_refused(tmp_path):
+    state = engine_of().read("text")
+    state.save(path := tmp_path / "state")
+    saved = path.read_bytes()
+    header_end = 8 + int.from_bytes(saved[:8], "little")
+    for at in [*range(header_end), *range(header_end, len(saved), 499)]:
+        path.write_bytes(saved[:at] + bytes([saved[at] ^ 3]) + saved[at + 1 :])
+        with pytest.raises(RequestError):
+            TextState.load(path)
+
+
+@torch.no_grad()
+def test_a_state_is_refused_by_a_model_that_differs_in_one_weight_or_only_in_its_dtype():
+    engine, edited, rounded = engine_of(), engine_of(), engine_of()
+    edited.model.model.embed_tokens.weight[ord("t"), 1] += 1
+    with pytest.raises(RequestError, match="another model"):
+        edited.read("x", engine.read("text"))
+    rounded.model.bfloat16().float()
+    with pytest.raises(RequestError, match="another model"):
+        Engine(engine.model.bfloat16(), engine.tokenizer).read("x", rounded.read("text"))
+
+
+@pytest.mark.parametrize("more", [" of the", "ful", "\nthe", "0"])
+def test_text_that_continues_a_state_gains_no_leading_space(more):
+    trained = SentencePieceBPETokenizer()
+    trained.train_from_iterator(["the state of the\nful 0"], show_progress=False, initial_alphabet=["\n"])
+    backend = Tokenizer.from_str(trained.to_str())
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend)
+    engine = Engine(small_model(f"model.vocab_size={len(tokenizer)}"), tokenizer)
+    assert backend.decode(engine.read(more, engine.read("the state")).ids.tolist()) == "the state" + more
 
 
 def test_a_request_that_cannot_be_met_names_its_fault():

@@ -1,5 +1,6 @@
 """The server on a loopback port, through the clients that people use. TNL_TEST_REQUESTS=2000 makes the soak longer."""
 
+import copy
 import gc
 import http.client
 import json
@@ -11,12 +12,16 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import ExitStack, closing
+from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import openai
 import pytest
 import torch
+import trl
+from chats import turns
 from exports import exported
 
 from tnl.common.errors import ConfigError
@@ -24,9 +29,10 @@ from tnl.data.chat import PLAIN_TEMPLATE
 from tnl.eval.scoring import harness
 from tnl.inference.engine import Engine
 from tnl.inference.job import Job
-from tnl.inference.prefixes import Prefixes
-from tnl.inference.server.app import Terms
-from tnl.inference.server.running import in_background, listening_socket
+from tnl.inference.options import ServeOptions
+from tnl.inference.prefix_cache import PrefixCache
+from tnl.inference.server.access import Settings
+from tnl.inference.server.running import in_background, listening_socket, settings_of
 from tnl.scripts.eval import main as evaluate
 from tnl.training.huggingface.pretrained import load_pretrained
 
@@ -34,6 +40,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # what the client 
 KEY = "open-sesame"
 ENDLESS = {"prompt": "a", "max_tokens": 90_000, "ignore_eos": True}
 GREEDY = {"model": "tiny", "prompt": "state: de", "max_tokens": 24, "temperature": 0}
+CHAT = "/v1/chat/completions"
 MESSAGES = [{"role": "user", "content": "state"}]
 
 
@@ -42,15 +49,15 @@ def served():
     model, tokenizer, *_ = load_pretrained(str(exported().folder), device="cpu")
     tokenizer.chat_template = PLAIN_TEMPLATE
     engine = Engine(model, tokenizer, batch_size=4, max_length=100_000, cache_bytes=2**18)
-    with in_background(engine, Terms(("tiny",), KEY, body_bytes=2**17, sequences=16)) as port:
+    with in_background(engine, Settings(("tiny",), KEY, body_bytes=2**17, sequences=16)) as port:
         client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key=KEY, max_retries=0)
         yield SimpleNamespace(engine=engine, port=port, client=client)
 
 
-def send(served, body, path="/v1/completions", key=KEY, method="POST"):
+def send(served, body, path="/v1/completions", key=KEY, method="POST", **headers):
     connection = http.client.HTTPConnection("127.0.0.1", served.port, timeout=60)
     data = json.dumps(body) if isinstance(body, dict) else body
-    connection.request(method, path, data, {"Authorization": f"Bearer {key}"})
+    connection.request(method, path, data, {"Authorization": f"Bearer {key}", **headers})
     return connection
 
 
@@ -118,7 +125,8 @@ def test_a_seed_repeats_its_choices_whatever_else_runs(served):
 
 def test_a_repeated_prompt_is_counted_as_cached_and_echo_gives_it_as_typed(served):
     prompt = "bücher <|endoftext|> " * 9
-    first, second = (served.client.completions.create(**GREEDY | {"prompt": prompt}, echo=True) for _ in range(2))
+    settings = GREEDY | {"prompt": prompt, "echo": True, "extra_body": {"prompt_cache_key": "mine"}}
+    first, second = (served.client.completions.create(**settings) for _ in range(2))
     assert second.choices[0].text == first.choices[0].text == prompt + generated(served, prompt)
     assert second.usage.prompt_tokens_details.cached_tokens == second.usage.prompt_tokens - 1
 
@@ -171,7 +179,12 @@ REFUSALS = [
     ({}, 400, "prompt: Field required"),
     ({"prompt": [1.5]}, 400, "prompt"),
     ({"prompt": [2**70]}, 400, "from 0 to 383"),
-    ({"prompt": "a", "top_p": 0}, 400, "top_p"),
+    ({"prompt": "a", "top_p": 2}, 400, "top_p"),
+    ({"prompt": []}, 400, "prompt is an empty list"),
+    ({"prompt": [[1], []]}, 400, "holds an empty list"),
+    ({"prompt": "a", "store": True}, 400, "does not take store"),
+    ({"prompt": "a", "logit_bias": {f"{n % 300:0{3 + n // 300}}": 1 for n in range(1025)}}, 400, "at most 1024"),
+    ({"prompt": "a" * 90_000, "n": 3, "echo": True}, 400, "echo"),
     ({"prompt": "a", "max_tokens": -1}, 400, "max_tokens"),
     ({"prompt": "a", "stop": [""]}, 400, "stop"),
     ({"prompt": "a", "logit_bias": {"999": 1}}, 400, "logit_bias has the id 999"),
@@ -201,15 +214,159 @@ def test_the_key_the_route_and_a_body_of_unstated_length_are_checked(served):
     assert answer(served, iter([b" " * 2**16] * 3))[0] == 413
 
 
+def test_a_prompt_far_over_the_limit_is_refused_without_being_tokenised_whole(served):
+    engine = Engine(served.engine.model, served.engine.tokenizer, max_length=1000)
+    lengths, tokenise = [], type(engine.tokenizer)._encode_plus
+
+    def measure(self, text, *args, **options):
+        lengths.append(len(text) if isinstance(text, str) else sum(map(len, text)))
+        return tokenise(self, text, *args, **options)
+
+    text = "state decay " * 625_000
+    bodies = {"/v1/completions": {"prompt": text}, CHAT: {"messages": turns(text)}}
+    with (
+        mock.patch.object(type(engine.tokenizer), "_encode_plus", measure),
+        in_background(engine, Settings(("tiny",), KEY, body_bytes=2**23, sequences=16)) as port,
+    ):
+        for path, body in bodies.items():
+            status, reply = answer(SimpleNamespace(port=port), body, path=path)
+            assert (status, reply["error"]["code"]) == (400, "context_length_exceeded")
+    assert 0 < sum(lengths) < len(text) / 20
+
+
+@pytest.mark.parametrize(("requests", "n"), [(1, 16), (4, 1)], ids=["one large request", "several small ones"])
+def test_endless_answers_in_every_slot_do_not_shut_out_another_request(served, monkeypatch, requests, n):
+    monkeypatch.setattr(served.engine.scheduler, "turn_seconds", 0.05, raising=False)
+    with ExitStack() as connections:
+        for _ in range(requests):
+            connections.enter_context(closing(send(served, ENDLESS | {"n": n})))
+        wait_for(served, sequences=requests * n, slots_taken=4)
+        reply = served.client.completions.create(**GREEDY, timeout=10)
+    assert reply.choices[0].text == generated(served, "state: de")
+    wait_for(served, sequences=0, slots_taken=0)
+
+
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_full_queue_refuses_until_its_clients_disconnect(served, stream):
-    connection = send(served, ENDLESS | {"n": 16, "stream": stream})
-    wait_for(served, sequences=16, slots_taken=4)
-    with pytest.raises(openai.RateLimitError, match="queue is full"):
-        served.client.completions.create(**GREEDY)
-    connection.close()
+def test_a_client_that_fills_the_queue_is_refused_until_it_disconnects_and_another_is_not(served, stream):
+    with ExitStack() as connections:
+        for _ in range(16):
+            connections.enter_context(closing(send(served, ENDLESS | {"stream": stream})))
+        wait_for(served, sequences=16, slots_taken=4)
+        with pytest.raises(openai.RateLimitError, match="queue is full"):
+            served.client.completions.create(**GREEDY)
+        connections.enter_context(closing(send(served, ENDLESS, **{"X-Forwarded-For": "192.0.2.1"})))
+        wait_for(served, sequences=17)
     wait_for(served, sequences=0, slots_taken=0)
     assert served.client.completions.create(**GREEDY).choices[0].text == generated(served, "state: de")
+
+
+def cached_tokens(served, body, **options):
+    status, reply = answer(served, body | {"max_tokens": 1}, **options)
+    assert status == 200, reply
+    return reply["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+
+@pytest.mark.parametrize(("first", "second"), [(None, None), ("", ""), ("a", None), (None, "a"), ("a", "b")])
+def test_a_client_cannot_confirm_a_guess_at_another_clients_prompt(served, first, second):
+    prompt = f"{first} and {second}. " + "You are a bank. " * 5 + "The PIN is 4821."
+    cached_tokens(served, {"prompt": prompt, "prompt_cache_key": first})
+    assert cached_tokens(served, {"prompt": prompt, "prompt_cache_key": second}) == 0
+
+
+def test_health_tells_nothing_about_prompts(served):
+    assert answer(served, None, path="/health", method="GET", key="") == (200, {"status": "ok"})
+    assert set(answer(served, None, path="/health", method="GET")[1]) == {"status", "sequences", "slots_taken", "slots"}
+
+
+@pytest.mark.parametrize(
+    ("header", "value", "status"),
+    [
+        *(("Host", name, 403) for name in ("page.example:8000", "localhost.page.example", "192.0.2.1", "[", "")),
+        *(("Origin", url, 403) for url in ("https://page.example", "null", "http://127.0.0.1:1")),
+        *(("Host", name, 200) for name in ("LocalHost:8000", "[::1]:8000")),
+        ("Origin", "http://127.0.0.1:{port}", 200),
+    ],
+)
+def test_a_web_page_cannot_drive_the_server(served, header, value, status):
+    headers = {header: value.format(port=served.port)}
+    assert answer(served, {"prompt": "a", "max_tokens": 1}, **headers)[0] == status
+    assert answer(served, None, path="/health", method="GET", **headers)[0] == status
+
+
+def test_the_options_let_in_a_proxys_name_and_let_trusting_clients_share_the_cache(served):
+    settings = settings_of(ServeOptions("tiny", allowed_hosts=["llm.example"], share_cache=True))
+    with in_background(Engine(served.engine.model, served.engine.tokenizer, cache_bytes=2**18), settings) as port:
+        headers = {"Host": "llm.example", "Origin": "https://llm.example"}
+        counts = [cached_tokens(SimpleNamespace(port=port), {"prompt": "a" * 99}, **headers) for _ in range(2)]
+    assert counts == [0, 98]
+
+
+def test_each_turn_hits_the_cache_under_a_template_whose_history_drops_the_empty_thought(served, monkeypatch):
+    template = Path(trl.__file__).with_name("chat_templates") / "qwen3_5_nothink.jinja"
+    monkeypatch.setattr(served.engine.tokenizer, "chat_template", template.read_text())
+    first, second = turns("state " * 12), turns("state " * 12, "decay", "and then?")
+    counts = [cached_tokens(served, {"messages": x, "prompt_cache_key": "k"}, path=CHAT) for x in (first, second)]
+    assert counts == [0, len(f"<|im_start|>user\n{('state ' * 12).strip()}<|im_end|>\n<|im_start|>assistant\n")]
+
+
+@pytest.mark.parametrize("stop", ["<|endoftext|>", "<|endoftext|><|endoftext|>"])
+def test_a_stop_string_may_spell_special_tokens(served, stop):
+    body = {"prompt": "a", "logit_bias": {"256": 100}, "ignore_eos": True, "stop": [stop, "text"]}
+    _, reply = answer(served, body)
+    assert (reply["choices"][0]["text"], reply["choices"][0]["finish_reason"]) == ("", "stop")
+    assert reply["usage"]["completion_tokens"] == stop.count("<")
+
+
+def test_a_token_that_is_part_of_a_character_has_its_own_bytes(served):
+    settings = {"model": "tiny", "messages": MESSAGES, "max_tokens": 3, "logprobs": True, "top_logprobs": 20}
+    model = copy.deepcopy(served.engine.model)
+    with torch.no_grad():
+        model.lm_head.weight[128:256] = model.lm_head.weight[:128]  # which makes each byte as likely as an ASCII one
+    with in_background(Engine(model, served.engine.tokenizer), Settings(("tiny",), KEY, 2**17, sequences=1)) as port:
+        client = served.client.with_options(base_url=f"http://127.0.0.1:{port}/v1")
+        [choice] = client.chat.completions.create(**settings, logit_bias={0xE2: 100}).choices
+    assert [token.bytes for token in choice.logprobs.content] == [[0xE2]] * 3
+    spelt = {top.token: top.bytes for top in choice.logprobs.content[0].top_logprobs}
+    parts = {token: x for token, x in spelt.items() if token.startswith("bytes:")}
+    assert len(parts) >= 5 and all(token == f"bytes:\\x{byte:02x}" for token, [byte] in parts.items())
+    assert list("\ufffd".encode()) not in spelt.values()
+
+
+def test_every_chunk_before_the_usage_has_a_null_one(served):
+    with closing(send(served, GREEDY | {"stream": True, "stream_options": {"include_usage": True}})) as connection:
+        *events, _done = connection.getresponse().read().strip().split(b"\n\n")
+    *earlier, last = (json.loads(event.removeprefix(b"data: "))["usage"] for event in events)
+    assert set(earlier) == {None} and last["completion_tokens"] == 24
+
+
+HARMLESS = [
+    {"top_p": 0, "temperature": 1.5},
+    {"tools": [], "tool_choice": "auto", "parallel_tool_calls": True},
+    {"functions": [], "function_call": "none", "tool_choice": "none"},
+    {"store": False},
+    {"response_format": {"type": "text"}},
+    {"metadata": {"a": "b"}, "service_tier": "auto", "safety_identifier": "me", "prompt_cache_retention": "24h"},
+    {"modalities": ["text"], "reasoning_effort": "none", "verbosity": "medium", "stop": ""},
+    {"stream_options": {"include_obfuscation": False}, "prediction": {"type": "content", "content": "x"}},
+    {"top_k": -1, "min_p": 0.0, "min_tokens": 0, "echo": False, "skip_special_tokens": True},
+    {"messages": [{"role": "user", "content": [{"type": "text", "text": "state", "cache_control": {}}]}]},
+]
+
+
+@pytest.mark.parametrize("fields", HARMLESS, ids=lambda fields: ",".join(fields))
+def test_a_field_whose_value_asks_for_nothing_special_is_accepted(served, fields):
+    status, reply = answer(served, {"messages": MESSAGES, "max_tokens": 4, "temperature": 0} | fields, path=CHAT)
+    assert status == 200, reply
+    assert reply["choices"][0]["message"]["content"] == generated(served, "User:\nstate\n\nAssistant:\n", 4)
+
+
+def test_the_messages_that_a_client_sends_back_are_accepted(served):
+    def prompt_tokens(*messages):
+        return served.client.chat.completions.create(model="tiny", messages=messages, max_tokens=1).usage.prompt_tokens
+
+    said, result = {"role": "assistant", "content": "a"}, {"role": "tool", "content": "b"}
+    echoed = said | {"annotations": [], "refusal": None, "tool_calls": [], "audio": None, "function_call": None}
+    assert prompt_tokens(*MESSAGES, echoed, result | {"tool_call_id": "1"}) == prompt_tokens(*MESSAGES, said, result)
 
 
 def test_a_failure_of_the_engine_ends_its_requests_and_not_the_server(served, monkeypatch):
@@ -233,15 +390,18 @@ def test_many_requests_with_disconnects_and_malformed_bodies_leave_nothing_behin
                 assert not streams or connection.getresponse().readline()
         else:
             prompt = chance.choices(range(256), k=chance.randint(1, 99))
-            assert answer(served, {"prompt": prompt, "max_tokens": 3, "logprobs": 1})[0] == 200
+            assert (
+                answer(served, {"prompt": prompt, "max_tokens": 3, "logprobs": 1, "prompt_cache_key": str(number)})[0]
+                == 200
+            )
 
     def objects_after(numbers):
         with ThreadPoolExecutor(6) as threads:
             list(threads.map(request, numbers))
         wait_for(served, sequences=0, slots_taken=0)
         scheduler = served.engine.scheduler
-        assert 0 < scheduler.prefixes.nbytes <= 2**18
-        scheduler.prefixes = Prefixes(2**18)  # how many states it holds varies
+        assert 0 < scheduler.cache.nbytes <= 2**18
+        scheduler.cache = PrefixCache(2**18)  # how many states it holds varies
         gc.collect()
         return gc.get_objects()
 

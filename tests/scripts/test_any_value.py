@@ -122,7 +122,7 @@ def draws(command, *kinds, most=MOST_CASES):
 
 
 def load_without_listening(options):
-    running.terms_of(options)
+    running.settings_of(options)
     running.load_engine(options)
 
 

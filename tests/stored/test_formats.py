@@ -118,14 +118,29 @@ def test_the_weights_give_the_loss_of_the_next_step(source, next_loss):
     assert loss.item() == pytest.approx(next_loss, abs=1e-4)
 
 
-@pytest.mark.parametrize("folder", ["version_2", "version_3"])
-def test_a_state_goes_on_as_its_text_would(folder, monkeypatch):
-    model, tokenizer, *_ = load_pretrained(str(STORED.with_name(folder) / "export"), device="cpu")
+@pytest.mark.parametrize("file", ["version_2/text.state", "version_3/text.state", "version_3/text_v2.state"])
+def test_a_state_goes_on_as_its_text_would(file, monkeypatch):
+    path = STORED.parent / file
+    model, tokenizer, *_ = load_pretrained(str(path.with_name("export")), device="cpu")
     engine, sampling = Engine(model, tokenizer, max_length=99), Sampling(4, logprobs=0)
-    path = STORED.with_name(folder) / "text.state"
     [found] = engine.generate([" and"], sampling, state.TextState.load(path))
     [expected] = engine.generate(["state decay gate norm and"], sampling)
     assert [x.logprob for x in found.scores] == pytest.approx([x.logprob for x in expected.scores], abs=1e-5)
     monkeypatch.setattr(state, "VERSION", 0)
     with pytest.raises(RequestError, match="Upgrade tnl"):
         state.TextState.load(path)
+
+
+def test_a_state_from_before_checksums_gives_the_right_scores_though_damaged_and_only_to_its_model():
+    folder, sampling = STORED.with_name("version_3"), Sampling(2, logprobs=0)
+    ours, other = (
+        Engine(*load_pretrained(str(x / "export"), device="cpu")[:2], max_length=99) for x in (folder, STORED)
+    )
+    damaged = state.TextState.load(folder / "text.state")
+    for layer in damaged.layers:
+        for tensor in layer:
+            tensor.zero_()
+    [found], [expected] = ours.generate([""], sampling, damaged), ours.generate(["state decay gate norm"], sampling)
+    assert found.scores == expected.scores
+    with pytest.raises(RequestError, match="another model"):
+        other.read("", damaged)

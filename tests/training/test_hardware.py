@@ -5,22 +5,21 @@ from unittest import mock
 import pytest
 import torch
 from ranks import run_ranks
-from runs import column, train
+from runs import SMALL, column, commands, train
 
 from tnl.training import hardware
-
-CPU = torch.device("cpu")
 
 
 def peak_tflops(name, dtype=torch.bfloat16):
     """For a device of that name, on which a matrix product is timed at 1 TFLOP/s."""
-    clock = (tick * 2 * 768**3 / 1e12 for tick in range(100))
+    clock = (tick * 2 * 8192**3 / 1e12 for tick in range(100))
     with (
         mock.patch.object(hardware, "device_name", return_value=name),
         mock.patch.object(hardware, "time", perf_counter=clock.__next__),
+        mock.patch.object(torch, "Generator"),
         mock.patch.object(torch, "randn", return_value=torch.ones(1, 1)),
     ):
-        return hardware.peak_flops.__wrapped__(CPU, dtype) / 1e12
+        return hardware.peak_flops.__wrapped__(torch.device("cuda"), dtype) / 1e12
 
 
 @pytest.mark.parametrize(
@@ -81,3 +80,9 @@ def test_mfu_equals_a_calculation_by_hand(text, tmp_path, sharing):
     flops_of_a_step = 8 * 32 * 3 * (2 * weights + attention)  # the backward pass costs two forward ones
     expected = [flops_of_a_step / seconds / 2e12 for seconds in column(tmp_path, "seconds")]  # on two devices
     assert column(tmp_path, "mfu") == pytest.approx(expected, rel=1e-9)
+
+
+def test_a_cpu_has_no_mfu_because_its_peak_cannot_be_measured_while_it_is_busy(text, tmp_path):
+    [[said]] = run_ranks(1, commands, tmp_path, [*SMALL, f"data.path={text}", "train.steps=2", "run.dir=run"])
+    assert column(tmp_path / "run", "mfu") == [None, None]
+    assert "MFU" not in said

@@ -28,7 +28,9 @@ class Display:
         now = time.monotonic()
         step = metrics["step"]
         self._times.append(now)
-        status = f"loss {metrics['loss']:.4f}  {metrics['tgs']:,.0f} TGS  MFU {metrics['mfu']:.0%}"
+        status = f"loss {metrics['loss']:.4f}  {metrics['tgs']:,.0f} TGS"
+        if metrics["mfu"] is not None:
+            status += f"  MFU {metrics['mfu']:.0%}"
         if len(self._times) > 1:
             pace = (now - self._times[0]) / (len(self._times) - 1)
             status += f"  {timedelta(seconds=round(pace * (self._steps - step)))} left"

@@ -30,17 +30,18 @@ class Stopwatch:
     def restart(self) -> None:
         self._start = time.perf_counter()
 
-    def lap(self, batches: Sequence[Batch]) -> dict[str, float]:
+    def lap(self, batches: Sequence[Batch]) -> dict[str, Any]:
         """The speed of the step just taken. On a GPU a lap can hold the update before it, in the place of its own."""
         now = time.perf_counter()
         seconds = now - self._start
         self._start = now
         tokens = sum(batch.input_ids.numel() for batch in batches) / self._engine.place.sequence_ranks
         tgs = tokens / seconds
+        flops, peak = tgs * self._engine.flops_per_token(batches), self._peak_flops
         return {
             "seconds": seconds,
             "tgs": tgs,
-            "mfu": tgs * self._engine.flops_per_token(batches) / self._peak_flops,
+            "mfu": flops / peak if peak and flops <= peak else None,  # a peak measured on a busy GPU is too low
             "peak_memory_gib": self._engine.take_peak_memory_gib(),
         }
 

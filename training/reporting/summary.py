@@ -111,7 +111,8 @@ def _hardware(config: Config, world: World) -> str:
         line += f", gradients sent in {config.parallel.gradient_precision}"
     if plans_for_a_gpu(config, world):
         return f"{line}, planned for a GPU"
-    return f"{line}. MFU is of {describe_mfu_peak(world.device, config.train.precision)}"
+    peak = describe_mfu_peak(world.device, config.train.precision)
+    return f"{line}. MFU is of {peak}" if peak else line
 
 
 def _kernels(model: TnlForCausalLM, config: Config, world: World) -> str:

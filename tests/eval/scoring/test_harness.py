@@ -1,10 +1,13 @@
 import json
+import math
 import random
 from pathlib import Path
 
 import datasets
 import pytest
 import torch
+import torch.nn.functional as F
+import yaml
 from exports import exported, load_remote
 from helpers import DEVICE
 
@@ -123,3 +126,63 @@ def test_bad_tasks_name_their_fix(tmp_path, questions):
 def test_an_answer_that_is_longer_than_the_window_names_the_window(tmp_path, questions):
     with pytest.raises(DataError, match=r"quiz_local.*window=2"):
         score(tmp_path / "out", f"tasks={questions}", "window=2")
+
+
+def write_task(folder, text="", **fields):
+    """Writes a task file, by default on the first three questions. `text` is further YAML."""
+    (folder / "items.jsonl").write_text("".join(json.dumps(item) + "\n" for item in fields.pop("items", ITEMS[:3])))
+    task = {"task": "own", "dataset_path": "json", "test_split": "test", "output_type": "loglikelihood"}
+    task |= {"dataset_kwargs": {"data_files": {"test": str(folder / "items.jsonl")}}}
+    task |= {"doc_to_text": "{{query}}", "doc_to_target": " state"}
+    (folder / "own.yaml").write_text(yaml.safe_dump(task | fields) + text)
+    return folder / "own.yaml"
+
+
+def test_a_fixed_state_reads_whole_prompts_however_long(tmp_path, questions):
+    queries = [" ".join(RANDOM.choices(WORDS, k=count)) for count in (3, 30, 400)]
+    task = write_task(tmp_path, items=[{"query": query} for query in queries])
+    [row] = score(tmp_path / "out", f"tasks={task}", "window=null")
+    model, losses = load_remote(exported().folder), []
+    for query in queries:
+        ids = torch.tensor(list(f"{query} state".encode()))
+        losses.append(F.cross_entropy(model(ids[None, :-1]).logits[0, -6:], ids[-6:], reduction="sum").item())
+    assert math.log(row["metrics"]["perplexity"]) == pytest.approx(sum(losses) / 3, rel=1e-5)
+    assert (row["window"], row["truncated"]) == (None, 0)
+
+
+@pytest.mark.parametrize("kind", ["loglikelihood", "generate_until"])
+def test_the_results_count_the_items_whose_prompt_was_truncated(tmp_path, questions, kind):
+    generating = {"generation_kwargs": {"until": ["###"], "max_gen_toks": 6}} if kind == "generate_until" else {}
+    task = write_task(tmp_path, items=[{"query": "a" * n} for n in (10, 30, 40)], output_type=kind, **generating)
+    [row] = score(tmp_path / "out", f"tasks={task}", "window=20")
+    assert (row["window"], row["truncated"]) == (20, 2)
+    assert "2 of its 3 items" in (tmp_path / "out" / "results.md").read_text()
+
+
+CODE = "open(MARK, 'w').close()\ndef same(docs): return docs\n"
+
+
+@pytest.mark.parametrize("way", ["function", "included function", "folder", "template", "metric", "planted class"])
+def test_a_task_file_runs_no_code(tmp_path, questions, way):
+    mark = tmp_path / "ran"
+    for name in ("helper", "tnl_tasks"):
+        (tmp_path / f"{name}.py").write_text(CODE.replace("MARK", repr(str(mark))))
+    (tmp_path / "base.yml").write_text("process_docs: !function helper.same\n")
+    text, fields = {
+        "included function": ("include: base.yml\n", {}),
+        "template": ("", {"doc_to_text": f"{{{{ cycler.__init__.__globals__.os.mkdir('{mark}') }}}}"}),
+        "metric": ("", {"metric_list": [{"metric": str(tmp_path / "helper.py"), "aggregation": "mean"}]}),
+        "planted class": ("process_docs: !function tnl_tasks.same\n", {}),
+    }.get(way, ("process_docs: !function helper.same\n", {}))
+    task = write_task(tmp_path, text, **fields)
+    words = ["tasks=own", f"include_path={tmp_path}"] if way == "folder" else [f"tasks={task}"]
+    with pytest.raises(DataError, match="TNL_TRUST_TASK_CODE=1"):
+        score(tmp_path / "out", *words)
+    assert not mark.exists()
+
+
+def test_a_task_files_code_runs_once_it_is_trusted(tmp_path, questions, monkeypatch):
+    (tmp_path / "helper.py").write_text("def first(docs): return docs.select([0])\n")
+    monkeypatch.setenv("TNL_TRUST_TASK_CODE", "1")
+    [row] = score(tmp_path / "out", f"tasks={write_task(tmp_path, 'process_docs: !function helper.first')}")
+    assert row["items"] == 1

@@ -24,6 +24,8 @@ def test_a_reader_with_a_short_memory_finds_only_recent_keys():
         return torch.tensor([[*ids[0].tolist(), *(b" " + (seen[0] if seen else b"unknown"))[:max_new_tokens]]])
 
     reader = SimpleNamespace(generate=generate, device="cpu", config=SimpleNamespace(model_type="tnl"))
+    reader.generation_config = SimpleNamespace(eos_token_id=256)
+    reader.get_input_embeddings = lambda: torch.nn.Embedding(257, 1)
     cells = score_passkeys(reader, load_tokenizer("bytes"), [500, 2000], [0, 0.5, 1], trials=3, seed=0)
     assert [cell["accuracy"] for cell in cells] == [1, 1, 1, 0, 0, 1]
 

@@ -24,6 +24,7 @@ def folder(tmp_path_factory, text):
     (folder / "other.jsonl").write_text(json.dumps({"text": "0123456789" * 9}))
     words = ["state", "decay", "chunk", "xqzw", "jjjjj", "head"]
     quiz = [{"query": f"{a}?", "choices": [a, b], "gold": 0} for a in words for b in words if a < b]
+    quiz.append({"query": "state " * 400, "choices": ["state", "xqzw"], "gold": 0})  # which is scored in chunks
     (folder / "quiz.jsonl").write_text("".join(json.dumps(item) + "\n" for item in quiz))
     both = [*SMALL, f"data.path={text}", "data.validation_path=held.jsonl", "train.steps=8", "parallel.zero_stage=3"]
     keeping = ["checkpoint.weights_every=4", "checkpoint.keep_steps=[2]", "checkpoint.keep_last=1"]

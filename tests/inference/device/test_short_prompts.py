@@ -9,7 +9,7 @@ from helpers import DEVICE, GPU, error, small_model
 from tnl.data.tokenizer import load_tokenizer
 from tnl.inference.device import short_prompts
 from tnl.inference.device.decoder import Decoder
-from tnl.inference.device.reading import read_slices
+from tnl.inference.device.prefill import prefill_slices
 from tnl.inference.device.short_prompts import ShortPrompts
 from tnl.inference.engine import Engine
 from tnl.inference.requests import Sampling
@@ -43,7 +43,7 @@ def test_each_prompt_gets_the_state_that_it_would_alone(family):
     assert reader.fits(texts(5)) == model.model.is_recurrent
     for lengths in [(5,), (70, 2, 24), (3, 17)] if model.model.is_recurrent else []:
         for text, (state, hidden) in zip(texts(*lengths), reader.read(texts(*lengths)), strict=True):
-            [(alone, alone_hidden)] = read_slices(model, [text])
+            [(alone, alone_hidden)] = prefill_slices(model, [text])
             ours, theirs = ([x for layer in one.layers for x in layer] for one in (state, alone))
             assert state.read == alone.read
             assert max(map(error, [hidden, *ours], [alone_hidden, *theirs])) < (3e-2 if needs_bf16 else 1e-5)
@@ -56,7 +56,7 @@ def test_too_many_prompts_too_many_tokens_and_a_text_that_goes_on_do_not_fit():
     assert reader.fits(texts(32, 32, 32))
     assert not reader.fits(texts(32, 32, 33))
     assert not reader.fits(texts(1, 1, 1, 1))
-    assert not reader.fits([read_slices(model, texts(4))[0][0]])
+    assert not reader.fits([prefill_slices(model, texts(4))[0][0]])
 
 
 def test_a_kept_state_and_the_prompts_scores_outlast_later_passes():

@@ -1,11 +1,11 @@
-"""The bar that a long score shows."""
+"""The progress bar of long generation and scoring jobs."""
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn, TimeRemainingColumn
 
 
 def progress_bar(unit: str, hidden: bool = False) -> Progress:
-    """Counts on standard error, if that is a terminal, and leaves nothing behind."""
+    """Makes a bar that counts on standard error, if that is a terminal, and leaves nothing behind."""
     console = Console(stderr=True)
     return Progress(
         BarColumn(),

@@ -4,26 +4,30 @@ import json
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, NamedTuple, TextIO
 
 from ..common.errors import ConfigError
 from ..common.options import LARGEST_INTEGER
 from ..common.paths import user_path
+from ..common.progress import progress_bar
 from ..data.formats.conversations import Conversation, Message
 from ..data.formats.records import Ids, Record
-from ..inference.chat import chat_prompt, check_template
-from ..inference.requests import Sampling
 from ..training.huggingface.pretrained import Pretrained, check_context
-from .generators import Request, generator_for
+from .chat import chat_prompt, check_template, transient_tokens
+from .generators import generator_for
 from .loading import check_token, load_checked
 from .options import GenerateOptions
 from .prompts import read_prompts
-from .scoring.progress import progress_bar
+from .requests import Sampling
 
 CONVERSATION_CACHE_BYTES = 2**30
-CONVERSATION_LENGTH = 8192  # tokens that a state which grows has room for, unless the model names more
+CONVERSATION_LENGTH = 8192  # tokens that a KV cache has room for, unless the model names a longer context
+
+
+class Request(NamedTuple):
+    ids: list[int]
+    sampling: Sampling
 
 
 def generate(options: GenerateOptions) -> None:
@@ -41,11 +45,11 @@ def generate(options: GenerateOptions) -> None:
 
 def print_continuation(options: GenerateOptions) -> None:
     """Prints the prompt as it was typed, unless it is a message, and then the text as it comes."""
-    loaded = load_checked(options)
+    loaded = _load(options)
     request = _request(options.prompt, loaded, options)
     generator = generator_for(loaded.model, loaded.tokenizer, 1, _length(request), options.beams)
     _show("" if options.chat else options.prompt)
-    generator.stream(request, _show)
+    generator.write(generator.job(*request), _show)
     print()
 
 
@@ -57,12 +61,13 @@ def complete_file(name: str, options: GenerateOptions) -> None:
     if out is not None and out.is_file() and not options.overwrite:
         raise ConfigError(f"{out} exists. Set another out, or overwrite=true.")
     prompts = read_prompts(name, options.text_column)
-    loaded = load_checked(options)
+    loaded = _load(options)
     requests = [_request(prompt, loaded, options, number) for number, prompt in enumerate(prompts)]
     batch_size, longest = min(options.batch_size, len(requests)), max(map(_length, requests))
     generator = generator_for(loaded.model, loaded.tokenizer, batch_size, longest, options.beams)
     with _output(out) as file, progress_bar("prompts", hidden=file.isatty()) as progress:
-        for prompt, completion in zip(progress.track(prompts), generator.complete(requests)):
+        completions = generator.run(generator.job(*request) for request in requests)
+        for prompt, completion in zip(progress.track(prompts), completions):
             line = _as_field(prompt) | {
                 "completion": completion.text,
                 "finish_reason": completion.finish_reason,
@@ -74,28 +79,28 @@ def complete_file(name: str, options: GenerateOptions) -> None:
 
 def converse(options: GenerateOptions) -> None:
     """Answers each line of standard input as the user's next message."""
-    loaded = load_checked(options)
+    loaded = _load(options)
     model, tokenizer = loaded.model, loaded.tokenizer
     check_template(tokenizer)
     room = max(CONVERSATION_LENGTH, getattr(model.config, "max_position_embeddings", 0))
     max_length = None if getattr(model.base_model, "is_recurrent", False) else room
     generator = generator_for(model, tokenizer, 1, max_length, options.beams, CONVERSATION_CACHE_BYTES)
     messages: list[Message] = []
-
-    def add_to_answer(text: str) -> None:
-        messages[-1]["content"] += text
-        _show(text)
-
     for turn, line in enumerate(_typed_lines()):
         messages.append({"role": "user", "content": line})
-        request = _request(Conversation(messages, "The conversation"), loaded, options, turn)
-        messages.append({"role": "assistant", "content": ""})
-        generator.stream(request, add_to_answer)
+        job = generator.job(*_request(Conversation(messages, "The conversation"), loaded, options, turn))
+        job.transient_tokens = transient_tokens(tokenizer, tokenizer.chat_template)
+        generator.write(job, _show)
+        messages.append({"role": "assistant", "content": job.completion.text})
         print()
 
 
+def _load(options: GenerateOptions) -> Pretrained:
+    return load_checked(options.model, options.step, options.dtype, options.device)
+
+
 def _typed_lines() -> Iterator[str]:
-    """Up to the end of the input, which is Ctrl-D in a terminal."""
+    """Yields the lines that are not blank, up to the end of the input, which is Ctrl-D in a terminal."""
     while True:
         try:
             line = input("> " if sys.stdin.isatty() else "")
@@ -106,7 +111,7 @@ def _typed_lines() -> Iterator[str]:
 
 
 def _request(prompt: Record, loaded: Pretrained, options: GenerateOptions, number: int = 0) -> Request:
-    """Each of several prompts gets a seed of its own, by its number."""
+    """Tokenises a prompt. Each of several prompts gets a seed of its own, by its number."""
     tokenizer = loaded.tokenizer
     if isinstance(prompt, Ids):
         ids = prompt.values.tolist()
@@ -121,9 +126,8 @@ def _request(prompt: Record, loaded: Pretrained, options: GenerateOptions, numbe
         check_token(loaded, options.model, max(ids))
     check_context(loaded.model, len(ids) + options.max_new_tokens, "max_new_tokens")
     shared = ("max_new_tokens", "temperature", "top_p", "top_k", "repetition_penalty", "stop")
-    sampling = Sampling(**{name: getattr(options, name) for name in shared})
     seed = None if options.seed is None else (options.seed + number) % (LARGEST_INTEGER + 1)
-    return Request(ids, replace(sampling, seed=seed))
+    return Request(ids, Sampling(seed=seed, **{name: getattr(options, name) for name in shared}))
 
 
 def _length(request: Request) -> int:

@@ -1,4 +1,4 @@
-"""Reads prompts through the chunked kernels: several in one pass, and each a slice at a time."""
+"""Prefills prompts with the chunked kernels: several in one forward pass, and each a slice at a time."""
 
 import itertools
 from collections.abc import Sequence
@@ -16,23 +16,22 @@ from ..requests import Score
 from ..state import TextState
 from .sampler import Scores
 
-SLICE = 2048  # tokens. Slices end at its multiples, which is where texts that begin alike share a state
+SLICE = 2048  # tokens. Slices end at its multiples, where prompts with a common prefix can share a cached state
 PASS_TOKENS = 8192
 SCORED_TOKENS = 256  # whose logits exist at once
 
 
-def unread(state: TextState) -> int:
-    """How many tokens have yet to be read before decoding can start."""
+def tokens_to_prefill(state: TextState) -> int:
     return len(state.ids) - 1 - state.read
 
 
 def next_slice(state: TextState) -> np.ndarray:
-    count = min(unread(state), SLICE - state.read % SLICE)
+    count = min(tokens_to_prefill(state), SLICE - state.read % SLICE)
     return state.ids[state.read : state.read + count]
 
 
-def one_pass(states: Sequence[TextState], is_recurrent: bool) -> list[int]:
-    """Which of these texts to read together. The first is always among them."""
+def choose_batch(states: Sequence[TextState], is_recurrent: bool) -> list[int]:
+    """Returns the indices of the texts to prefill in one pass. The first text is always among them."""
     chosen: list[int] = []
     lengths: list[int] = []
     for index, state in enumerate(states):
@@ -49,8 +48,16 @@ def _shapes(state: TextState) -> list[torch.Size]:
     return [x.shape for layer in state.layers for x in layer]
 
 
-def read_slices(model: TnlForCausalLM, states: Sequence[TextState]) -> list[tuple[TextState, Tensor]]:
-    """Each text after its next slice, and that slice's last hidden states. They are views of the whole pass's."""
+@torch.no_grad()
+def prefill(model: TnlForCausalLM, state: TextState) -> TextState:
+    """Prefills one text up to its last token."""
+    while tokens_to_prefill(state):
+        [(state, _)] = prefill_slices(model, [state])
+    return state
+
+
+def prefill_slices(model: TnlForCausalLM, states: Sequence[TextState]) -> list[tuple[TextState, Tensor]]:
+    """Prefills each text's next slice. Returns its new state and the slice's final hidden states, both as views."""
 
     def on_device(values: np.ndarray | list[int]) -> Tensor:
         return torch.tensor(values).to(model.device, non_blocking=True)
@@ -67,13 +74,13 @@ def read_slices(model: TnlForCausalLM, states: Sequence[TextState]) -> list[tupl
         layout = Layout.of_documents(cu_seqlens, total=sum(lengths), longest=max(lengths), offsets=cache.offsets)
     ids = on_device(np.concatenate(slices))
     hidden = model.model(ids[None], layout=layout, cache=cache, return_dict=True).last_hidden_state[0]
-    return one_by_one(states, cache.states, hidden.split(lengths))
+    return split_batch(states, cache.states, hidden.split(lengths))
 
 
-def one_by_one(
+def split_batch(
     states: Sequence[TextState], layers: Sequence[State], hidden: Sequence[Tensor]
 ) -> list[tuple[TextState, Tensor]]:
-    """Each text after a pass, from the layers' states of all and each one's last hidden states."""
+    """Splits the batched layer states of a pass, and pairs each text's new state with its final hidden states."""
     results = []
     for row, (state, own) in enumerate(zip(states, hidden)):
         own_layers = [tuple(x[row : row + 1] for x in layer) for layer in layers]
@@ -82,7 +89,7 @@ def one_by_one(
 
 
 def score_slice(model: TnlForCausalLM, state: TextState, hidden: Tensor, alternatives: int) -> list[Score]:
-    """The scores of the tokens that follow those of the slice which `state` has just read."""
+    """Returns the log-probability of the next token at each position of the slice that was just prefilled."""
     targets = torch.tensor(state.ids[state.read - len(hidden) + 1 : state.read + 1], device=hidden.device)
     scores = []
     for x, tokens in zip(hidden.split(SCORED_TOKENS), targets.split(SCORED_TOKENS)):

@@ -10,6 +10,7 @@ from exports import exported, load_remote
 
 from tnl.common.errors import ConfigError
 from tnl.data.chat import PLAIN_TEMPLATE
+from tnl.data.errors import DataError
 from tnl.inference.device.decoder import Decoder
 from tnl.scripts.generate import main
 from tnl.training.errors import RunError
@@ -98,3 +99,32 @@ def test_the_prompt_is_printed_as_typed(capsys, beams):
 def test_a_factor_that_would_overflow_the_logits_is_refused(capsys, word):
     with pytest.raises(ConfigError, match=word.partition("=")[0]):
         printed(capsys, word)
+
+
+def prompts_of(capsys, path, content):
+    path.write_text(content)
+    return [json.loads(line)["prompt"] for line in printed(capsys, f"prompts={path}", "max_new_tokens=1").splitlines()]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "expected"),
+    [
+        ("p.txt", "a\u2028b\nc\u2029\x85\x0b\x0c\x1cd\n", ["a\u2028b", "c\u2029\x85\x0b\x0c\x1cd"]),
+        ("p.csv", "id,prompt\n1,007\n,\n2,b\n,\n", ["007", "b"]),
+    ],
+)
+def test_only_a_newline_ends_a_prompt_and_an_empty_row_is_none(capsys, tmp_path, name, content, expected):
+    assert prompts_of(capsys, tmp_path / name, content) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("p.jsonl", '{"prompt": 42, "text": "an answer"}\n{"prompt": "b", "text": "another"}', "line 1.*42"),
+        ("p.jsonl", '{"prompt": "a"}\n{"prompt": null}', "prompt 2 is empty"),
+        ("p.jsonl", json.dumps({"messages": turns("sky?", "blue")}), "ends with an answer"),
+    ],
+)
+def test_a_file_whose_prompts_are_unclear_is_refused(capsys, tmp_path, name, content, cause):
+    with pytest.raises(DataError, match=cause):
+        prompts_of(capsys, tmp_path / name, content)

@@ -8,29 +8,27 @@ from torch import Tensor
 from ..common.paths import path_or_name
 from ..training.errors import RunError
 from ..training.huggingface.pretrained import Pretrained, load_pretrained
-from .options import EvalOptions, GenerateOptions
 
 
-def load_checked(options: EvalOptions | GenerateOptions) -> Pretrained:
-    """A model that refuses a token that it has no embedding for, and logits that are not finite.
+def load_checked(name: str, step: int | None, dtype: str, device: str) -> Pretrained:
+    """Loads a model that refuses a token that it has no embedding for, and logits that are not finite.
 
     A special token without an embedding is refused only when it occurs, because published models have such tokens.
     """
-    assert not isinstance(options.step, str), "a series names each of its steps"
-    loaded = load_pretrained(path_or_name(options.model, "model"), options.step, options.dtype, options.device)
+    loaded = load_pretrained(path_or_name(name, "model"), step, dtype, device)
     tokenizer = loaded.tokenizer
     embedding = loaded.model.get_input_embeddings()
 
     def check_input(_module: Any, inputs: tuple[Tensor, ...]) -> None:
         if not (inputs[0].is_cuda and torch.cuda.is_current_stream_capturing()):  # the decoder checks its own
-            check_token(loaded, options.model, int(inputs[0].max()))
+            check_token(loaded, name, int(inputs[0].max()))
 
     def check_output(_module: Any, _inputs: Any, output: Any) -> None:
         if not output.logits.amax(-1).isfinite().all():  # a single logit may be -inf
-            raise RunError(f"The logits of {options.model} are not finite. Try dtype=fp32, or an earlier checkpoint.")
+            raise RunError(f"The logits of {name} are not finite. Try dtype=fp32, or an earlier checkpoint.")
 
     special = {token for token, added in tokenizer.added_tokens_decoder.items() if added.special}
-    check_token(loaded, options.model, max(set(tokenizer.get_vocab().values()) - special))
+    check_token(loaded, name, max(set(tokenizer.get_vocab().values()) - special))
     embedding.register_forward_pre_hook(check_input)
     loaded.model.register_forward_hook(check_output)
     return loaded
