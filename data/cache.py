@@ -1,17 +1,21 @@
-"""Opening whatever `data.path` names: a prepared folder as it is, raw text through the cache."""
+"""Opens whatever `data.path` names: a prepared folder as it is, and raw text through the cache."""
 
+import json
 import logging
 import os
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from ..common.paths import user_path
 from .errors import DataError
+from .formats.text_files import read_text
 from .ingest.prepare import Preparation
+from .store.checksums import cache_folder
 from .store.corpus import Corpus
-from .store.shards import MANIFEST, VERSION, digest, is_prepared, read_record
+from .store.shards import MANIFEST, READER_VERSION, digest, is_prepared, read_record
 from .tokenizer import Encoder, downloaded_fingerprint, is_hub_name
 
 log = logging.getLogger(__name__)
@@ -30,7 +34,7 @@ def open_corpus(
     end_token: str | None = None,
     chat_template: str | None = None,
 ) -> Corpus:
-    """Open a prepared folder, or prepare raw text once into `$TNL_CACHE`. The options are those of `prepare`.
+    """Opens a prepared folder, or prepares raw text once into `$TNL_CACHE`. The options are those of `prepare`.
 
     `tokenizer=None` means the folder's own, or `bytes` for raw text. Any number of processes may call this at once:
     one prepares, and the others wait on a file lock that has no timeout. What is prepared opens without the network.
@@ -62,14 +66,19 @@ def open_corpus(
                 f"Remove data.{key}, or prepare the text again with it."
             )
     if chat_template and corpus.chat:
-        log.warning("%s keeps the template that it was prepared with: data.chat_template is for raw files", path)
+        template = user_path(chat_template, "data.chat_template")
+        if not template.is_file() or digest(read_text(template)) != recipe.get("chat_template"):
+            raise DataError(
+                f"{path} was not prepared with the template in {chat_template}. Remove data.chat_template, or prepare "
+                "the conversations again with it."
+            )
     if validation_fraction and corpus.validation is None:
         log.warning("%s has no held-out documents: data.validation_fraction applies only when text is prepared", path)
     return corpus
 
 
 def check_tokenizer(corpus: Corpus, name: str, end_token: str | None = None) -> None:
-    """Refuse a tokenizer that is not the corpus's own, as far as that can be told without the network."""
+    """Refuses a tokenizer that is not the corpus's own, as far as that can be told without the network."""
     own_name = corpus.manifest["tokenizer"]["name"]
     if name == str(corpus.tokenizer_dir):
         return
@@ -95,40 +104,52 @@ def check_tokenizer(corpus: Corpus, name: str, end_token: str | None = None) -> 
         )
 
 
+def read_by_earlier_releases(source: str | None) -> list[Corpus]:
+    """Returns the cached corpora of a source that an earlier release made. Only a run that began on one may use it."""
+    corpora = []
+    for folder, manifest in _cached_manifests():
+        # A run that resumes in another directory puts a folder before its relative paths.
+        shorter, longer = sorted((Path(str(name)).parts for name in (manifest["source"], source)), key=len)
+        if longer[len(longer) - len(shorter) :] == shorter and manifest.get("reader", 1) < READER_VERSION:
+            with suppress(DataError):  # the run then prepares the source again
+                corpora.append(Corpus(folder))
+    return corpora
+
+
 def _through_cache(with_tokenizer: Callable[[str], Preparation], tokenizer: str) -> Corpus:
-    """The cache's corpus for some text. A hub's tokenizer is fetched only if there is none yet."""
-    corpora = user_path(os.environ.get("TNL_CACHE") or "~/.cache/tnl", "TNL_CACHE") / "corpora"
-
-    def folder_of(preparation: Preparation) -> Path:
-        return corpora / digest([VERSION, preparation.recipe()])[:24]
-
-    for copy in _stored_copies(corpora, tokenizer) if is_hub_name(tokenizer) else []:
-        folder = folder_of(with_tokenizer(str(copy)))
+    """Returns the cached corpus of some text. A hub tokenizer is downloaded only if there is none yet."""
+    for copy in _stored_copies(tokenizer) if is_hub_name(tokenizer) else []:
+        folder = _folder_of(with_tokenizer(str(copy)))
         if os.path.exists(folder / MANIFEST):
             return Corpus(folder)
     preparation = with_tokenizer(tokenizer)
-    return preparation.run(folder_of(preparation))
+    return preparation.run(_folder_of(preparation))
 
 
-def earlier_preparations(corpus: Corpus) -> Iterator[Corpus]:
-    """The cache's corpora of the same files and options as a cached one, from before targets had their present rule."""
-    recipe = corpus.manifest["recipe"]
-    for manifest in sorted(corpus.path.parent.glob(f"*/{MANIFEST}")) if "chat_encoding" in recipe else []:
-        with suppress(DataError):  # a damaged corpus is reported to those who ask for it
-            stored = read_record(manifest)["recipe"]
-            is_same = all(recipe.get(key) == value for key, value in stored.items() if key != "chat_template")
-            if is_same and "chat_encoding" not in stored:
-                yield Corpus(manifest.parent)
+def _folder_of(preparation: Preparation) -> Path:
+    """Names a cached corpus by all that could change its tokens, or its copy of the tokenizer."""
+    # `cp -p`, `tar` and `rsync` can replace a file and keep its size and modification time, but not its change time.
+    changed_at = [path.stat().st_ctime_ns for part in preparation.parts for path in part.files]
+    tokenizer, backend = preparation.encoder.tokenizer, preparation.encoder.backend
+    steps = json.loads(backend.to_str()) if backend else {}
+    roles = [tokenizer.bos_token_id, tokenizer.pad_token_id, tokenizer.unk_token_id]
+    settings = [roles, tokenizer.chat_template, steps.get("normalizer"), steps.get("pre_tokenizer")]
+    return cache_folder() / "corpora" / digest([READER_VERSION, preparation.recipe(), changed_at, settings])[:24]
 
 
-def _stored_copies(corpora: Path, name: str) -> list[Path]:
-    """The cached corpora's copies of a tokenizer, one for each version of it."""
+def _stored_copies(name: str) -> list[Path]:
+    """Returns the cached corpora's copies of a tokenizer, one for each version of it."""
     copies = {}
-    for manifest in sorted(corpora.glob(f"*/{MANIFEST}")):
-        with suppress(DataError):  # a damaged corpus is reported to those who ask for it
-            record = read_record(manifest)
-            stored = record["tokenizer"]
-            is_as_published = record.get("chat", {}).get("own_template", True)
-            if stored["name"] == name and is_as_published and stored["fingerprint"] not in copies:
-                copies[stored["fingerprint"]] = Corpus(manifest.parent).tokenizer_dir
+    for folder, manifest in _cached_manifests():
+        stored = manifest["tokenizer"]
+        is_as_published = manifest.get("chat", {}).get("own_template", True)
+        if stored["name"] == name and is_as_published and digest(stored["files"]) not in copies:
+            with suppress(DataError):
+                copies[digest(stored["files"])] = Corpus(folder).tokenizer_dir
     return list(copies.values())
+
+
+def _cached_manifests() -> Iterator[tuple[Path, dict[str, Any]]]:
+    for path in sorted(cache_folder().glob(f"corpora/*/{MANIFEST}")):
+        with suppress(DataError):  # a damaged corpus is reported only to those who ask for it
+            yield path.parent, read_record(path)

@@ -1,4 +1,4 @@
-"""The one exception that the data package raises for faults that the user can fix."""
+"""Defines the exception that the data package raises for faults that the user can fix."""
 
 from ..common.errors import UserError
 
@@ -12,5 +12,5 @@ class MissingColumn(DataError):
 
 
 def one_line(error: BaseException) -> str:
-    """A library's error as part of a sentence of ours."""
+    """Returns a library's error message in a form that fits into a sentence."""
     return " ".join(str(error).split()).rstrip(".") or type(error).__name__

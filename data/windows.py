@@ -1,4 +1,4 @@
-"""Tokenising text that has no safe place to cut, such as a genome or Chinese, in bounded memory.
+"""Tokenises text that has no safe place to cut, such as a genome or Chinese, in bounded memory.
 
 A window's first and last tokens may differ from those of the whole text. So windows overlap, and two are joined
 where they give the same tokens for the middle of their overlap.
@@ -18,7 +18,7 @@ MAX_WINDOW_CHARS = 1 << 21  # windows that cannot be joined are doubled, up to t
 SHIFTS = 32  # starts to try for the next window: in "aaaa...", a space that the tokenizer prepends shifts every token
 
 
-class _NoSeam(Exception):
+class _CannotJoin(Exception):
     """Two windows cannot be joined at this place in the text."""
 
 
@@ -29,18 +29,18 @@ class _Window(NamedTuple):
     positions: np.ndarray  # where each token starts in the whole text
 
     def between(self, start: int, end: int) -> np.ndarray:
-        """The ids and, in a second row, the positions of the tokens that start there."""
+        """Returns the ids and, in a second row, the positions of the tokens that start in a range."""
         inside = (start <= self.positions) & (self.positions < end)
         return np.stack([self.ids[inside], self.positions[inside]])
 
 
 def encode_in_windows(backend: Tokenizer, text: str, dtype: np.dtype) -> np.ndarray:
-    """The text's ids, from the smallest windows that can be joined."""
+    """Returns the text's ids, using the smallest windows that can be joined."""
     size = WINDOW_CHARS
     while size <= MAX_WINDOW_CHARS:
         try:
             return np.concatenate([ids.astype(dtype) for ids in _stretches(backend, text, size)])
-        except _NoSeam as error:
+        except _CannotJoin as error:
             [place] = error.args
             size *= 2
     raise DataError(
@@ -50,21 +50,21 @@ def encode_in_windows(backend: Tokenizer, text: str, dtype: np.dtype) -> np.ndar
 
 
 def _stretches(backend: Tokenizer, text: str, size: int) -> Iterator[np.ndarray]:
-    """The ids from each seam to the next."""
+    """Yields the ids between one join of two windows and the next."""
     window = _encode(backend, text, start=0, size=size)
     done = 0
     while window.end < len(text):
         following = _following(backend, text, window)
-        seam = window.end - OVERLAP_CHARS // 2
-        ids, _ = window.between(done, seam)
+        join = window.end - OVERLAP_CHARS // 2
+        ids, _ = window.between(done, join)
         yield ids
         window = following
-        done = seam
+        done = join
     yield window.ids[window.positions >= done]
 
 
 def _following(backend: Tokenizer, text: str, window: _Window) -> _Window:
-    """A window that starts near the end of this one and agrees with it."""
+    """Returns a window that starts near the end of this one and agrees with it."""
     overlap_start = window.end - OVERLAP_CHARS
     middle = (overlap_start + OVERLAP_CHARS // 4, window.end - OVERLAP_CHARS // 4)
     expected = window.between(*middle)
@@ -74,7 +74,7 @@ def _following(backend: Tokenizer, text: str, window: _Window) -> _Window:
             following = _encode(backend, text, start=token_start - shift, size=window.end - window.start)
             if np.array_equal(following.between(*middle), expected):
                 return following
-    raise _NoSeam(overlap_start)
+    raise _CannotJoin(overlap_start)
 
 
 def _encode(backend: Tokenizer, text: str, start: int, size: int) -> _Window:

@@ -40,7 +40,7 @@ class PastStep:
         self.metrics = _metrics_of(run, step)
         origin = _origin_of(run, step)
         self.config, fingerprint = _settings_of(run, step)
-        mixture = open_text(self.config.data, validating=False).mixture
+        mixture = open_text(self.config.data, validating=False, trained_on=fingerprint).mixture
         if fingerprint not in (None, mixture.fingerprint):
             raise RunError(f"The text of {run} has changed since it trained. Restore it to see that step.")
         self._feed = Feed(mixture, self.config, origin)

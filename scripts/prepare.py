@@ -12,14 +12,14 @@ from .terminal.options import parse
 
 @dataclass
 class Options:
-    """Writes text, conversations or token ids as shards. The same command again goes on where a killed one stopped."""
+    """Writes text, conversations or token ids as shards. The same command again resumes where a killed one stopped."""
 
     out: str = option(REQUIRED, "a new or empty folder")
     source: str | None = option(None, "a file, folder, glob or hub name; by default Python's standard library")
     tokenizer: str = option("bytes", "or a hub name, a folder or a tokenizer.json")
     text_column: str | None = option(None, "of the source's tables and records")
     subset: str | None = option(None, "of a hub data set")
-    split: str = option("train", "of a hub data set, or of a folder whose files are named for their splits")
+    split: str = option("train", "of a hub data set, or among files named for their splits; all reads every file")
     max_tokens: int | None = option(None, "stop after this many", at_least(2))
     validation_fraction: float = option(0.0, "the share of documents to hold out", BELOW_ONE)
     workers: int | None = option(None, "by default one for each core", between(1, 4096))
@@ -67,6 +67,6 @@ def main(words: list[str]) -> None:
 
 
 def _as_argument(path: Path) -> str:
-    """The path as it must be typed to pass a shell, and then Hydra, to which `null` and a first quote are syntax."""
+    """Quotes a path for a shell and then for Hydra, to which `null` and a leading quote are syntax."""
     is_syntax = str(path) == "null" or str(path).startswith(("'", '"'))
     return shlex.quote(f"./{path}" if is_syntax else str(path))

@@ -24,8 +24,9 @@ from .reporting.metrics import Stopwatch, tracing
 from .reporting.stragglers import WorkClock, slowest_rank
 from .reporting.summary import data_warnings, describe, memory_advice
 from .roll_call import Answer, roll_call
-from .saving.earlier_targets import as_first_prepared
+from .saving.earlier_targets import warn_of_earlier_targets
 from .saving.run_folder import RunFolder
+from .saving.start import find_start
 from .schedule import learning_rate
 from .step.engine import Engine
 from .stopping import StopRequest, reason_to_stop
@@ -50,8 +51,10 @@ def train(config: Config, score_tasks: TaskScorer | None = None) -> Path | None:
     for warning in unused_settings(resolved):
         log.warning("%s", warning)
     # Tokenising can take hours, so it comes before any collective that could time out.
-    text = open_text(resolved.data, validating=resolved.validation.every > 0)
-    text = as_first_prepared(text, resolved)
+    own = find_start(resolved.run.dir)
+    text = open_text(resolved.data, resolved.validation.every > 0, trained_on=own.manifest.corpus if own else None)
+    if own:
+        warn_of_earlier_targets(own.manifest, resolved, text.mixture.fingerprint)
     sets = open_sets(resolved.validation.sets if resolved.validation.every else {}, text.mixture)
     feed = open_feed(resolved, text.mixture)
     check_feed(resolved, feed)

@@ -1,1 +1,1 @@
-"""One file -> its documents: a module for each format, and what they share. Nothing here knows of tokens."""
+"""Reads one file into its records, with a module for each format. Nothing here tokenises."""

@@ -1,4 +1,4 @@
-"""Opening a file without its compression."""
+"""Opens a file and decompresses it."""
 
 import bz2
 import gzip
@@ -15,12 +15,12 @@ from typing import Any
 from ..errors import DataError
 
 COMPRESSED_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
-CORRUPT = (EOFError, zlib.error, lzma.LZMAError)  # what the openers raise for damaged data, beside OSError
-ZSTD_STEP = 1 << 11  # bytes to unpack at once, which may grow 30,000-fold
+CORRUPT = (EOFError, zlib.error, lzma.LZMAError)  # the decompressors raise these for damaged data, as well as OSError
+ZSTD_STEP = 1 << 11  # is few bytes, because they may expand 30,000-fold
 
 
 def format_suffix(path: Path) -> str:
-    """The suffix that names the format, such as `.csv` of `a.CSV.gz`."""
+    """Returns the suffix that names the format, such as `.csv` of `a.CSV.gz`."""
     if path.suffix.lower() in COMPRESSED_SUFFIXES:
         path = Path(path.stem)
     return path.suffix.lower()
@@ -28,7 +28,7 @@ def format_suffix(path: Path) -> str:
 
 @contextmanager
 def open_unpacked(path: Path) -> Iterator[io.BufferedReader]:
-    """The file's contents. Its first bytes choose the opener, since downloads often lose or keep a wrong suffix."""
+    """Opens a file's contents. Its first bytes choose the decompressor, since downloads often have a wrong suffix."""
     with path.open("rb") as file:
         openers = [opener for magic, opener in DECOMPRESSORS.items() if re.match(magic, file.peek())]
         with openers[0](file) if openers else file as unpacked:
@@ -36,7 +36,7 @@ def open_unpacked(path: Path) -> Iterator[io.BufferedReader]:
 
 
 class _ZstdReader(io.RawIOBase):
-    """Unpacks frame after frame. zstandard's own reader accepts a truncated file, and pyarrow's refuses `--long`."""
+    """Decompresses zstd frames. zstandard's own reader accepts a truncated file, and pyarrow's refuses `--long`."""
 
     def __init__(self, file: io.BufferedReader) -> None:
         self._chunks = _zstd_chunks(file)

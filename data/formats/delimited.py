@@ -1,4 +1,4 @@
-"""CSV and TSV."""
+"""Reads CSV and TSV files. Python's `csv` parses them, and this module finds the header and the dialect."""
 
 import csv
 import logging
@@ -10,40 +10,45 @@ from typing import Any
 
 from ..errors import DataError
 from .compression import format_suffix
-from .quoting import Row, quoted_rows, tsv_rows
-from .records import TEXT_COLUMNS, find_column
+from .records import OTHER_COLUMNS, TEXT_COLUMNS, find_column
 from .text_files import MAX_DOCUMENT_CHARS, Lines, next_filled, read_lines
 
 log = logging.getLogger(__name__)
 
-TITLE_LINES = 20  # how far down a table's header may be
-NO_DELIMITER = "\0"  # which `read_lines` lets into no line
+TITLE_LINES = 20  # the most lines that may stand above the header
+NO_DELIMITER = "\0"  # occurs in no line, since `read_lines` refuses it
+NUMBER = re.compile(r"[-+]?\d[\d.,:/-]*")
+SAMPLE_CHARS = 1 << 20  # a TSV's quoting is judged by this much of it, from its first quote on
+QUOTED_CELL = re.compile(r'(?<![^\t\n])"((?:[^"]++|"")*+)"(?![^\t\n])')
+QUOTE_IT = 'Put double quotes round a text that holds the delimiter, a line break or a quote, and write its " as "".'
+UNQUOTED_TSV = "Keep each row on one line, with no tab inside a text, or name the file .csv if it quotes its texts."
+
+Row = tuple[int, list[str], str]  # the line at which it starts, its cells, and the advice if it has too many or too few
 
 
 def read_delimited(path: Path, text_column: str | None) -> Iterator[str]:
-    """The cells of the text column, below the header."""
+    """Yields the cells of the text column."""
+    if text_column in OTHER_COLUMNS:
+        raise DataError(f"{path}: a cell holds only text, so {text_column} cannot be a list. Save it as JSON Lines.")
     csv.field_size_limit(max(csv.field_size_limit(), MAX_DOCUMENT_CHARS))
     rows = _rows(path, text_column)
-    if (header := next(rows, None)) is None:
+    line, names, _ = next(rows, (0, [], ""))
+    if not names:
         return
-    names = header.cells
-    column = names.index(find_column(names, text_column, f"{path}, line {header.line}"))
-    for row in rows:
-        is_header_again = row.cells == names and len(names) > 1  # as in files that were joined
-        if is_header_again or not row.cells:
+    column = names.index(find_column(names, text_column, f"{path}, line {line}"))
+    for line, cells, advice in rows:
+        if not cells or (cells == names and len(names) > 1):  # files that were joined repeat their header
             continue
-        if not "".join(row.cells).strip():
+        if not "".join(cells).strip():
             yield ""
-        elif len(row.cells) == len(names):
-            yield row.cells[column]
+        elif len(cells) == len(names):
+            yield cells[column]
         else:
-            raise DataError(
-                f"{path}, line {row.line}: {len(row.cells)} fields, but the header has {len(names)}. {row.fix}"
-            )
+            raise DataError(f"{path}, line {line}: {len(cells)} fields, but the header has {len(names)}. {advice}")
 
 
 def _rows(path: Path, text_column: str | None) -> Iterator[Row]:
-    """The header and the rows below it."""
+    """Returns the header and the rows below it."""
     is_tsv = format_suffix(path) == ".tsv"
     delimiters = "\t,;|" if is_tsv else ",;\t|"
     lines = read_lines(path)
@@ -54,45 +59,128 @@ def _rows(path: Path, text_column: str | None) -> Iterator[Row]:
     if not first:
         return iter(())
 
-    top = [first, *(line for _, line in islice(lines, TITLE_LINES))]
-    if titles := _count_titles(top, delimiters, text_column):
+    top = [first, *(line for _, line in islice(lines, 2 * TITLE_LINES))]
+    if titles := _find_header(top, delimiters, text_column):
         top = top[titles:]
         start += titles
         log.warning("%s: taking line %d for the header, and leaving out the lines above it", path, start)
     table: Lines = chain(enumerate(top, start), lines)
     dialect = _dialect(top[0], delimiters)
     if is_tsv and dialect["delimiter"] == "\t":
-        return tsv_rows(table, path, dialect)
-    if _is_one_column(top, delimiters):
+        return _tsv_rows(table, path, dialect)
+    header, *widths = (len(_cells(line, _dialect(line, delimiters))) for line in top if line.strip())
+    if header == 1 and (1 in widths or len(set(widths)) > 1):  # rows of equal width suggest a missing name instead
         dialect["delimiter"] = NO_DELIMITER
-    return quoted_rows(table, path, dialect)
+    return _parse(table, path, dialect)
 
 
 def _dialect(line: str, delimiters: str) -> dict[str, Any]:
-    """The arguments of `csv.reader` that suit a line."""
+    """Returns the arguments of `csv.reader` that suit a line."""
     bare = re.sub(r'"[^"]*"', "", line)
     delimiter = max(delimiters, key=bare.count)
     return {"delimiter": delimiter, "skipinitialspace": 0 < bare.count(delimiter) == bare.count(delimiter + " ")}
 
 
-def _cells(line: str, delimiters: str) -> list[str]:
-    return next(csv.reader([line], **_dialect(line, delimiters)), [])
+def _cells(line: str, dialect: dict[str, Any]) -> list[str]:
+    return [cell.strip().casefold() for cell in next(csv.reader([line], **dialect), [])]
 
 
-def _count_titles(lines: list[str], delimiters: str, text_column: str | None) -> int:
-    """How many lines are above the header, which names the text column and does not look like a row of data."""
-    filled = [[cell.strip().casefold() for cell in _cells(line, delimiters) if cell.strip()] for line in lines]
+def _find_header(lines: list[str], delimiters: str, text_column: str | None) -> int:
+    """Returns the index of the line that names the text column, and that has only titles above it."""
+    dialects = [_dialect(line, delimiters) for line in lines]
+    rows = list(map(_cells, lines, dialects))
+    widths = [sum(map(bool, cells)) for cells in rows]
+    is_prose = [dialect["skipinitialspace"] for dialect in dialects]  # as in the title "Stories, second edition"
+
+    def is_below_titles(index: int) -> bool:
+        if index == 0 or widths[index - 1] == 0:
+            return True
+        if widths[index] == 1:
+            return True
+        rivals = (widths[above] == widths[index] and is_prose[above] <= is_prose[index] for above in range(index))
+        return not any(rivals) or _names_numbers(rows[index], rows[index + 1 :])
+
     for names in [{text_column.strip().casefold()}] if text_column else [{"text"}, set(TEXT_COLUMNS)]:
-        for index, cells in enumerate(filled):
-            if names.isdisjoint(cells):
-                continue
-            is_widest = all(len(above) < len(cells) for above in filled[:index])
-            if is_widest or len(cells) == 1 or not filled[index - 1]:
+        found = [n for n, cells in enumerate(rows[: TITLE_LINES + 1]) if names & {*cells} and is_below_titles(n)]
+        for index in found:  # a title may mention the column too, but the rows below it do not have its width
+            following = next((cells for cells in rows[index + 1 :] if any(cells)), rows[index])
+            is_title = len(following) != len(rows[index]) or (
+                is_prose[index] and any(map(NUMBER.fullmatch, rows[index]))
+            )
+            if not is_title or not any(widths[n] > 1 and not is_prose[n] for n in found if n > index):
                 return index
     return 0
 
 
-def _is_one_column(lines: list[str], delimiters: str) -> bool:
-    """Whether commas are just text. Not if all rows have as many: then the header may lack a name."""
-    header, *rows = (len(_cells(line, delimiters)) for line in lines if line.strip())
-    return header == 1 and (1 in rows or len(set(rows)) > 1)
+def _names_numbers(cells: list[str], below: list[list[str]]) -> bool:
+    """Tells whether a line has a word where the rows below it have numbers, as a header does."""
+    columns = zip(cells, *(row for row in below if len(row) == len(cells)))
+    has_words = all(cell and not NUMBER.fullmatch(cell) for cell in cells[1:])
+    return has_words and any(
+        values and name != "na" and not NUMBER.fullmatch(name) and all(map(NUMBER.fullmatch, values))
+        for name, *values in columns
+    )
+
+
+def _parse(lines: Lines, path: Path, dialect: dict[str, Any]) -> Iterator[Row]:
+    start, first = next(lines)
+    reader = csv.reader(chain([first], (line for _, line in lines)), strict=True, **dialect)
+    advice = UNQUOTED_TSV if "quoting" in dialect else QUOTE_IT
+    number = start
+    try:
+        for cells in reader:
+            yield number, cells, advice
+            number = start + reader.line_num
+    except csv.Error as error:
+        reason = "text follows a closing quote" if "expected after" in str(error) else error
+        raise DataError(f"{path}, line {number}: {reason}. {QUOTE_IT}") from None
+
+
+def _tsv_rows(lines: Lines, path: Path, dialect: dict[str, Any]) -> Iterator[Row]:
+    """Yields the rows of a TSV, which may or may not use CSV's quoting. Up to its first quote, both readings agree."""
+    unquoted = dialect | {"quoting": csv.QUOTE_NONE}
+    width = None
+    for number, line in lines:
+        if '"' not in line:
+            width = width or line.count("\t") + 1
+            yield from _parse(iter([(number, line)]), path, unquoted)
+            continue
+        sample, size = [line], len(line)
+        while size < SAMPLE_CHARS and (numbered := next(lines, None)):
+            sample.append(numbered[1])
+            size += len(numbered[1])
+        is_quoted = width is None or _is_quoted(sample, width, f"{path}, line {number}")  # None: the header has quotes
+        yield from _parse(chain(enumerate(sample, number), lines), path, dialect if is_quoted else unquoted)
+
+
+def _is_quoted(sample: list[str], width: int, place: str) -> bool:
+    """Tells whether the quotes in these lines are CSV's quoting, and refuses them if both readings are plausible."""
+    text = "".join(sample)
+    quoted = QUOTED_CELL.findall(text)
+    outside = QUOTED_CELL.sub("", text)
+    if any('""' in cell or not cell for cell in quoted):  # a doubled quote, or an empty text
+        return True
+    if _lines_that_fit(sample, width, csv.QUOTE_MINIMAL) > _lines_that_fit(sample, width, csv.QUOTE_NONE):
+        return True
+    if '"' in outside:  # no program that quotes leaves one there
+        return False
+    if "," not in outside and all("," in cell and "\n" not in cell for cell in quoted):  # Excel quotes only these
+        return True
+    if any("\n" in cell or "\t" in cell for cell in quoted) or len(quoted) >= max(
+        sum(line != "\n" for line in sample), 3
+    ):
+        raise DataError(
+            f"{place}: the quotes may enclose texts, as in a CSV, or belong to them. If they enclose texts, name the "
+            "file .csv. Otherwise save it as JSON Lines."
+        )
+    return False
+
+
+def _lines_that_fit(sample: list[str], width: int, quoting: Any) -> int:
+    """Counts the lines that one reading gets through before it meets a fault."""
+    reader = csv.reader(sample, delimiter="\t", quoting=quoting, strict=True)
+    try:
+        fits = all(len(cells) == width or not "".join(cells).strip() for cells in reader)
+    except csv.Error:
+        fits = False
+    return reader.line_num if fits else reader.line_num - 1

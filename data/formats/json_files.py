@@ -1,4 +1,4 @@
-"""JSON Lines, and files of JSON values that span lines."""
+"""Reads JSON Lines, and files of JSON values that span lines."""
 
 import io
 import json
@@ -20,7 +20,7 @@ def read_json(path: Path, text_column: str | None) -> Iterator[Record]:
 
 
 def _records(path: Path, text_column: str | None) -> Iterator[tuple[str, Any]]:
-    """Each record, after its place. Every layout comes under either suffix, so the first lines decide."""
+    """Yields each record with its place. Either suffix is used for every layout, so the first lines decide."""
     lines = read_lines(path)
     start, first = next_filled(lines)
     if not first:
@@ -55,7 +55,7 @@ def _parse_line(line: str, path: Path, number: int) -> Any:
 
 
 def _values(lines: Lines, path: Path, start: int) -> list[Any]:
-    """One array or indented object, or several in a row, as `jq` prints them."""
+    """Parses one array or indented object, or several in a row, as `jq` prints them."""
     whole = io.StringIO()
     for _, line in lines:
         whole.write(line)
@@ -75,7 +75,7 @@ def _values(lines: Lines, path: Path, start: int) -> list[Any]:
 
 
 def _rows_of(value: Any, text_column: str | None) -> list[Any]:
-    """The records in a value: an array's items, the rows of a table as pandas writes one, or else the value itself."""
+    """Returns an array's items, the rows of a table as pandas writes one, or else the value itself."""
     match value:
         case list():
             return value

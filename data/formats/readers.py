@@ -1,4 +1,4 @@
-"""Choosing a file's reader by its suffix."""
+"""Chooses a file's reader by its suffix."""
 
 import logging
 import re
@@ -12,7 +12,7 @@ from .columnar import read_columnar
 from .compression import CORRUPT, format_suffix
 from .delimited import read_delimited
 from .json_files import read_json
-from .not_text import refuse_other_formats
+from .not_text import refuse_posing_as_text
 from .records import Record
 from .text_files import read_text
 
@@ -32,10 +32,10 @@ TABLE_READERS: dict[str, Callable[[Path, str | None], Iterator[Record]]] = {
 
 
 def read_file(path: Path, text_column: str | None) -> Iterator[Record]:
-    """Read a file as its suffix says. With a suffix that names no table format, it is one plain document."""
+    """Yields a file's records. A file whose suffix names no table format is one plain document."""
     read = TABLE_READERS.get(format_suffix(path), _read_plain)
     try:
-        refuse_other_formats(path, is_columnar=read is read_columnar)
+        refuse_posing_as_text(path)
         texts = read(path, text_column)
         if (first := next(texts, None)) is None:
             log.warning("%s holds no documents", path)
@@ -49,7 +49,7 @@ def read_file(path: Path, text_column: str | None) -> Iterator[Record]:
 
 
 def kind_in_file(path: Path, text_column: str | None) -> type | None:
-    """The type of its first records. None if they are empty, or have a fault, which reading will report."""
+    """Returns the type of a file's first records, or None if they are empty or faulty. Reading reports the fault."""
     read = TABLE_READERS.get(format_suffix(path))
     if read not in (read_json, read_columnar):
         return str
@@ -60,6 +60,6 @@ def kind_in_file(path: Path, text_column: str | None) -> type | None:
 
 def _read_plain(path: Path, _: str | None) -> Iterator[str]:
     text = read_text(path)
-    if re.match(r'\{".*\}\n\{"', text):
-        log.warning("%s looks like JSON Lines but is read as one plain document. To change that, name it .jsonl", path)
+    if re.match(r'\s*\{ *".*\}\s*\n\s*\{ *"', text):
+        raise DataError(f"{path} looks like JSON Lines, but its suffix would make it one document. Name it .jsonl.")
     yield text

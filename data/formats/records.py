@@ -1,30 +1,15 @@
-"""Finding and checking what a record holds, whatever the format that it came from: a text, ids or a conversation."""
+"""Finds and checks what a record of any format holds: a text, token ids or a conversation."""
 
 import math
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple, TypeVar
-
-import numpy as np
+from typing import Any, TypeVar
 
 from ..errors import DataError, MissingColumn
 from .conversations import Conversation, conversation_columns, read_conversation, without_nulls
 from .text_files import broken_at, check_length
+from .token_ids import LOSS_MASK, Ids, ids_in_row
 
 TEXT_COLUMNS = ("content", "contents", "raw_content", "body", "document", "article", "story", "code")  # after "text"
-
-
-class Ids(NamedTuple):
-    """Documents that are tokenised already, end to end. An end-of-text token among the values also ends one."""
-
-    values: np.ndarray
-    ends: np.ndarray  # of each, among the values
-    place: str  # the file and line, for an error
-    may_be_padded: bool = False
-
-    @classmethod
-    def of_one_run(cls, values: np.ndarray, place: str, may_be_padded: bool = False) -> "Ids":
-        return cls(values, np.array([len(values)]), place, may_be_padded)
-
 
 Record = str | Ids | Conversation
 R = TypeVar("R", bound=Record)
@@ -36,7 +21,7 @@ OTHER_COLUMNS: dict[str, type] = {"messages": Conversation, "conversations": Con
 def read_records(
     records: Iterable[tuple[str, Any]], text_column: str | None, is_arrow: bool = False
 ) -> Iterator[Record]:
-    """The contents of (place, record) pairs. A record is a string or a mapping; the first mapping fixes the column."""
+    """Yields the contents of (place, record) pairs. A record is a string or a dict, and the first fixes the column."""
     column: str | None = None
     for place, record in records:
         if not isinstance(record, dict):
@@ -55,11 +40,15 @@ def record_in(row: dict[str, Any], column: str, text_column: str | None, place: 
     if has_messages or not (is_named or column == "input_ids") or (column == "messages" and isinstance(value, list)):
         row = {name: without_nulls(cell) for name, cell in row.items()} if is_arrow else row
         return read_conversation(row, place, column if is_named else None) or ""
-    return as_record(value, place, must_be_list=not is_named)
+    if isinstance(value, list) and set(map(type, value)) <= {int}:
+        return ids_in_row(row, column, place) if value else ""
+    if column == "input_ids" and value is not None:
+        raise DataError(f"{place}: expected a list of ids, found {repr(value)[:60]}. Store it as one.")
+    return as_text(value, place)
 
 
 def expecting(kind: type[R], record: Record, source: str) -> R | None:
-    """The record, which must be of that kind, or None if it is empty."""
+    """Returns the record after checking its kind, or None if it is empty."""
     if isinstance(record, str) and (not record or record.isspace()):
         return None
     if not isinstance(record, kind):
@@ -72,7 +61,15 @@ def expecting(kind: type[R], record: Record, source: str) -> R | None:
 
 
 def find_any_column(names: list[str], wanted: str | None, place: str) -> str:
-    """As `find_column`, in a format that has lists. Where there is no text, conversations or ids will do."""
+    """Finds the column in a format that has lists. Without a text column, it takes conversations or ids."""
+    masks = [name for name in names if LOSS_MASK.fullmatch(name) and name != "label"]
+    if wanted is None and "input_ids" in names and masks:
+        if texts := matching_columns(names, None):
+            raise DataError(
+                f"{place} has both {texts[0]}, and input_ids with {masks[0]}. Set data.text_column=input_ids to train "
+                f"on the ids with their mask, or data.text_column={texts[0]} to train on all of the text."
+            )
+        return "input_ids"
     if wanted is None and not matching_columns(names, None):
         wanted = next((name for name in (*OTHER_COLUMNS, *conversation_columns(names)) if name in names), None)
     elif wanted == "messages" and not matching_columns(names, wanted):
@@ -81,7 +78,7 @@ def find_any_column(names: list[str], wanted: str | None, place: str) -> str:
 
 
 def matching_columns(names: list[str], wanted: str | None) -> list[str]:
-    """The names that fit the text column best: the exact one, then any letter case, then the other usual names."""
+    """Returns the best names for the text column: the exact one, or else in any letter case, or else usual ones."""
     name = wanted or "text"
     exact = [found for found in names if found == name]
     alike = [found for found in names if _folded(found) == _folded(name)]
@@ -90,7 +87,7 @@ def matching_columns(names: list[str], wanted: str | None) -> list[str]:
 
 
 def find_column(names: list[str], wanted: str | None, place: str) -> str:
-    """The one name that is the text column. `place` is the file and line for an error."""
+    """Returns the one name that is the text column. `place` is the file and line for an error."""
     matches = matching_columns(names, wanted)
     if len(matches) > 1:
         raise DataError(f"{place}: any of {matches} could be the text. Set data.text_column to a unique name.")
@@ -102,22 +99,8 @@ def find_column(names: list[str], wanted: str | None, place: str) -> str:
     return matches[0]
 
 
-def as_record(value: Any, place: str, must_be_list: bool = False) -> Record:
-    """A cell's value, by its type."""
-    items = set(map(type, value)) if isinstance(value, list) else None
-    if items == {int}:
-        ids = np.array(value)
-        if ids.dtype.kind == "i":
-            return Ids.of_one_run(ids, place, may_be_padded=True)
-    if value == []:
-        return ""
-    if must_be_list and value is not None:
-        raise DataError(f"{place}: expected a list of ids, found {repr(value)[:60]}. Store it as one.")
-    return as_text(value, place)
-
-
 def as_text(text: Any, place: str) -> str:
-    """A cell's value as a document. A null comes out as an empty one, for the caller to skip and count."""
+    """Returns a cell's value as a document. A null becomes an empty one, which the caller skips and counts."""
     if text is None or (isinstance(text, float) and math.isnan(text)):
         return ""
     if not isinstance(text, str):

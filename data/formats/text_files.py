@@ -1,4 +1,4 @@
-"""A file's bytes -> checked Unicode, whatever its compression, byte-order mark and line endings."""
+"""Decodes a file into checked Unicode, whatever its compression, byte-order mark and line endings."""
 
 import codecs
 import io
@@ -14,7 +14,7 @@ from .not_text import bad_byte
 MAX_DOCUMENT_CHARS = 1 << 27
 MAX_BLANK_LINES = 1 << 21  # twice a spreadsheet's rows. A few kilobytes can unpack to a billion, which take minutes
 BLANKS_PER_LINE = 100  # allowed on top of that, for each line that is not blank
-READ_BYTES = 1 << 18  # after each read, the reader queues with the tokenising threads for the interpreter lock
+READ_BYTES = 1 << 18  # is large, since after each read the reader waits for the GIL behind the tokenising threads
 BYTE_ORDER_MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",  # begins with UTF-16's mark, so it comes first
     codecs.BOM_UTF32_BE: "utf-32",
@@ -31,7 +31,7 @@ def read_text(path: Path) -> str:
 
 
 def read_lines(path: Path) -> Lines:
-    """Each line, after its number."""
+    """Yields each line with its number."""
     blanks_left = MAX_BLANK_LINES
     with _open_text(path) as file:
         for number, line in enumerate(iter(partial(file.readline, MAX_DOCUMENT_CHARS + 1), ""), 1):
@@ -47,7 +47,7 @@ def read_lines(path: Path) -> Lines:
 
 
 def next_filled(lines: Lines) -> tuple[int, str]:
-    """The next line that is not blank, with its number. It is empty at the end of the file."""
+    """Returns the next line that is not blank with its number, or an empty line at the end of the file."""
     return next(((number, line) for number, line in lines if line.strip()), (0, ""))
 
 
@@ -60,7 +60,7 @@ def check_length(length: int, place: str) -> None:
 
 
 def broken_at(text: str) -> int | None:
-    """The index of the first lone surrogate, which is also what an undecodable byte has become."""
+    """Returns the index of the first lone surrogate, which is also what an undecodable byte has become."""
     try:
         if not text.isascii():
             text.encode()
@@ -79,7 +79,7 @@ def _decoded(text: str, path: Path, first_line: int) -> str:
 
 @contextmanager
 def _open_text(path: Path) -> Iterator[io.TextIOWrapper]:
-    """Open a file without its compression and byte-order mark, and with every line ending read as a newline."""
+    """Opens a file as text, without its byte-order mark and with every line ending read as a newline."""
     with open_unpacked(path) as file:
         head = file.peek(4)
         encoding = next((name for mark, name in BYTE_ORDER_MARKS.items() if head.startswith(mark)), "utf-8-sig")

@@ -1,156 +1,251 @@
-"""Other programs' files of token ids: Megatron's, nanoGPT's and llm.c's, and NumPy's. They are read in blocks."""
+"""Reads the token files of Megatron, nanoGPT, llm.c, datatrove, Dolma and NumPy, in blocks of whole documents."""
 
+import csv
+import gzip
+import math
 import struct
 from collections.abc import Callable, Iterator
+from itertools import islice
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..errors import DataError, one_line
-from .records import Ids
+from .compression import CORRUPT
+from .not_text import refuse_posing_as_text
+from .side_files import TokenFile, check_description
+from .token_ids import Ids, with_columns
 
-TOKEN_SUFFIXES = (".bin", ".idx", ".npy")
-RAW_DTYPES: dict[str, np.dtype] = {"uint16": np.dtype("<u2"), "uint32": np.dtype("<u4")}
+RAW_DTYPES = ("uint16", "uint32")
 BLOCK_TOKENS = 1 << 20
 LONGEST_DOCUMENT = 1 << 27
-INDEX_DOCUMENTS = 1 << 14  # of a Megatron index, at a time
+INDEX_DOCUMENTS = 1 << 14  # entries of an index that are read at a time
 
-MEGATRON_HEADER = struct.Struct("<9sQBQQ")  # the magic, the version, the dtype, and how many sequences and edges
+MEGATRON_HEADER = struct.Struct("<9sQBQQ")  # magic, version, dtype, number of sequences, number of document edges
 MEGATRON_MAGIC = b"MMIDIDX\0\0"
 MEGATRON_DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
-LLMC_HEADER = struct.Struct("<iii1012x")  # the magic, the version, and how many tokens
-LLMC_DTYPES = {20240520: "<u2", 20240801: "<u4"}  # by the magic
+LLMC_HEADER = struct.Struct("<iii1012x")  # magic, version, number of tokens
+LLMC_DTYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}  # by magic and version
+LLMC_MAGICS = range(20240101, 20250101)  # its models, tokenizers and evaluation sets also start with a date
 
 
 class TokenSettings(NamedTuple):
     """What a file of ids may not say about itself."""
 
     dtype: str | None  # one of `RAW_DTYPES`
-    end_id: Callable[[], int]  # the end-of-text token. A function, because a tokenizer takes seconds to load
+    tokenizer: Callable[[], Any]  # a function, because a tokenizer takes seconds to load
 
 
-def read_token_file(path: Path, settings: TokenSettings) -> Iterator[Ids]:
-    """Blocks of whole documents."""
+class Separators(NamedTuple):
+    """The ids that programs put between documents. Each occurs in no text."""
+
+    end: int
+    start: int | None
+    padding: int | None
+
+    @classmethod
+    def of(cls, tokenizer: Any) -> "Separators":
+        start = next(iter(tokenizer.encode("")), None) if tokenizer.bos_token_id is None else tokenizer.bos_token_id
+        others = (None if id_ == tokenizer.unk_token_id else id_ for id_ in (start, tokenizer.pad_token_id))
+        return cls(tokenizer.eos_token_id, *others)
+
+    def among(self, values: np.ndarray) -> np.ndarray:
+        return np.logical_or.reduce([values == id_ for id_ in set(self) - {None}])
+
+
+class _Array(NamedTuple):
+    """Numbers in a file. They are read in slices and not mapped, so memory does not grow with the file."""
+
+    path: Path
+    dtype: np.dtype
+    offset: int
+    shape: tuple[int, ...]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def read(self, start: int, end: int) -> np.ndarray:
+        if not 0 <= start <= end <= self.size:
+            raise DataError(f"{self.path} is cut short, or its index is damaged. Copy both again.")
+        return np.fromfile(self.path, self.dtype, end - start, offset=self.offset + start * self.dtype.itemsize)
+
+
+def read_token_file(file: TokenFile, settings: TokenSettings) -> Iterator[Ids]:
     try:
-        if index := megatron_index(path):
-            yield from _read_megatron(index)
-            return
-        with path.open("rb") as file:
-            shape, dtype = _read_header(file, path, settings.dtype)
-            if len(shape) == 2:
-                yield from _read_rows(file, path, dtype, *shape)
-            else:
-                yield from _read_flat(file, path, dtype, shape[0], settings.end_id())
-    except OSError as error:
-        raise DataError(f"Cannot read {path}: {error}. Check that it is readable, or copy it again.") from error
+        refuse_posing_as_text(file.path)
+        tokens, ends = _open_tokens(file, settings)
+        for path in file.descriptions:
+            check_description(path, settings.tokenizer(), tokens.dtype.name)
+        columns = {name: _open_column(path, tokens) for name, path in file.columns.items()}
+        has_rows = len(tokens.shape) == 2
+        is_flat = not (has_rows or file.index_path)
+        done = 0
+        for batch in ends:
+            for block in np.split(batch, np.flatnonzero(np.diff(batch // BLOCK_TOKENS)) + 1):
+                end = int(block[-1])
+                if (np.diff(block, prepend=done) < 0).any():
+                    raise DataError(f"{file.index_path} is damaged. Copy it again.")
+                ids = Ids(tokens.read(done, end), block - done, str(file.path), has_rows, None, is_flat)
+                yield with_columns(ids, {name: (array.read(done, end), ids.ends) for name, array in columns.items()})
+                done = end
+        if done != tokens.size:
+            raise DataError(
+                f"{file.path} is longer than {file.index_path} says. Copy both again, from the same data set."
+            )
+    except (OSError, *CORRUPT) as error:
+        raise DataError(f"Cannot read {file.path}: {error}. Check that it is readable, or copy it again.") from error
 
 
-def megatron_index(path: Path) -> Path | None:
-    """The `.idx` of a pair, given either of its files."""
-    index = path.with_suffix(".idx")
-    return index if path == index or (path.suffix == ".bin" and index.is_file()) else None
+def _open_tokens(file: TokenFile, settings: TokenSettings) -> tuple[_Array, Iterator[np.ndarray]]:
+    """Returns the ids, and batches of the positions at which documents end."""
+    if file.index_path and file.index_path.suffix == ".idx":
+        return _open_megatron(file.path, file.index_path)
+    if file.index_path and file.index_path.suffix == ".index":
+        index = _raw(file.index_path, "<u8")
+        total = int(index.read(index.size - 1, index.size)[0]) if index.size else 0
+        batches = (index.read(*span).astype(np.int64) for span in _spans(index.size, INDEX_DOCUMENTS))
+        return _raw(file.path, "<u4" if file.path.stat().st_size == 4 * total else "<u2"), batches
+    tokens = _with_header(file.path) or _without_header(file.path, settings.dtype)
+    if tokens.dtype.kind not in "iu":
+        raise DataError(f"{file.path} holds {tokens.dtype}. Save the ids as integers.")
+    if file.index_path:
+        return tokens, _dolma_ends(file.index_path)
+    if len(tokens.shape) == 2:
+        rows, length = tokens.shape
+        return tokens, (np.arange(first + 1, last + 1) * length for first, last in _spans(rows, INDEX_DOCUMENTS))
+    return tokens, _separated_ends(tokens, settings.tokenizer(), has_columns=bool(file.columns))
 
 
-def _read_header(file: BinaryIO, path: Path, stated: str | None) -> tuple[tuple[int, ...], np.dtype]:
-    """The shape and the type of the ids. It leaves the file at the first."""
-    head = file.read(LLMC_HEADER.size)
+def _with_header(path: Path) -> _Array | None:
+    with path.open("rb") as file:
+        head = file.read(LLMC_HEADER.size).ljust(LLMC_HEADER.size)
     if head.startswith(np.lib.format.MAGIC_PREFIX):
-        return _read_numpy_header(file, path)
-    if len(head) == LLMC_HEADER.size:
-        magic, _, count = LLMC_HEADER.unpack(head)
-        if magic in LLMC_DTYPES:
-            return (count,), np.dtype(LLMC_DTYPES[magic])
-    if stated is None:
+        try:
+            array = np.load(path, mmap_mode="r", allow_pickle=False)
+        except (ValueError, EOFError) as error:
+            raise DataError(f"Cannot read {path}: {one_line(error)}. Save it as one array of integers.") from error
+        if array.ndim not in (1, 2) or not array.flags.c_contiguous:
+            raise DataError(f"{path} has the shape {array.shape}. Save it with one or two dimensions, in C order.")
+        return _holding(_Array(path, array.dtype, array.offset, array.shape))
+    magic, version, count = LLMC_HEADER.unpack(head)
+    if dtype := LLMC_DTYPES.get((magic, version)):
+        return _holding(_Array(path, np.dtype(dtype), LLMC_HEADER.size, (count,)))
+    if (magic in LLMC_MAGICS and not any(head[256:])) or head.startswith(b"LITPKDS"):
+        raise DataError(f"{path} has a header that tnl does not read. Leave it out, or save its ids as a .npy.")
+    return None
+
+
+def _without_header(path: Path, dtype: str | None) -> _Array:
+    if dtype is None:
         raise DataError(
             f"{path} has no header, so nothing says how wide its ids are. Run `tnl prepare` on it with "
             "token_dtype=uint16, as nanoGPT writes them, or token_dtype=uint32. Megatron's has an .idx beside it."
         )
-    dtype = RAW_DTYPES[stated]
-    count, rest = divmod(path.stat().st_size, dtype.itemsize)
-    if rest:
-        raise DataError(f"The size of {path} is no multiple of a {stated}'s. Check token_dtype, or copy it again.")
-    if stated == "uint16" and len(head) == LLMC_HEADER.size and np.frombuffer(head, dtype)[1::2].max() < 4:
+    tokens = _raw(path, dtype)
+    if dtype == "uint16" and tokens.size >= 32 and tokens.read(0, min(tokens.size, 512))[1::2].max() < 4:
         raise DataError(f"Every second id of {path} is nearly 0, as if they were wider. Set token_dtype=uint32.")
-    file.seek(0)
-    return (count,), dtype
+    return tokens
 
 
-def _read_numpy_header(file: BinaryIO, path: Path) -> tuple[tuple[int, ...], np.dtype]:
-    try:
-        array = np.load(path, mmap_mode="r", allow_pickle=False)
-    except (ValueError, EOFError) as error:
-        raise DataError(f"Cannot read {path}: {one_line(error)}. Save it as one array of integers.") from error
-    if array.dtype.kind not in "iu" or array.ndim not in (1, 2) or not array.flags.c_contiguous:
+def _raw(path: Path, dtype: str) -> _Array:
+    count, rest = divmod(path.stat().st_size, np.dtype(dtype).itemsize)
+    if rest:
+        raise DataError(f"{path} is cut short, or holds no {np.dtype(dtype)}. Copy it again, or check any token_dtype.")
+    return _Array(path, np.dtype(dtype), 0, (count,))
+
+
+def _holding(array: _Array) -> _Array:
+    """Checks that the file ends where its header says."""
+    if extra := array.path.stat().st_size - array.offset - array.size * array.dtype.itemsize:
         raise DataError(
-            f"{path} holds {array.dtype} of the shape {array.shape}. Save the ids as integers in C's order: "
-            "end to end, or one document in each row."
+            f"{array.path} is {'longer than its header says' if extra > 0 else 'cut short'}. Copy it again."
         )
-    file.seek(array.offset)
-    return array.shape, array.dtype
+    return array
 
 
-def _read_flat(file: BinaryIO, path: Path, dtype: np.dtype, count: int, end_id: int) -> Iterator[Ids]:
-    """Ids end to end, in which the end-of-text token parts the documents."""
-    unfinished: list[np.ndarray] = []
-    for start in range(0, count, BLOCK_TOKENS):
-        block = _read_array(file, path, dtype, min(BLOCK_TOKENS, count - start))
-        ends = np.flatnonzero(block == end_id)
-        if len(ends):
-            yield Ids.of_one_run(np.concatenate([*unfinished, block[: ends[-1] + 1]]), str(path))
-            unfinished = [block[ends[-1] + 1 :]]
-        elif len(unfinished) * BLOCK_TOKENS < LONGEST_DOCUMENT:
-            unfinished.append(block)
-        else:
-            raise DataError(
-                f"{path} has {LONGEST_DOCUMENT:,} ids without the end-of-text token, {end_id}. "
-                "Set tokenizer to the one that wrote it, or end_token to what parts its documents."
-            )
-    if any(map(len, unfinished)):
-        yield Ids.of_one_run(np.concatenate(unfinished), str(path))
+def _open_column(path: Path, tokens: _Array) -> _Array:
+    """Opens a mask. Without a header, as OLMo and datatrove write it, its size gives the width of its values."""
+    width = path.stat().st_size // max(tokens.size, 1)
+    column = _with_header(path) or _raw(path, f"<i{width}" if width in (2, 4, 8) else "u1")
+    if column.size != tokens.size:
+        raise DataError(
+            f"{path} has {column.size:,} values for the {tokens.size:,} ids of {tokens.path}. "
+            "Store a mask with one value for each id, or move it to another folder if it does not matter."
+        )
+    return column
 
 
-def _read_rows(file: BinaryIO, path: Path, dtype: np.dtype, rows: int, length: int) -> Iterator[Ids]:
-    at_once = max(1, BLOCK_TOKENS // max(1, length))
-    for first in range(0, rows, at_once):
-        count = min(at_once, rows - first)
-        values = _read_array(file, path, dtype, count * length)
-        yield Ids(values, ends=np.arange(1, count + 1) * length, place=str(path), may_be_padded=True)
-
-
-def _read_megatron(index_path: Path) -> Iterator[Ids]:
-    """The index has each sequence's length, then its place, and then the sequence at which each document starts."""
-    path = index_path.with_suffix(".bin")
-    with index_path.open("rb") as index, path.open("rb") as file:
-        head = index.read(MEGATRON_HEADER.size).ljust(MEGATRON_HEADER.size)
-        magic, version, code, sequences, edges = MEGATRON_HEADER.unpack(head)
-        if magic != MEGATRON_MAGIC or version != 1 or code not in MEGATRON_DTYPES:
-            raise DataError(f"{index_path} is not Megatron's index of token ids, in version 1. Leave it out.")
-        dtype = np.dtype(MEGATRON_DTYPES[code])
-        edges_at = MEGATRON_HEADER.size + (4 + 8) * sequences
-
-        for first in range(0, edges - 1, INDEX_DOCUMENTS):
-            index.seek(edges_at + 8 * first)
-            starts = _read_array(index, index_path, np.dtype("<i8"), min(INDEX_DOCUMENTS + 1, edges - first))
-            if starts[0] < 0 or starts[-1] > sequences or (np.diff(starts) < 0).any():
-                raise DataError(f"{index_path} is damaged. Copy it again.")
-            index.seek(MEGATRON_HEADER.size + 4 * int(starts[0]))
-            lengths = _read_array(index, index_path, np.dtype("<i4"), int(starts[-1] - starts[0]))
-            ends = np.cumsum(np.append(0, lengths), dtype=np.int64)[starts[1:] - starts[0]]
-            yield from _read_documents(file, path, dtype, ends)
-        if file.read(1):
-            raise DataError(f"{path} is longer than {index_path} says. Copy both again, from the same data set.")
-
-
-def _read_documents(file: BinaryIO, path: Path, dtype: np.dtype, ends: np.ndarray) -> Iterator[Ids]:
-    """The next documents of a file, which end after these numbers of ids."""
+def _separated_ends(tokens: _Array, tokenizer: Any, has_columns: bool) -> Iterator[np.ndarray]:
+    """Finds the documents of a file that has no index."""
+    separators = Separators.of(tokenizer)
+    # A conversation with a mask may have an end token after each turn, but it has only one start token.
+    by_start = has_columns and separators.start != separators.end and separators.start in tokens.read(0, 1).tolist()
     done = 0
-    for block in np.split(ends, np.flatnonzero(np.diff(ends // BLOCK_TOKENS)) + 1):
-        yield Ids(_read_array(file, path, dtype, int(block[-1]) - done), ends=block - done, place=str(path))
-        done = int(block[-1])
+    for first, last in _spans(tokens.size, BLOCK_TOKENS):
+        block = tokens.read(first, last)
+        ends = np.flatnonzero(block == separators.start) if by_start else np.flatnonzero(separators.among(block)) + 1
+        if len(ends):
+            yield first + ends
+            done = first + int(ends[-1])
+        elif not first:
+            _refuse_other_separator(block, tokenizer, tokens.path)
+        if last - done > LONGEST_DOCUMENT:
+            raise DataError(
+                f"{tokens.path} has {LONGEST_DOCUMENT:,} ids without the end-of-text token, {separators.end}. "
+                "Set tokenizer to the one that wrote it, or end_token to what separates its documents."
+            )
+    if done < tokens.size:
+        yield np.array([tokens.size])
 
 
-def _read_array(file: BinaryIO, path: Path, dtype: np.dtype, count: int) -> np.ndarray:
-    if not 0 <= count * dtype.itemsize <= path.stat().st_size - file.tell():
-        raise DataError(f"{path} is cut short. Copy it again.")
-    return np.frombuffer(file.read(count * dtype.itemsize), dtype)
+def _refuse_other_separator(block: np.ndarray, tokenizer: Any, path: Path) -> None:
+    for id_, token in tokenizer.added_tokens_decoder.items():
+        if token.special and id_ != tokenizer.unk_token_id and (block == id_).sum() > 1:
+            raise DataError(
+                f"{path} has {token.content} but no {tokenizer.eos_token}, so it would become one document. "
+                f"Set end_token='{token.content}' if that token separates its documents."
+            )
+
+
+def _dolma_ends(index: Path) -> Iterator[np.ndarray]:
+    """Reads a CSV without a header, in which each row starts with a document's first and last position."""
+    with gzip.open(index, "rt", errors="replace", newline="") as file:
+        rows = filter(None, csv.reader(file))
+        while batch := list(islice(rows, INDEX_DOCUMENTS)):
+            if not all(len(row) > 1 and row[0].isdecimal() and row[1].isdecimal() for row in batch):
+                raise DataError(f"{index} is not Dolma's index of documents. Move it to another folder.")
+            yield np.array([int(row[1]) for row in batch])
+
+
+def _open_megatron(path: Path, index: Path) -> tuple[_Array, Iterator[np.ndarray]]:
+    """The index lists each sequence's length, then its byte offset, and then each document's first sequence."""
+    with index.open("rb") as file:
+        head = file.read(MEGATRON_HEADER.size).ljust(MEGATRON_HEADER.size)
+    magic, version, code, sequences, num_edges = MEGATRON_HEADER.unpack(head)
+    if magic != MEGATRON_MAGIC or version != 1 or code not in MEGATRON_DTYPES:
+        raise DataError(f"{index} is not Megatron's index of token ids, in version 1. Leave it out.")
+    lengths = _Array(index, np.dtype("<i4"), MEGATRON_HEADER.size, (sequences,))
+    offsets = _Array(index, np.dtype("<i8"), lengths.offset + 4 * sequences, (sequences,))
+    edges = _Array(index, np.dtype("<i8"), offsets.offset + 8 * sequences, (num_edges,))
+    if index.stat().st_size < edges.offset + 8 * num_edges:
+        raise DataError(f"{index} is cut short. Copy it again.")
+    tokens = _raw(path, MEGATRON_DTYPES[code])
+
+    def ends() -> Iterator[np.ndarray]:
+        done = 0
+        for first, last in _spans(num_edges - 1, INDEX_DOCUMENTS):
+            starts = edges.read(first, last + 1)
+            span = int(starts[0]), int(starts[-1])
+            positions = done + np.cumsum(np.append(0, lengths.read(*span)), dtype=np.int64)
+            if (np.diff(starts) < 0).any() or (offsets.read(*span) != positions[:-1] * tokens.dtype.itemsize).any():
+                raise DataError(f"{index} is damaged. Copy it again.")
+            yield positions[starts[1:] - starts[0]]
+            done = int(positions[-1])
+
+    return tokens, ends()
+
+
+def _spans(count: int, size: int) -> Iterator[tuple[int, int]]:
+    return ((first, min(first + size, count)) for first in range(0, count, size))

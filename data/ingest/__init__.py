@@ -1,1 +1,1 @@
-"""A source of files or a hub data set -> a prepared folder. Nothing here runs during training steps."""
+"""Tokenises a source into a prepared folder. Nothing here runs during training steps."""

@@ -1,18 +1,19 @@
-"""How far a source has been read, so that a later process can go on from there."""
+"""Tracks how far a source has been read, so that a later process can resume from there."""
 
 import json
 import zlib
 from collections.abc import Iterator
 from typing import NamedTuple, TypeVar
 
-from ..formats.records import Ids, Record, expecting
+from ..formats.records import Record, expecting
+from ..formats.token_ids import Ids
 from ..origins.sources import Part
 
 R = TypeVar("R", bound=Record)
 
 
 class Cursor(NamedTuple):
-    """The last record that was read, and a checksum of its part's records so far. What follows is free to change."""
+    """Names the last record that was read, with a checksum of its part up to there. Later records may change."""
 
     part: int = 0
     record: int = 0
@@ -24,9 +25,9 @@ class SourceChanged(Exception):
 
 
 def records_after(parts: list[Part], start: Cursor, kind: type[R]) -> Iterator[tuple[Cursor, R | None]]:
-    """The records after `start`, each with its cursor, and None for an empty one.
+    """Yields the records after `start`, each with its cursor, and None for an empty one.
 
-    Those of its part before it are read again, to check them.
+    The earlier records of the same part are read again and compared with the cursor's checksum.
     """
     if start.record and start.part >= len(parts):
         raise SourceChanged
@@ -47,9 +48,11 @@ def _numbered(part: Part, index: int) -> Iterator[tuple[Cursor, Record]]:
         yield Cursor(index, number, crc32), record
 
 
-def _as_bytes(record: Record) -> bytes | memoryview:
+def _as_bytes(record: Record) -> bytes:
     if isinstance(record, str):
         return record.encode()
     if isinstance(record, Ids):
-        return record.values.data
+        return b"".join(
+            array.tobytes() for array in (record.values, record.ends, record.is_target) if array is not None
+        )
     return json.dumps([record.messages, record.tools, dict(record.options)], default=str).encode()

@@ -1,4 +1,4 @@
-"""One job's way through a prepared folder: enrol, tokenise its share, and complete the folder if it is the last."""
+"""Runs one job on a prepared folder: it registers, tokenises its share and, if it is last, writes the manifest."""
 
 import logging
 import time
@@ -10,7 +10,7 @@ from ..errors import DataError
 from ..origins.hub import current_commit
 from ..origins.sources import Part, share_of
 from ..store.jobs import Job, job_records, missing_jobs, what_remains
-from ..store.shards import MANIFEST, PROGRESS, read_record, write_record
+from ..store.shards import MANIFEST, PROGRESS, READER_VERSION, read_record, write_record
 from . import holdout
 from .cursor import Cursor, SourceChanged
 from .out_folder import LOCK, locked, refuse_different, remove_leftovers, save_tokenizer, source_changed
@@ -34,14 +34,14 @@ class Filling:
         self.commit: str | None = None  # of a hub data set
 
     def run(self) -> list[int]:
-        """Do the job, and return those that are still missing. During each wait, another may complete the folder."""
+        """Does the job, and returns those still missing. During each wait, another job may complete the folder."""
         self.out.mkdir(parents=True, exist_ok=True)
         with locked(self.out / LOCK):
             if self._is_complete():
                 return []
-            self._enrol()
+            self._register()
         with locked(self.out / self.job.lock):
-            # In this order, since the results are deleted once the manifest is there.
+            # The order of these checks matters, since the results are deleted once the manifest exists.
             if not (self.out / self.job.result).exists() and not self._is_complete():
                 self._tokenise()
         with locked(self.out / LOCK):
@@ -55,8 +55,8 @@ class Filling:
     def _is_complete(self) -> bool:
         return (self.out / MANIFEST).exists()
 
-    def _enrol(self) -> None:
-        """Mark the folder as ours. Its options are settled once some job has saved work."""
+    def _register(self) -> None:
+        """Marks the folder as tnl's. Its options are fixed once some job has saved work."""
         if records := job_records(self.out):
             saved = read_record(records[0])
             if saved["jobs"] != self.job.total:
@@ -71,7 +71,7 @@ class Filling:
             write_record(self.out / PROGRESS, mark)
 
     def _shared_commit(self, is_begun: bool) -> str | None:
-        """The commit that every job and every restart reads: the one that the first job found."""
+        """Returns the commit that every job and every restart reads: the one that the first job found."""
         source = str(self.recipe.source)
         mark = read_record(self.out / PROGRESS) if (self.out / PROGRESS).exists() else {}
         if mark.get("source") == source and mark["revision"]:
@@ -83,15 +83,15 @@ class Filling:
         return None  # the work so far does not say which commit it came from
 
     def _tokenise(self) -> None:
-        """Write this job's shards, from where it last saved, and then its result."""
+        """Writes this job's shards, from where it last saved, and then its result."""
         parts = share_of([part.at_commit(self.commit) for part in self.recipe.parts], self.job)
         progress_path = self.out / self.job.progress
         start, written = self._saved_progress(parts)
         recipe = self.recipe
         budget = recipe.budget(self.job)
-        may_cut = recipe.chat is None
+        rules = {"may_cut": not recipe.has_mask, "keeps_lists": recipe.chat is not None}
         with (
-            SplitWriter(self.out, self.job, recipe.dtype, written, recipe.fraction, budget, may_cut) as writer,
+            SplitWriter(self.out, self.job, recipe.dtype, written, recipe.fraction, budget, **rules) as writer,
             TokenProgress(done=writer.num_tokens, total=budget) as progress,
             closing(recipe.documents(parts, start)) as encoded,
         ):
@@ -117,25 +117,31 @@ class Filling:
         path = self.out / self.job.progress
         if not path.exists():
             return Cursor(), Written.from_records([])
-        cursor = Cursor(*read_record(path)["cursor"])
-        finished = parts[: cursor.part]  # the cursor vouches for its own part
+        saved = read_record(path)
+        if saved.get("reader") != READER_VERSION:
+            log.warning("An earlier release saved %s without checksums, so this job starts again.", path)
+            return Cursor(), Written.from_records([])
+        cursor = Cursor(*saved["cursor"])
+        finished = parts[: cursor.part]  # the cursor's checksum covers the current part
         return cursor, Written.from_records([self._checked_record(path, self.job, finished)])
 
     def _record(self, finished: list[Part], written: Written) -> dict[str, Any]:
         chat = {"chat": self.recipe.chat.facts()} if self.recipe.chat else {}
-        return {"jobs": self.job.total, "recipe": self.recipe.recipe(finished), **chat, **written.fields()}
+        made_with = {"reader": READER_VERSION, "recipe": self.recipe.recipe(finished), "dtype": self.recipe.dtype.str}
+        return {"jobs": self.job.total, **made_with, **chat, **written.fields()}
 
     def _checked_record(self, path: Path, job: Job, finished: list[Part]) -> dict[str, Any]:
-        """A job's record, which must have come from these parts and options."""
+        """Returns a job's record, which must have come from these parts and options."""
         saved = read_record(path)
-        if saved["jobs"] != job.total or saved["recipe"] != self.recipe.recipe(finished):
+        wanted = {"jobs": job.total, "recipe": self.recipe.recipe(finished), "dtype": self.recipe.dtype.str}
+        if any(saved.get(key, value) != value for key, value in wanted.items()):
             raise source_changed(path, job)
         if self.recipe.chat:
             self.recipe.chat.add_facts(saved["chat"])
         return saved
 
     def _complete(self) -> None:
-        """Join the jobs' results in the manifest, which takes the place of their records."""
+        """Joins the jobs' results in the manifest, which takes the place of their records."""
         written = self._joined_results()
         source = self.recipe.source
         if not written.shards:
@@ -155,24 +161,25 @@ class Filling:
                 self.recipe.dtype,
                 self.recipe.fraction,
                 self.recipe.kept_together,
-                may_cut=chat is None,
+                may_cut=not self.recipe.has_mask,
             )
         written.splits = {name: shards for name, shards in written.splits.items() if shards}
 
         manifest = {
             "source": source,
             **({"revision": self.commit} if self.commit else {}),
+            "reader": READER_VERSION,
             "recipe": self.recipe.recipe(),
             "jobs": self.job.total,
             "dtype": self.recipe.dtype.str,
             "tokenizer": save_tokenizer(self.encoder, self.out),
-            **({"chat": chat.facts()} if chat else {}),
+            **({"chat": chat.facts() if chat else self.recipe.imported_mask} if self.recipe.has_mask else {}),
             **written.fields(),
         }
         write_record(self.out / MANIFEST, manifest)
         remove_leftovers(self.out, kept=written.shards)
         if written.num_skipped:
-            what = "conversation(s) without an answer" if chat else "empty document(s)"
+            what = "conversation(s) without an answer" if self.recipe.has_mask else "empty document(s)"
             log.warning("Skipped %d %s in %s", written.num_skipped, what, source or "the standard library")
 
     def _joined_results(self) -> Written:

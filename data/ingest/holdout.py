@@ -1,4 +1,4 @@
-"""Choosing the validation documents. Every choice goes by a document's tokens, so its copies stay on one side."""
+"""Chooses the validation documents. The choice depends on a document's tokens, so its copies stay in one split."""
 
 import hashlib
 from collections.abc import Callable, Iterator
@@ -13,7 +13,7 @@ FLOAT_BITS = 53  # as many as a float holds exactly
 
 
 def draw(document: np.ndarray) -> float:
-    """A number in [0, 1) that depends only on the tokens. A document is held out if it is below the fraction."""
+    """Hashes a document to a number in [0, 1). The document is held out if that is below the validation fraction."""
     hashed = int.from_bytes(hashlib.sha256(document.data).digest()[:8], "big")
     return (hashed >> (64 - FLOAT_BITS)) / (1 << FLOAT_BITS)
 
@@ -26,9 +26,9 @@ def split_again(
     kept_together: Callable[[np.ndarray], list[np.ndarray]],
     may_cut: bool = True,
 ) -> dict[str, list[Shard]]:
-    """Write new shards for documents that all drew the same side, as happens when there are few.
+    """Writes new shards for documents that all fell into the same split, as happens when there are few.
 
-    Holds out the document whose length is nearest to the fraction or, if there is only one, its tail.
+    It holds out the document whose length is nearest to the fraction or, if there is only one, its tail.
     """
 
     def documents() -> Iterator[np.ndarray]:

@@ -1,4 +1,4 @@
-"""The folder that jobs fill together: whose it is, its locks, and what is left in it at the end."""
+"""Guards the folder that jobs fill together: checks whose it is, locks it, and cleans it up at the end."""
 
 import logging
 import os
@@ -10,20 +10,21 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from ..errors import DataError, one_line
+from ..store.checksums import checksum
 from ..store.jobs import JOB_FILES, Job
-from ..store.shards import MANIFEST, PROGRESS, TOKENIZER, Shard, checksum, is_prepared
+from ..store.shards import MANIFEST, PROGRESS, TOKENIZER, Shard, is_prepared
 from ..tokenizer import Encoder
 
 log = logging.getLogger(__name__)
 
 LOCK = ".tnl-lock"
-SHARD_FILE = re.compile(r"(train|validation)(-rest|-chosen|-job\d{5,})?-\d{5,}\.(tokens|offsets)")
-# What a kill leaves of a record that was being written, under either of the names that a folder may hold.
+SHARD_FILE = re.compile(r"(train|validation)(-rest|-chosen|-job\d{5,})?-\d{5,}\.(tokens|offsets)(\.crc32)?")
+# A kill can leave a record half written. Earlier releases gave such a file the suffix .tmp.
 HALF_WRITTEN = re.compile(r"\.(tnl-[\w-]+|manifest)\.json\.partial|(tnl-[\w-]+|manifest)\.tmp")
 
 
 def locked(path: Path) -> Any:
-    """Hold a lock in a `with` block, after any wait. The system frees the lock of a process that dies."""
+    """Holds a lock in a `with` block, after any wait. The system frees the lock of a process that dies."""
     lock = FileLock(path)
     try:
         return lock.acquire(timeout=0)
@@ -33,7 +34,7 @@ def locked(path: Path) -> Any:
 
 
 def refuse_foreign(out: Path) -> None:
-    """Raise unless `out` is new, empty, or a prepared folder, finished or not."""
+    """Raises unless `out` is new, empty, or a prepared folder, finished or not."""
     names = set(os.listdir(out)) if out.is_dir() else set()
     is_empty = all(name == LOCK or HALF_WRITTEN.fullmatch(name) for name in names)
     is_ours = PROGRESS in names or (MANIFEST in names and is_prepared(out))
@@ -42,11 +43,10 @@ def refuse_foreign(out: Path) -> None:
 
 
 def refuse_different(out: Path, stored: dict[str, Any], wanted: dict[str, Any]) -> None:
-    """Raise if the recipe that `out` has stored differs in any of the `wanted` keys."""
+    """Raises if the recipe that `out` has stored differs in any of the `wanted` keys."""
     if changed := [key for key in wanted if stored.get(key) != wanted[key]]:
-        raise DataError(
-            f"{out} holds a corpus made with a different {' and '.join(changed)}. Choose another `out`, or delete it."
-        )
+        cause = "an earlier release" if "importer" in changed else f"a different {' and '.join(changed)}"
+        raise DataError(f"{out} holds a corpus made with {cause}. Choose another `out`, or delete it.")
 
 
 def source_changed(record: Path, job: Job) -> DataError:
@@ -58,7 +58,7 @@ def source_changed(record: Path, job: Job) -> DataError:
 
 
 def save_tokenizer(encoder: Encoder, out: Path) -> dict[str, Any]:
-    """Write the folder's copy of the tokenizer, and return the manifest's entry for it."""
+    """Writes the folder's copy of the tokenizer, and returns the manifest's entry for it."""
     folder = out / TOKENIZER
     shutil.rmtree(folder, ignore_errors=True)
     try:
@@ -76,10 +76,10 @@ def save_tokenizer(encoder: Encoder, out: Path) -> dict[str, Any]:
 
 
 def remove_leftovers(out: Path, kept: list[Shard]) -> None:
-    """Delete the jobs' records, and the shards that the manifest does not list."""
+    """Deletes the jobs' records, and the shards that the manifest does not list."""
     kept_names = {shard.name for shard in kept}
     for path in list(out.iterdir()):
-        is_unused_shard = SHARD_FILE.fullmatch(path.name) and path.stem not in kept_names
+        is_unused_shard = SHARD_FILE.fullmatch(path.name) and path.name.partition(".")[0] not in kept_names
         is_record = path.name == PROGRESS or re.fullmatch(JOB_FILES, path.name) or HALF_WRITTEN.fullmatch(path.name)
         if is_unused_shard or is_record:
             path.unlink(missing_ok=True)

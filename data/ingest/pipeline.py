@@ -1,4 +1,4 @@
-"""Parts -> their documents as tokens, in order, on all cores and in bounded memory.
+"""Tokenises the documents of a source in order, on all cores and in bounded memory.
 
 Threads suffice: `tokenizers` releases the interpreter lock, and reading takes a small fraction of its time.
 """
@@ -30,7 +30,7 @@ class _Task(NamedTuple):
 def encode_parts(
     parts: list[Part], start: Cursor, encoder: Encoder, workers: int
 ) -> Generator[tuple[Cursor, list[np.ndarray]], None, None]:
-    """The documents after `start`, in lists, each list with the cursor at its end."""
+    """Yields the documents after `start` in lists, each list with the cursor at its end."""
     whole: list[np.ndarray] = []
     pieces: list[np.ndarray] = []
     with closing(_in_parallel(_tasks(parts, start, encoder), encoder, workers)) as results:
@@ -46,7 +46,7 @@ def encode_parts(
 
 
 def _tasks(parts: list[Part], start: Cursor, encoder: Encoder) -> Iterator[_Task]:
-    """Lists of texts of about one size, so that no book holds up the rest."""
+    """Yields tasks of about equal size, so that one long document does not stall the other threads."""
     texts: list[str] = []
     size = 0
     for cursor, record in records_after(parts, start, str):
@@ -70,7 +70,7 @@ def _tasks(parts: list[Part], start: Cursor, encoder: Encoder) -> Iterator[_Task
 def _in_parallel(
     tasks: Iterator[_Task], encoder: Encoder, workers: int
 ) -> Generator[tuple[Cursor | None, list[np.ndarray]], None, None]:
-    """Each task's cursor and ids, in the order of the tasks."""
+    """Yields each task's cursor and ids, in the order of the tasks."""
     pending: deque[tuple[Cursor | None, Future[list[np.ndarray]]]] = deque()
     fault = None
     with _only_pool(workers) as pool:
@@ -80,7 +80,7 @@ def _in_parallel(
                 if len(pending) > TASKS_PER_WORKER * workers:
                     cursor, future = pending[0]
                     yield cursor, future.result()
-                    pending.popleft()  # only now: a task that failed must fail again below, before any later one
+                    pending.popleft()  # comes last, so that a failed task fails again below, before any later one
         except DataError as error:  # the budget may be met before the fault, however far ahead the reader is
             fault = error
         for cursor, future in pending:
@@ -91,7 +91,7 @@ def _in_parallel(
 
 @contextmanager
 def _only_pool(workers: int) -> Iterator[ThreadPoolExecutor]:
-    """A pool, with that of `tokenizers` turned off meanwhile, so that `workers` alone sets the cores in use."""
+    """Opens a thread pool and turns off that of `tokenizers`, so that `workers` alone sets the cores in use."""
     name = "TOKENIZERS_PARALLELISM"
     before = os.environ.get(name)
     os.environ[name] = "false"

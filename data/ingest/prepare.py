@@ -1,4 +1,4 @@
-"""Filling a prepared folder: resumably, and from one process or from the jobs of a cluster array."""
+"""Fills a prepared folder resumably, from one process or from the jobs of a cluster array."""
 
 import logging
 from pathlib import Path
@@ -32,9 +32,9 @@ def prepare(
     token_dtype: str | None = None,
     chat_template: str | None = None,
 ) -> Corpus:
-    """Tokenise a file, folder, glob or hub data set (None: Python's standard library) into the folder `out`.
+    """Tokenises a file, folder, glob or hub data set (None: Python's standard library) into the folder `out`.
 
-    The same call again goes on where a killed one stopped, or returns the finished corpus. `max_tokens` bounds the
+    The same call again resumes where a killed one stopped, or returns the finished corpus. `max_tokens` bounds the
     training and validation tokens together. The result does not depend on `workers`, which defaults to all cores.
     """
     preparation = Preparation(
@@ -57,12 +57,12 @@ class Preparation(Recipe):
     """A source and a tokenizer, with the options of `prepare`, that can fill a folder."""
 
     def run(self, out: Path) -> Corpus:
-        """Prepare all of the source in this process."""
+        """Prepares all of the source in this process."""
         self.run_job(out, Job())
         return Corpus(out)
 
     def run_job(self, out: Path, job: Job) -> bool:
-        """Prepare one job's share. The job that finds no other missing completes the folder, and returns True."""
+        """Prepares one job's share. The job that finds no other missing completes the folder, and returns True."""
         if self.max_tokens is not None and self.max_tokens < MIN_DOCUMENT_TOKENS * job.total:
             raise DataError(f"max_tokens={self.max_tokens} is too few for jobs={job.total}. Allow 2 or more for each.")
         out = user_path(out, "out")

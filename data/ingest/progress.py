@@ -1,4 +1,4 @@
-"""Showing how far tokenising has come."""
+"""Shows the progress of tokenising."""
 
 import logging
 import time
@@ -13,7 +13,7 @@ LOG_SECONDS = 30.0
 
 
 class TokenProgress:
-    """A bar on a terminal. A job's log, which is none, gets a line now and then."""
+    """Draws a bar on a terminal, and otherwise logs a line every `LOG_SECONDS`."""
 
     def __init__(self, done: int, total: int | None) -> None:
         console = Console(stderr=True)

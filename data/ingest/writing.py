@@ -1,4 +1,4 @@
-"""Writing one job's documents into the shards of their splits, up to a budget of tokens."""
+"""Writes one job's documents into the shards of their splits, up to a budget of tokens."""
 
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass
@@ -12,7 +12,7 @@ from ..store.shards import Shard, ShardWriter
 from . import holdout
 
 SPLITS = ("train", "validation")
-MIN_DOCUMENT_TOKENS = 2  # one of text, and the end-of-text token
+MIN_DOCUMENT_TOKENS = 2  # one token of text and the end-of-text token
 
 
 @dataclass
@@ -24,7 +24,7 @@ class Written:
 
     @classmethod
     def from_records(cls, records: list[dict[str, Any]]) -> Self:
-        """The work of any number of jobs, joined in their order."""
+        """Joins the work of any number of jobs, in their order."""
         written = cls(splits={name: [] for name in SPLITS}, num_skipped=0)
         for record in records:
             written.num_skipped += record["num_skipped"]
@@ -37,15 +37,15 @@ class Written:
         return [shard for shards in self.splits.values() for shard in shards]
 
     def fields(self) -> dict[str, Any]:
-        """As a job's record and the manifest hold it."""
+        """Returns the keys that a job's record and the manifest store."""
         splits = {name: [asdict(shard) for shard in shards] for name, shards in self.splits.items()}
         return {"num_skipped": self.num_skipped, "splits": splits}
 
 
 class SplitWriter:
-    """Goes on from `start`. It skips empty documents, holds some out, and cuts the one that meets the budget.
+    """Appends to the shards in `start`. It skips empty documents, holds some out, and cuts the one at the budget.
 
-    Without `may_cut`, it leaves that one out, and each list is one conversation, which stays in one split.
+    Without `may_cut`, it leaves that last one out. With `keeps_lists`, each list of documents stays in one split.
     """
 
     def __init__(
@@ -57,12 +57,14 @@ class SplitWriter:
         validation_fraction: float,
         budget: int | None,
         may_cut: bool = True,
+        keeps_lists: bool = False,
     ) -> None:
         self.num_tokens = sum(shard.num_tokens for shard in start.shards)
         self._num_skipped = start.num_skipped
         self._fraction = validation_fraction
         self._budget = budget
         self._may_cut = may_cut
+        self._keeps_lists = keeps_lists
         with ExitStack() as stack:
             self._writers = {
                 name: stack.enter_context(ShardWriter(folder, job.shard_prefix(name), dtype, shards))
@@ -87,7 +89,9 @@ class SplitWriter:
             if len(document) < MIN_DOCUMENT_TOKENS:
                 self._num_skipped += 1
                 continue
-            held_out = self._fraction > 0 and holdout.draw(document if self._may_cut else documents[0]) < self._fraction
+            held_out = (
+                self._fraction > 0 and holdout.draw(documents[0] if self._keeps_lists else document) < self._fraction
+            )
             if self._budget is not None and len(document) > (room := self._budget - self.num_tokens):
                 if not self._may_cut:
                     self._budget = self.num_tokens
@@ -97,11 +101,11 @@ class SplitWriter:
             self.num_tokens += len(document)
 
     def sync(self) -> Written:
-        """Put all that was added on the disk, and return the state to go on from."""
+        """Flushes all documents to disk, and returns the state to resume from."""
         for writer in self._writers.values():
             writer.sync()
         return Written({name: writer.shards for name, writer in self._writers.items()}, self._num_skipped)
 
     def seal(self) -> Written:
-        """Finish the open shards."""
+        """Finishes the open shards."""
         return Written({name: writer.seal() for name, writer in self._writers.items()}, self._num_skipped)

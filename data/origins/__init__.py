@@ -1,1 +1,1 @@
-"""Where text comes from: files, the hub or installed packages. `sources.py` cuts each into parts, in a fixed order."""
+"""Finds the text of a source in files, on the hub or in installed packages, and lists it in a fixed order."""

@@ -1,4 +1,4 @@
-"""Streaming a data set from the Hugging Face hub."""
+"""Streams a data set from the Hugging Face hub."""
 
 import re
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ TIMEOUT_SECONDS = 60
 
 
 def current_commit(source: str) -> str:
-    """The commit that `owner/name` or `owner/name@revision` stands for now."""
+    """Returns the commit that `owner/name` or `owner/name@revision` stands for now."""
     from huggingface_hub import HfApi
 
     name, _, revision = source.partition("@")
@@ -30,7 +30,7 @@ def read_hub(
     job: Job | None = None,
     commit: str | None = None,
 ) -> Iterator[Record]:
-    """The records of a data set, or a job's share of them. `commit` takes the place of the source's own revision."""
+    """Yields the records of a data set, or a job's share of them. `commit` overrides the source's own revision."""
     import datasets
 
     name, _, revision = source.partition("@")
@@ -52,7 +52,7 @@ def _hub_errors(source: str) -> Iterator[None]:
         raise
     except Exception as error:  # the libraries pass on whatever their HTTP client and file readers raise
         raise DataError(
-            f"{source} is no local path, and reading it from the hub failed: {one_line(error)}. Check data.path, "
+            f"{source} is not a local path, and reading it from the hub failed: {one_line(error)}. Check data.path, "
             "data.subset and data.split, and `hf auth login` for a gated set. "
-            "After a network fault, the same command goes on."
+            "After a network fault, the same command resumes."
         ) from error

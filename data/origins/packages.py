@@ -1,4 +1,4 @@
-"""Installed Python packages as a corpus of code. A package is one document, so a long context has something to find."""
+"""Reads installed Python packages as a corpus. A package is one document, so a long context has something to find."""
 
 import logging
 import re
@@ -23,12 +23,12 @@ class Package(NamedTuple):
     files: list[Path]  # in the order of their paths
 
     def read(self) -> Iterator[str]:
-        """One document, in which each file follows a comment with its path."""
+        """Yields one document, in which each file follows a comment with its path."""
         yield "".join(f"# {path.relative_to(self.folder.parent)}\n{_source(path)}\n" for path in self.files)
 
 
 def find_packages(folder: Path | None) -> list[Package]:
-    """Those in a folder, by default the one where the running Python installs them."""
+    """Returns the packages in a folder, which is by default the running Python's site-packages."""
     root = folder or Path(sysconfig.get_path("purelib"))
     folders = sorted(path for path in root.glob("*/") if path.name.isidentifier())
     packages = [Package(path, files) for path in folders if (files := _own_files(path))]
@@ -38,13 +38,13 @@ def find_packages(folder: Path | None) -> list[Package]:
 
 
 def _own_files(package: Path) -> list[Path]:
-    """Leaves out the copies of other packages, which would carry held-out code into training."""
+    """Lists a package's files without vendored packages, which would carry held-out code into training."""
     files = (path for path in package.rglob("*.py") if COPIES_OF_OTHERS.isdisjoint(path.relative_to(package).parts))
     return sorted(path for path in files if path.is_file() and 0 < path.stat().st_size <= LARGEST_FILE)
 
 
 def _source(path: Path) -> str:
-    """The text, indented by tabs: GPT-2 spends a token on each space, and those would be most of what is predicted."""
+    """Returns the code indented by tabs, since GPT-2 spends a token on each space and those would dominate the loss."""
     try:
         with tokenize.open(path) as file:
             return INDENT.sub(lambda spaces: "\t" * (len(spaces[0]) // 4), file.read())

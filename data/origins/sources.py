@@ -1,8 +1,8 @@
-"""A file, folder, glob or hub name -> the parts that hold its documents, in a fixed order."""
+"""Resolves a file, folder, glob or hub name into the parts that hold its documents, in a fixed order."""
 
 import os
 import tokenize
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -12,25 +12,31 @@ from ...common.paths import user_path
 from ..errors import DataError
 from ..formats.compression import format_suffix
 from ..formats.readers import kind_in_file, read_file
-from ..formats.records import OTHER_COLUMNS, Ids, Record, expecting
-from ..formats.token_files import TOKEN_SUFFIXES, TokenSettings, megatron_index, read_token_file
+from ..formats.records import OTHER_COLUMNS, Record, expecting
+from ..formats.side_files import TOKEN_SUFFIXES, TokenFile, token_files
+from ..formats.token_files import TokenSettings, read_token_file
+from ..formats.token_ids import Ids
 from ..store.jobs import Job
 from ..store.shards import digest
 from .hub import HUB_NAME, read_hub
 from .listing import SUFFIXES, folder_files, glob_files, standard_library
 from .packages import SCHEME, find_packages
+from .splits import ALL
 
 PEEKED_PARTS = 100
 
 
 class Part(NamedTuple):
+    """A file, a package or a hub data set. `kind` tells the type of its records, if it can without the network."""
+
     identity: str  # changes when the contents do, and is cheap to get
-    read: Callable[..., Iterator[Record]]  # a hub data set's also takes the job whose share to read, and a commit
-    kind: Callable[[], type | None] = lambda: str  # of its records, if that can be told. It needs no network
+    read: Callable[..., Iterator[Record]]  # for a hub data set, it also takes a job and a commit
+    kind: Callable[[], type | None] = lambda: str
     name: str = "The source"  # for an error
+    files: Sequence[Path] = ()
 
     def texts(self) -> Iterator[str]:
-        """Its records, for a reader that takes only text."""
+        """Yields the records, for a reader that takes only text."""
         return (expecting(str, record, self.name) or "" for record in self.read())
 
     @property
@@ -38,14 +44,14 @@ class Part(NamedTuple):
         return self.identity.startswith("hub:")
 
     def at_commit(self, commit: str | None) -> "Part":
-        """A hub data set as it was at that commit. Its identity stays, so a cached corpus is found without the hub."""
+        """Pins a hub data set to a commit. Its identity stays, so a cached corpus is found without the hub."""
         return self._replace(read=partial(self.read, commit=commit)) if commit else self
 
 
 def find_parts(
     source: str | None, text_column: str | None, subset: str | None, split: str, tokens: TokenSettings | None = None
 ) -> list[Part]:
-    """The parts of a source. A name that exists is never taken for a glob or a hub name.
+    """Returns the parts of a source. A name that exists is never taken for a glob or a hub name.
 
     Without `tokens`, files of token ids are not read.
     """
@@ -58,13 +64,18 @@ def find_parts(
     if os.path.isdir(path):
         _refuse_selection(source, subset, "train")
         files = folder_files(path, split, wants_tokens=bool(tokens and tokens.dtype))
-    elif files := [path] if _exists(path) else glob_files(path) or _megatron_files(path):
+    elif files := [path] if _exists(path) else _megatron_files(path):
         _refuse_selection(source, subset, split)
+    elif files := glob_files(path, split):
+        _refuse_selection(source, subset, "train")
     elif source.startswith(SCHEME):
         _refuse_selection(source, subset, split)
         folder = source.removeprefix(SCHEME)
         packages = find_packages(user_path(folder, "source") if folder else None)
-        return [Part(SCHEME + digest(list(map(_identity, package.files))), package.read) for package in packages]
+        return [
+            Part(SCHEME + digest(list(map(_identity, package.files))), package.read, files=package.files)
+            for package in packages
+        ]
     elif HUB_NAME.fullmatch(source) and format_suffix(path) not in SUFFIXES and not Path(path.parts[0]).exists():
         read = partial(read_hub, source, text_column, subset, split)
         return [Part(f"hub:{source}", read, kind=partial(OTHER_COLUMNS.get, text_column or "", str), name=source)]
@@ -73,34 +84,36 @@ def find_parts(
             f"No file matches {path.absolute()}. Set data.path (`source` in tnl prepare) to a file, a folder, "
             "a glob, or a hub name such as HuggingFaceFW/fineweb-edu."
         )
-    pairs_once = dict.fromkeys(megatron_index(file) or file for file in files)
-    return [_file_part(file, text_column, tokens) for file in pairs_once]
+    if tokens is None or not (arrays := [file for file in files if file.suffix in TOKEN_SUFFIXES]):
+        return [_file_part(file, text_column) for file in files]
+    tables = [_file_part(file, text_column) for file in files if file.suffix not in TOKEN_SUFFIXES]
+    return [_token_part(file, tokens) for file in token_files(arrays)] + tables
 
 
 def kind_of(parts: list[Part]) -> type:
-    """The type of a source's records, by the first that is not empty."""
+    """Returns the type of a source's records, judging by the first that is not empty."""
     return next(filter(None, (part.kind() for part in parts[:PEEKED_PARTS])), str)
 
 
-def _file_part(path: Path, text_column: str | None, tokens: TokenSettings | None) -> Part:
-    if tokens is None or path.suffix not in TOKEN_SUFFIXES:
-        read = partial(read_file, path, text_column)
-        return Part(_identity(path), read, kind=partial(kind_in_file, path, text_column), name=str(path))
-    files = [path, path.with_suffix(".bin")] if path.suffix == ".idx" else [path]
-    if not _exists(files[-1]):
-        raise DataError(f"{path} is the index of {files[-1]}, which is missing. Copy both.")
-    identity = ":".join([*map(_identity, files), str(tokens.dtype)])
-    return Part(identity, partial(read_token_file, path, tokens), kind=lambda: Ids, name=str(path))
+def _file_part(path: Path, text_column: str | None) -> Part:
+    read, kind = partial(read_file, path, text_column), partial(kind_in_file, path, text_column)
+    return Part(_identity(path), read, kind, str(path), [path])
+
+
+def _token_part(file: TokenFile, tokens: TokenSettings) -> Part:
+    paths = [file.path, *file.side_files]
+    identity = ":".join([*map(_identity, paths), str(tokens.dtype)])
+    return Part(identity, partial(read_token_file, file, tokens), lambda: Ids, str(file.path), paths)
 
 
 def _megatron_files(prefix: Path) -> list[Path]:
-    """Megatron names a pair without its suffixes."""
+    """Finds a pair of files by its name without a suffix, which is how Megatron refers to it."""
     index = Path(f"{prefix}.idx")
     return [index] if os.path.isfile(index) else []
 
 
 def share_of(parts: list[Part], job: Job) -> list[Part]:
-    """A job's stretch of the files or, where there are fewer than jobs, every n-th document of each."""
+    """Returns a job's consecutive files or, if there are fewer files than jobs, every n-th document of each."""
     if len(parts) >= job.total:
         return [parts[index] for index in job.share(len(parts))]
     if parts[0].is_on_hub:
@@ -114,7 +127,7 @@ def _every_nth(part: Part, job: Job, index: int) -> Iterator[Record]:
 
 
 def _refuse_selection(source: str, subset: str | None, split: str) -> None:
-    if subset is not None or split != "train":
+    if subset is not None or split not in ("train", ALL):
         key = "data.split" if subset is None else "data.subset"
         raise DataError(f"{source} is no hub data set, so {key} selects nothing. Remove it, and name the files wanted.")
 
@@ -128,7 +141,9 @@ def _exists(path: Path) -> bool:
 
 def _identity(path: Path) -> str:
     if not os.path.isfile(path):
-        raise DataError(f"{path} is a broken link, a pipe or a device. Replace it with a file, or leave it out.")
+        raise DataError(
+            f"{path} is missing, or is a broken link, a pipe or a device. Replace it with a file, or leave it out."
+        )
     status = path.stat()
     return f"{path.resolve()}:{status.st_size}:{status.st_mtime_ns}"
 

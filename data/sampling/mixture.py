@@ -1,4 +1,4 @@
-"""Several corpora as one stream, each with a fixed share of the tokens.
+"""Reads several corpora as one stream, each with a fixed share of the tokens.
 
 The stream is a series of rounds in which the sources take turns. By the start of a round, a source has given its share
 of all the rounds before, moved on to the end of a document. That count needs no earlier round, so a position is found
@@ -53,8 +53,8 @@ class Mixture:
         first = next(iter(corpora.values()))
         self.vocab_size = first.vocab_size
         self.eos_token_id = first.eos_token_id
-        of_chat = next((corpus for corpus in corpora.values() if corpus.chat), first)
         self.chat = _joined([corpus.chat for corpus in corpora.values() if corpus.chat])
+        of_chat = max(corpora.values(), key=lambda corpus: (_template_of(corpus) is not None, corpus.chat is not None))
         self.tokenizer_dir = of_chat.tokenizer_dir  # which has the template
         self.tokenizer_fingerprint = first.tokenizer_fingerprint
         self.num_tokens = sum(corpus.num_tokens for corpus in corpora.values())
@@ -69,7 +69,7 @@ class Mixture:
 class MixtureStream:
     """Interleaves the sources' own streams. Each keeps its order and starts its next epoch when it runs out.
 
-    `starts`: where in its own stream each source begins, if not at 0.
+    `starts` gives the position in its own stream at which a source begins, if that is not 0.
     """
 
     def __init__(self, mixture: Mixture, seed: int | None, starts: Mapping[str, int] | None = None) -> None:
@@ -86,7 +86,7 @@ class MixtureStream:
         self._given = lru_cache(1024)(self._count_given)
 
     def batch(self, position: int, rows: int, seq_len: int) -> Batch:
-        """As `TokenStream.batch`, with a boundary also where another source follows an unfinished document."""
+        """Returns the rows from `position` on, with a boundary also where a source interrupts another's document."""
         check_request(position, rows, seq_len)
         if len(self._streams) == 1:
             return self._streams[0].batch(self._starts[0] + position, rows, seq_len)
@@ -108,7 +108,7 @@ class MixtureStream:
         return make_batch(tokens, seq_len, eos, jumps)
 
     def pieces(self, position: int, count: int) -> list[Piece]:
-        """Where the `count` tokens from `position` on come from."""
+        """Returns where the `count` tokens from `position` on come from."""
         names = list(self.streams)
         pieces = []
         for source, start, end in self._turns(int(position)):
@@ -120,7 +120,7 @@ class MixtureStream:
         return pieces
 
     def tokens_by_source(self, position: int) -> dict[str, int]:
-        """How far each source has come in its own stream, after this one's first `position` tokens."""
+        """Returns each source's position in its own stream, after `position` tokens of the mixture."""
         check_request(position, 1, 1)
         number = self._round_at(int(position))
         rest = int(position) - sum(self._given(number))  # of this round, which the sources give in turn
@@ -131,7 +131,7 @@ class MixtureStream:
         return counts
 
     def _turns(self, position: int) -> Iterator[tuple[int, int, int]]:
-        """The stream from `position` on, as (source, start, end) in that source's own stream."""
+        """Yields the stream from `position` on, as (source, start, end) in that source's own stream."""
         first = self._round_at(position)
         skip = position - sum(self._given(first))
         for number in count(first):
@@ -141,12 +141,12 @@ class MixtureStream:
                 skip = max(skip - (end - start), 0)
 
     def _round(self, number: int) -> Iterator[tuple[int, int]]:
-        """What each source gives to a round, as (start, end) in its own stream."""
+        """Yields each source's part of a round, as (start, end) in its own stream."""
         for start, before, after in zip(self._starts, self._given(number), self._given(number + 1)):
             yield start + before, start + after
 
     def _round_at(self, position: int) -> int:
-        """The round that holds `position`.
+        """Returns the round that holds `position`.
 
         Rounds start up to `reach` rounds late. The search is aligned to that, so its steps are mostly cached.
         """
@@ -157,7 +157,7 @@ class MixtureStream:
         return first + bisect_right(later, position, key=lambda number: sum(self._given(number)))
 
     def _count_given(self, rounds: int) -> tuple[int, ...]:
-        """The tokens that each source gives to the first `rounds` rounds."""
+        """Counts each source's tokens in the first `rounds` rounds."""
         given = []
         for stream, start, (numerator, denominator), piece in zip(
             self._streams, self._starts, self._quotas, self._pieces
@@ -186,9 +186,13 @@ def _check_weights(names: list[str], weights: Mapping[str, float | Fraction]) ->
             raise DataError(f"data.sources.{name}.weight is {weight!r}. Set it to a number above 0, or remove {name}.")
 
 
+def _template_of(corpus: Corpus) -> str | None:
+    return corpus.manifest["recipe"].get("chat_template")
+
+
 def _check_corpora(corpora: dict[str, Corpus]) -> None:
     first_name, first = next(iter(corpora.items()))
-    templates = {name: corpus.manifest["recipe"]["chat_template"] for name, corpus in corpora.items() if corpus.chat}
+    templates = {name: template for name, corpus in corpora.items() if (template := _template_of(corpus))}
     if len(set(templates.values())) > 1:
         raise DataError(f"The sources {' and '.join(templates)} have different chat templates. Prepare them with one.")
     seen: dict[str, str] = {}

@@ -19,12 +19,12 @@ from ..store.shards import digest
 from ..tokenizer import END_OF_TEXT, Encoder
 from .stream import Batch, check_request
 
-BLANK, END = 0, 1  # between the queries; and one that no row has, but a tokenizer must
+BLANK, END = 0, 1  # BLANK stands between the queries. END is in no row, but a tokenizer needs one
 TOKENS_A_PAIR = 4
 
 
 class RecallTask:
-    """Stands where a run would have its `Mixture`. A row that is too short for all `pairs` has as many as fit."""
+    """Takes the place of a run's `Mixture`. A row that is too short for all `pairs` has as many as fit."""
 
     def __init__(self, pairs: int, vocab_size: int) -> None:
         self.pairs = pairs
@@ -39,7 +39,7 @@ class RecallTask:
         self.tokenizer_fingerprint = Encoder(str(self.tokenizer_dir)).fingerprint
 
     def stream(self, seed: int | None) -> "RecallStream":
-        """The rows of a seed. Those of None are for validation, and no run trains on them."""
+        """Returns the rows of a seed. The seed None gives the validation rows, which no run trains on."""
         return RecallStream(self, seed)
 
     def _write_tokenizer(self) -> None:
@@ -64,7 +64,7 @@ class RecallStream:
         self._entropy = [0] if seed is None else [1, seed]
 
     def batch(self, position: int, rows: int, seq_len: int) -> Batch:
-        """As `TokenStream.batch`: a row depends on the seed, its position and its length alone."""
+        """Returns the rows from `position` on. A row depends only on the seed, its position and its length."""
         check_request(position, rows, seq_len)
         input_ids = np.full((rows, seq_len), BLANK, np.int64)
         labels = np.full((rows, seq_len), IGNORE, np.int64)

@@ -1,4 +1,4 @@
-"""A mixture that has conversations: its sources take turns of whole rows, since a packed row cannot be shared.
+"""Mixes sources row by row, as conversations need, since a packed row cannot be shared between sources.
 
 Checkpoints store positions in this order: changing it would make resumed runs repeat data.
 """
@@ -13,7 +13,7 @@ from .stream import Batch, TokenStream, check_request, join
 
 
 class RowMixtureStream:
-    """As `MixtureStream`, for one `seq_len`. A weight is a share of the rows."""
+    """Interleaves the sources' rows of one `seq_len`. A weight is a share of the rows."""
 
     def __init__(
         self, mixture: Mixture, seed: int | None, seq_len: int, starts: Mapping[str, int] | None = None
@@ -32,14 +32,14 @@ class RowMixtureStream:
         return join([self.streams[name].batch(start, 1, seq_len) for name, start in places])
 
     def pieces(self, position: int, count: int) -> list[Piece]:
-        """Where the inputs of one row come from. Any padding follows them."""
+        """Returns where the inputs of one row come from. Any padding follows them."""
         name, start = self._place(position, count)
         return [Piece(name, *span) for span in self.streams[name].spans(start, count)]
 
     def tokens_by_source(self, position: int) -> dict[str, int]:
-        """How far each source has come in its own stream.
+        """Returns each source's position in its own stream.
 
-        The first gives its share of the rows, rounded. The next does so of the rows that are left, and so on.
+        The first source takes its rounded share of the rows, the next its share of the remaining rows, and so on.
         """
         rows = position // self._seq_len
         rest = Fraction(1)
@@ -52,7 +52,7 @@ class RowMixtureStream:
         return counts
 
     def _place(self, position: int, seq_len: int) -> tuple[str, int]:
-        """The source of a row, and the row's position in that source's stream."""
+        """Returns the source of a row, and the row's position in that source's stream."""
         if seq_len != self._seq_len or position % seq_len:
             raise ValueError(f"These rows are packed for seq_len={self._seq_len}, not {seq_len} at {position}.")
         before = self.tokens_by_source(position)

@@ -18,7 +18,7 @@ class ShuffledRows:
         self._order = lru_cache(4)(lambda n: permutation(window, "rows", seed, n))
 
     def batch(self, position: int, rows: int, seq_len: int) -> Batch:
-        """As `TokenStream.batch`. `seq_len` may be a divisor of `row_len`, which reads the same tokens."""
+        """Returns the rows from `position` on. `seq_len` may be a divisor of `row_len`, which reads the same tokens."""
         check_request(position, rows, seq_len)
         if position % seq_len or self._row_len % seq_len:
             raise ValueError(f"seq_len={seq_len} must divide position={position} and row_len={self._row_len}.")
@@ -26,7 +26,7 @@ class ShuffledRows:
         return join([self._stream.batch(self.source_of(start), 1, seq_len) for start in starts])
 
     def source_of(self, position: int) -> int:
-        """Where the stream holds the token that is read at `position`."""
+        """Returns where the stream holds the token that is read at `position`."""
         row, column = divmod(position, self._row_len)
         number, place = divmod(row, self._window)
         source_row = number * self._window + int(self._order(number)[place])

@@ -1,9 +1,9 @@
-"""The endless, shuffled token stream, and the batches cut from it.
+"""Reads a corpus as an endless, shuffled stream of tokens, and cuts batches from it.
 
 The corpus is divided into blocks of about `BLOCK_TOKENS`, with each edge moved on to the next document's start, and
 into at most `LANES` equal stretches. A window takes one run of `RUN_BLOCKS` blocks from every lane and shuffles them.
-An epoch is the series of windows that goes once round each lane, from a seeded starting run. What a lane has given
-before any window is one contiguous arc, so a position is found without a table that grows with the corpus.
+An epoch is the series of windows that goes once round each lane, from a seeded starting run. The part of a lane that is
+read before any window is contiguous, so a position is found without a table that grows with the corpus.
 
 Checkpoints store positions in this order: changing it, or the constants, would make resumed runs repeat data.
 """
@@ -34,13 +34,13 @@ class Batch(NamedTuple):
 
 
 class Stream(Protocol):
-    """Rows by their position in an endless series of tokens."""
+    """Serves batches by their position in an endless series of tokens."""
 
     def batch(self, position: int, rows: int, seq_len: int) -> Batch: ...
 
 
 class TokenStream:
-    """A corpus repeated for ever: in a new order each epoch, or in stored order if `seed` is None."""
+    """Repeats a corpus for ever: in a new order each epoch, or in stored order if `seed` is None."""
 
     def __init__(self, corpus: Corpus, seed: int | None) -> None:
         if corpus.chat:
@@ -63,11 +63,11 @@ class TokenStream:
         return make_batch(self.read(position, rows * seq_len + 1), seq_len, self.corpus.eos_token_id)
 
     def read(self, position: int, count: int) -> np.ndarray:
-        """The `count` ids from `position` on."""
+        """Returns the `count` ids from `position` on."""
         return np.concatenate([self.corpus.read(start, end) for start, end in self.spans(position, count)])
 
     def spans(self, position: int, count: int) -> list[Span]:
-        """Where the corpus holds the `count` ids from `position` on."""
+        """Returns where the corpus holds the `count` ids from `position` on."""
         spans = []
         end = position + count
         while position < end:
@@ -79,13 +79,13 @@ class TokenStream:
         return spans
 
     def next_boundary(self, position: int) -> int:
-        """The first start of a document at or after `position`."""
+        """Returns the first start of a document at or after `position`."""
         epoch, offset = divmod(position, self.tokens_per_epoch)
         start, _ = self._spans(epoch, offset, count=1)[0]
         return position + self.corpus.to_boundary(start)
 
     def _spans(self, epoch: int, offset: int, count: int) -> list[list[int]]:
-        """Where the corpus holds an epoch's `count` tokens from `offset` on, as far as their first window goes."""
+        """Returns the spans of an epoch's `count` tokens from `offset` on, up to the end of their first window."""
         if self.seed is None:
             return [[offset, offset + count]]
         blocks, edges = self._window(epoch, self._window_at(epoch, offset))
@@ -98,9 +98,9 @@ class TokenStream:
         return spans
 
     def _window_at(self, epoch: int, offset: int) -> int:
-        """The window that holds an epoch's token `offset`.
+        """Returns the window that holds an epoch's token `offset`.
 
-        Windows are of nearly one size, and each look touches every lane, so the search widens from a guess.
+        Windows are of nearly one size, and each probe touches every lane, so the search widens from a guess.
         """
         before = partial(self._tokens_before, epoch)
         guess = offset * self._num_windows // self.tokens_per_epoch
@@ -115,12 +115,12 @@ class TokenStream:
         return low + bisect_right(range(low + 1, high), offset, key=before)
 
     def _run_starts(self, epoch: int, window: int) -> np.ndarray:
-        """The position of the run that each lane gives to a window, before it is moved to a document's start."""
+        """Returns the position of each lane's run in a window, before it is moved to a document's start."""
         phases = _random(len(self._lanes), self.seed, epoch)
         return (self._lanes + (phases + window) % self._num_windows) * self._run
 
     def _count_tokens_before(self, epoch: int, window: int) -> int:
-        """How many of an epoch's tokens come before a window: the sum of the arcs that the lanes have given."""
+        """Counts an epoch's tokens before a window, by summing the range that has been read of each lane."""
         first = self._run_starts(epoch, 0)
         current = self._run_starts(epoch, window)
         arcs = self.corpus.next_boundary(current) - self.corpus.next_boundary(first)
@@ -128,7 +128,7 @@ class TokenStream:
         return int(arcs.sum() + self._lane_tokens[wrapped].sum())
 
     def _shuffle_window(self, epoch: int, window: int) -> tuple[np.ndarray, np.ndarray]:
-        """The window's blocks as [start, end] in the corpus, and the offsets in the epoch that lie between them."""
+        """Returns a window's blocks as [start, end] in the corpus, and the offsets of their edges in the epoch."""
         grid = self._run_starts(epoch, window)[:, None] + np.arange(RUN_BLOCKS + 1) * self._block
         cuts = self.corpus.next_boundary(grid.ravel()).reshape(grid.shape)
         starts, ends = cuts[:, :-1], cuts[:, 1:]
@@ -149,7 +149,7 @@ def check_request(position: int, rows: int, seq_len: int) -> None:
 
 
 def make_batch(tokens: np.ndarray, seq_len: int, eos_token_id: int, jumps: Sequence[int] = ()) -> Batch:
-    """Cut whole rows and one more token into a batch. `jumps` are further indices that get a boundary."""
+    """Cuts whole rows and one more token into a batch. `jumps` are further indices that get a boundary."""
     starts = tokens == eos_token_id  # as an input, end-of-text opens the document that it predicts
     starts[::seq_len] = True
     starts[list(jumps)] = True
@@ -161,7 +161,7 @@ def make_batch(tokens: np.ndarray, seq_len: int, eos_token_id: int, jumps: Seque
 
 
 def join(rows: Sequence[Batch]) -> Batch:
-    """One batch of several that have one row each."""
+    """Concatenates batches that have one row each."""
     ends = [row.cu_seqlens[1:] + index * row.input_ids.shape[1] for index, row in enumerate(rows)]
     return Batch(
         input_ids=torch.cat([row.input_ids for row in rows]),
@@ -171,11 +171,11 @@ def join(rows: Sequence[Batch]) -> Batch:
 
 
 def permutation(count: int, *key: int | str | None) -> np.ndarray:
-    """The numbers below `count`, in an order that depends on `key` alone."""
+    """Returns the numbers below `count`, in an order that depends on `key` alone."""
     return np.argsort(_random(count, *key), kind="stable")
 
 
 def _random(count: int, *key: int | str | None) -> np.ndarray:
-    """62-bit integers from PCG64's raw output, which NumPy, unlike its shuffles, keeps the same in every release."""
+    """Draws 62-bit integers from PCG64's raw output, which, unlike NumPy's shuffles, is the same in every release."""
     generator = np.random.PCG64(int(digest(key), 16))
     return (generator.random_raw(count) >> np.uint64(2)).astype(np.int64)

@@ -1,9 +1,8 @@
-"""Reading a prepared folder."""
+"""Reads a prepared folder."""
 
 import os
 from bisect import bisect_right
 from collections.abc import Iterator
-from functools import lru_cache
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -12,17 +11,18 @@ import numpy as np
 
 from ...common.paths import user_path
 from ..errors import DataError
+from .checksums import checksum, damaged, ensure_tables
 from .jobs import what_remains
-from .shards import MANIFEST, OFFSET, PROGRESS, TOKENIZER, Shard, checksum, digest, map_array, read_record
+from .shards import MANIFEST, PROGRESS, TOKENIZER, Shard, digest, read_record
 
-VERIFY_BYTES = 1 << 28  # a split up to this size has its checksums verified whenever it is opened
-OPEN_SHARDS = 128  # each mapped file holds a descriptor, and a process may have as few as 1,024
+VERIFY_BYTES = 1 << 28  # a split up to this size is verified when it is opened, and a larger one as it is read
 
 
 class Corpus:
     """One split of a prepared folder: its documents end to end, each closed by the end-of-text token.
 
-    If it has a `chat`, the documents are conversations. Those are not closed, and their targets have the bit `TARGET`.
+    If `chat` is set, the documents have a loss mask, as conversations do. Their targets carry the bit `TARGET`, and
+    no end-of-text token is added. No method returns a token or an offset that has not passed its checksum.
     """
 
     def __init__(self, path: Path | str, split: str = "train") -> None:
@@ -50,77 +50,72 @@ class Corpus:
         self.chat: dict[str, Any] | None = self.manifest.get("chat")
         self.fingerprint = digest([self.tokenizer_fingerprint, [shard.tokens_sha256 for shard in shards]])
 
-        self.verify(contents=self.num_tokens * dtype.itemsize <= VERIFY_BYTES)
-        paths = [shard.paths(self.path) for shard in shards]
-        self._tokens = lru_cache(OPEN_SHARDS)(lambda index: map_array(paths[index][0], dtype))
-        self._offsets = lru_cache(OPEN_SHARDS)(lambda index: map_array(paths[index][1], OFFSET))
+        self._tokens, self._offsets = zip(*(shard.open(self.path, dtype) for shard in shards))
+        if self.num_tokens * dtype.itemsize <= VERIFY_BYTES:
+            self.verify()
+        else:
+            self._verify_tokenizer()
+            ensure_tables([*self._tokens, *self._offsets])
         self.validation = Corpus(path, "validation") if split == "train" and "validation" in splits else None
 
     def __repr__(self) -> str:
         return f"Corpus({str(self.path)!r}, {self.num_documents:,} documents, {self.num_tokens:,} tokens)"
 
     def documents(self) -> Iterator[np.ndarray]:
-        """Each document's ids, with its closing end-of-text token, as a read-only array."""
+        """Yields each document's ids, with its closing end-of-text token, as a read-only array."""
         for shard in self.shards:
             yield from shard.documents(self.path, self.dtype)
 
     def document_edges(self) -> np.ndarray:
-        """Where each document starts, and then `num_tokens`."""
-        ends = (first + self._offsets(index)[1:] for index, first in enumerate(self._starts[:-1]))
-        return np.concatenate([[0], *ends])
+        """Returns the position at which each document starts, followed by `num_tokens`."""
+        return np.concatenate([[0], *(edges[1:] for edges in self.shard_edges())])
+
+    def shard_edges(self) -> Iterator[np.ndarray]:
+        """Yields for each shard the positions at which its documents start, followed by its end."""
+        for first, offsets, shard in zip(self._starts, self._offsets, self.shards):
+            yield first + offsets.read(0, shard.num_documents + 1)
 
     def document_at(self, position: int) -> int:
-        """The number, from 0, of the document that holds a position."""
+        """Returns the index of the document that holds a position."""
         index = bisect_right(self._starts, position) - 1
-        within = int(self._offsets(index).searchsorted(position - self._starts[index], "right")) - 1
-        return sum(shard.num_documents for shard in self.shards[:index]) + within
+        following, _ = self._offsets[index].search(position - self._starts[index] + 1)
+        return sum(shard.num_documents for shard in self.shards[:index]) + int(following) - 1
 
     def read(self, start: int, end: int) -> np.ndarray:
-        """The ids at positions `start` to `end`, where 0 <= start < end <= num_tokens."""
+        """Returns the ids at positions `start` to `end`, where 0 <= start < end <= num_tokens."""
         parts = []
         while start < end:
             index = bisect_right(self._starts, start) - 1
-            first = self._starts[index]
-            parts.append(self._tokens(index)[start - first : end - first])
-            start = self._starts[index + 1]
+            first, last = self._starts[index : index + 2]
+            parts.append(self._tokens[index].read(start - first, min(end, last) - first))
+            start = last
         return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
     def next_boundary(self, positions: np.ndarray) -> np.ndarray:
-        """For ascending positions, the first start of a document at or after each; `num_tokens` if there is none."""
+        """Returns the first document start at or after each of these ascending positions, or else `num_tokens`."""
         boundaries = np.full_like(positions, self.num_tokens)
         edges = np.searchsorted(positions, self._starts)
         for index in np.flatnonzero(np.diff(edges)).tolist():
             inside = slice(edges[index], edges[index + 1])  # the positions that lie in this shard
             first = self._starts[index]
-            offsets = self._offsets(index)
-            boundaries[inside] = first + offsets[np.searchsorted(offsets, positions[inside] - first)]
+            boundaries[inside] = first + self._offsets[index].search(positions[inside] - first)[1]
         return boundaries
 
     def to_boundary(self, position: int) -> int:
-        """The distance from one position below `num_tokens` to the first start of a document at or after it."""
+        """Returns the distance from a position below `num_tokens` to the first document start at or after it."""
         index = bisect_right(self._starts, position) - 1
         inside = position - self._starts[index]
-        offsets = self._offsets(index)
-        return int(offsets[offsets.searchsorted(inside)]) - inside
+        return int(self._offsets[index].search(inside)[1]) - inside
 
-    def verify(self, contents: bool = True) -> None:
-        """Check the tokenizer's files and the shards' sizes, and with `contents` every byte of the shards."""
+    def verify(self) -> None:
+        """Checks every byte of the tokenizer and of this split's shards now, instead of when it is read."""
+        self._verify_tokenizer()
+        for array in (*self._tokens, *self._offsets):
+            array.verify()
+
+    def _verify_tokenizer(self) -> None:
         for name, sha256 in self.manifest["tokenizer"]["files"].items():
-            _check(self.tokenizer_dir / name, size=None, sha256=sha256)
-        for shard in self.shards:
-            tokens_path, offsets_path = shard.paths(self.path)
-            tokens_size, offsets_size = shard.sizes(self.dtype)
-            _check(tokens_path, tokens_size, shard.tokens_sha256 if contents else None)
-            _check(offsets_path, offsets_size, shard.offsets_sha256 if contents else None)
-
-
-def _check(path: Path, size: int | None, sha256: str | None) -> None:
-    if not os.path.isfile(path):
-        fault = "is missing"
-    elif size is not None and path.stat().st_size != size:
-        fault = f"has {path.stat().st_size:,} bytes instead of {size:,}"
-    elif sha256 is not None and checksum(path) != sha256:
-        fault = "does not match its checksum"
-    else:
-        return
-    raise DataError(f"{path} {fault}. Copy the folder again, or delete it and prepare it again.")
+            if not os.path.isfile(path := self.tokenizer_dir / name):
+                raise damaged(path, "is missing")
+            if checksum(path) != sha256:
+                raise damaged(path, "does not match its checksum")

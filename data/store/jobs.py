@@ -1,4 +1,4 @@
-"""The jobs that fill one folder, and the files by which they know of each other. A lone process is job 0 of 1."""
+"""Names the jobs that fill one folder, and the files through which they coordinate. A lone process is job 0 of 1."""
 
 import os
 from dataclasses import dataclass
@@ -18,12 +18,12 @@ class Job:
 
     def __post_init__(self) -> None:
         if not 0 <= self.number < self.total:
-            raise DataError(f"job={self.number} jobs={self.total} is no job. Number N jobs from 0 to N - 1.")
+            raise DataError(f"job={self.number} jobs={self.total} is not a valid job. Number N jobs from 0 to N - 1.")
         if self.total > MAX_JOBS:
             raise DataError(f"jobs={self.total} is too many. Use at most {MAX_JOBS:,}.")
 
     def share(self, count: int) -> range:
-        """This job's stretch of `count` things."""
+        """Returns this job's contiguous share of `count` items."""
         return range(count * self.number // self.total, count * (self.number + 1) // self.total)
 
     def shard_prefix(self, split: str) -> str:
@@ -52,7 +52,7 @@ def missing_jobs(folder: Path, total: int) -> list[int]:
 
 
 def as_ranges(numbers: list[int]) -> str:
-    """As `sbatch --array` takes them: 0-2,5."""
+    """Formats numbers as `sbatch --array` takes them, such as 0-2,5."""
     runs: list[list[int]] = []
     for number in numbers:
         if runs and number == runs[-1][-1] + 1:
@@ -63,10 +63,10 @@ def as_ranges(numbers: list[int]) -> str:
 
 
 def what_remains(folder: Path) -> str:
-    """What to do about a folder that was begun and has no manifest."""
+    """Tells the user how to finish a folder that has no manifest yet."""
     total = read_record(folder / PROGRESS).get("jobs", 1)
     if total == 1:
-        return "Run the same `tnl prepare` again: it goes on where it stopped."
+        return "Run the same `tnl prepare` again: it resumes where it stopped."
     if missing := missing_jobs(folder, total):
         return (
             f"Of its {total} jobs, these are missing: {as_ranges(missing)}. "

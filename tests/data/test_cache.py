@@ -1,7 +1,10 @@
+import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
+from transformers import AutoTokenizer
 
 from tnl.data.cache import open_corpus
 from tnl.data.errors import DataError
@@ -17,6 +20,30 @@ def test_raw_text_is_prepared_once_until_it_or_an_option_changes(write_jsonl, bp
     assert open_corpus(source, validation_fraction=0.1).validation.num_documents == 1
     assert open_corpus(source, bpe_folder).vocab_size > first.vocab_size
     assert texts_of(open_corpus(write_jsonl(["one", "six"]))) == ["one", "six"]
+
+
+def test_a_file_replaced_with_the_same_size_and_time_is_prepared_anew(write_jsonl, texts_of):
+    source = write_jsonl(["one"])
+    open_corpus(source)
+    written = os.stat(source).st_mtime_ns
+    os.utime(write_jsonl(["two"]), ns=(written, written))
+    assert texts_of(open_corpus(source)) == ["two"]
+
+
+def test_a_tokenizer_with_the_same_vocabulary_keeps_its_own_template(write_jsonl, bpe_folder, tmp_path):
+    source = write_jsonl(["one"])
+    open_corpus(source, bpe_folder)
+    AutoTokenizer.from_pretrained(bpe_folder, chat_template="{{ messages }}").save_pretrained(tmp_path / "instruct")
+    corpus = open_corpus(source, str(tmp_path / "instruct"))
+    assert AutoTokenizer.from_pretrained(corpus.tokenizer_dir).chat_template == "{{ messages }}"
+
+
+def test_prepared_conversations_refuse_another_template(tmp_path):
+    (tmp_path / "other.jinja").write_text("{{ messages }}")
+    with pytest.raises(DataError, match=r"Remove data\.chat_template"):
+        open_corpus(
+            str(Path(__file__).parents[1] / "stored/version_2/corpus"), chat_template=str(tmp_path / "other.jinja")
+        )
 
 
 def test_a_prepared_folder_refuses_settings_that_it_was_not_made_with(make_corpus, bpe_folder):

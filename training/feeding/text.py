@@ -1,10 +1,14 @@
 """Opens the text that a run's `data` section names."""
 
+from contextlib import suppress
+from itertools import product
 from typing import NamedTuple
 
 from ...common.paths import user_path
 from ...configs.schema import Data, Source
-from ...data.cache import check_tokenizer, open_corpus
+from ...data.cache import check_tokenizer, open_corpus, read_by_earlier_releases
+from ...data.errors import DataError
+from ...data.overlap import without_overlap
 from ...data.sampling.mixture import Mixture
 from ...data.sampling.recall import RecallTask
 from ...data.store.corpus import Corpus
@@ -25,10 +29,37 @@ def open_sets(sets: dict[str, str], mixture: Supply) -> dict[str, Corpus]:
     return {name: open_corpus(path, tokenizer) for name, path in sets.items()}
 
 
-def open_text(data: Data, validating: bool) -> Text:
-    """Opens every source. Raw text is tokenised on first use, which can take hours."""
+def open_text(data: Data, validating: bool, trained_on: str | None = None) -> Text:
+    """Opens every source. Raw text is tokenised on first use, which can take hours.
+
+    `trained_on` is the fingerprint in the checkpoint of a run that resumes.
+    """
     if data.recall_pairs:
         return Text(RecallTask(data.recall_pairs, data.recall_vocabulary), {})
+    mixture = (trained_on and _as_an_earlier_release_read(data, trained_on)) or _open_sources(data)
+    corpora = mixture.corpora
+    if not validating:
+        return Text(mixture, {})
+    if data.validation_path:
+        column = _shared_column(data, data.validation_path)
+        corpus = open_corpus(data.validation_path, str(mixture.tokenizer_dir), text_column=column)
+        unseen = without_overlap(corpus, list(corpora.values()))
+        if unseen is None and trained_on is None:
+            raise DataError(
+                f"Every validation document of {data.validation_path} is in the training data too. Take them out of "
+                "the training data, or set data.validation_path to other text."
+            )
+        return Text(mixture, {"validation": unseen} if unseen else {})
+    held_out = {}
+    for name, corpus in corpora.items():
+        # Documents are held out by their hash, so only a source with a smaller fraction can train on these.
+        others = [other for other in corpora.values() if _fraction(other) < _fraction(corpus)]
+        if corpus.validation and (unseen := without_overlap(corpus.validation, others)):
+            held_out[name] = unseen
+    return Text(mixture, held_out)
+
+
+def _open_sources(data: Data) -> Mixture:
     sources = _sources_of(data)
     tokenizer = data.tokenizer
     if prepared := _first_prepared(data):
@@ -49,14 +80,28 @@ def open_text(data: Data, validating: bool) -> Text:
         )
         for name, source in sources.items()
     }
-    mixture = Mixture(corpora, weights={name: source.weight for name, source in sources.items()})
-    if not validating:
-        return Text(mixture, {})
-    if data.validation_path:
-        column = _shared_column(data, data.validation_path)
-        corpus = open_corpus(data.validation_path, str(mixture.tokenizer_dir), text_column=column)
-        return Text(mixture, {"validation": corpus})
-    return Text(mixture, {name: corpus.validation for name, corpus in corpora.items() if corpus.validation})
+    return Mixture(corpora, weights={name: source.weight for name, source in sources.items()})
+
+
+def _as_an_earlier_release_read(data: Data, fingerprint: str) -> Mixture | None:
+    """Finds a run's tokens in the cache, if an earlier release put them there. This one may read the text otherwise."""
+    sources, prepared = _sources_of(data), _which_are_prepared(data)
+    if all(prepared[source.path] for source in sources.values()):
+        return None
+    choices = [
+        [Corpus(source.path)] if source.path and prepared[source.path] else read_by_earlier_releases(source.path)
+        for source in sources.values()
+    ]
+    for corpora in product(*choices):
+        with suppress(DataError):
+            mixture = Mixture(dict(zip(sources, corpora)), {name: source.weight for name, source in sources.items()})
+            if mixture.fingerprint == fingerprint:
+                return mixture
+    return None
+
+
+def _fraction(corpus: Corpus) -> float:
+    return corpus.manifest["recipe"]["validation_fraction"]
 
 
 def tokenizer_size(data: Data) -> int:

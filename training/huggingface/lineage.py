@@ -41,16 +41,17 @@ def trained_tokenizer(run: Path, manifest: Manifest) -> tuple[Any, Lineage]:
     lineage = _through(manifest)
     tokenizer = run_tokenizer(run, manifest.chat)
     check_trained_with(run, manifest)
-    if manifest.chat:
-        # The corpora of earlier releases have neither `stop_ids` nor `probe_ids`.
+    if manifest.chat:  # the corpora of earlier releases have neither `stop_ids` nor `probe_ids`
         stop_ids = manifest.chat.get("stop_ids") or _as_list(manifest.chat["end_of_turn_id"])
+        lineage = replace(lineage, stop_ids=[*stop_ids, *lineage.stop_ids])
+    if manifest.chat and (tokenizer.chat_template or manifest.chat.get("probe_ids")):  # masked ids need no template
         trained_on = manifest.chat.get("probe_ids") or probe_ids(folder_tokenizer(run / TOKENIZER, fix=RESTORE))
         if probe_ids(tokenizer) != trained_on:
             raise RunError(
                 f"The chat template in {run / TOKENIZER} is not the one that the run trained with. {RESTORE}"
             )
-        stop_ids = [*stop_ids, *lineage.stop_ids]
-        lineage = Lineage(lineage.context, stop_ids, True, tokenizer.chat_template, tokenizer.bos_token, trained_on)
+        template, bos_token = tokenizer.chat_template, tokenizer.bos_token
+        lineage = Lineage(lineage.context, lineage.stop_ids, True, template, bos_token, trained_on)
     elif lineage.chat_template:  # a corpus of text may have been prepared with a tokenizer that lacks it
         tokenizer.chat_template, tokenizer.bos_token = lineage.chat_template, lineage.bos_token
         if "bos_token" not in str(lineage.chat_template):

@@ -89,7 +89,7 @@ def _recounted_handover(saved: Manifest, mixture: Supply) -> dict[str, int]:
         return {saved.corpus: saved.tokens}
     if mixture.fingerprint != saved.corpus:
         try:
-            mixture = open_text(config.data, validating=False).mixture
+            mixture = open_text(config.data, validating=False, trained_on=saved.corpus).mixture
         except DataError as error:
             raise RunError(f"Only the parent's own text tells how far it had read. Restore that: {error}") from error
     if mixture.fingerprint != saved.corpus:

@@ -7,39 +7,23 @@ from typing import Any
 
 from ...common.paths import user_path
 from ...configs.schema import Config
-from ...data.cache import earlier_preparations
-from ...data.sampling.mixture import Mixture
 from ...data.store.shards import is_prepared
-from ..feeding.text import Text
-from .checkpoint_files import Manifest, latest_manifest
+from .checkpoint_files import Manifest
 
 log = logging.getLogger(__name__)
 
 
-def as_first_prepared(text: Text, config: Config) -> Text:
-    """Gives a run that an earlier release began on raw conversations the corpora that it has been reading."""
-    mixture = text.mixture
-    saved = latest_manifest(user_path(config.run.dir, "run.dir")) if config.run.dir and mixture.chat else None
-    if not (saved and isinstance(mixture, Mixture) and has_earlier_targets(saved, config)):
-        return text
-    if saved.corpus == mixture.fingerprint:
-        return text
-    read = {key.partition(":")[0] for key in saved.handover or [saved.corpus]}
-    corpora = {
-        name: next((earlier for earlier in earlier_preparations(corpus) if earlier.fingerprint in read), corpus)
-        for name, corpus in mixture.corpora.items()
-    }
-    if not any(corpus.chat and "stop_ids" in corpus.chat for corpus in corpora.values()):
-        earlier = Mixture(corpora, mixture.shares)
-        if earlier.fingerprint == saved.corpus:
-            log.warning("This run keeps the targets that an earlier release found. A branch gets the corrected ones.")
-            held_out = {name: corpora[name].validation if name in corpora else None for name in text.held_out}
-            return Text(earlier, {name: held_out[name] or corpus for name, corpus in text.held_out.items()})
-    log.warning(
-        "The corpus that an earlier release prepared for this run is not in the cache. The run goes on with corrected "
-        "targets, in another order."
-    )
-    return text
+def warn_of_earlier_targets(saved: Manifest, config: Config, fingerprint: str) -> None:
+    """Says which targets such a run resumes on, given the fingerprint of the text that it has opened."""
+    if not has_earlier_targets(saved, config):
+        return
+    if saved.corpus == fingerprint:
+        log.warning("This run keeps the targets that an earlier release found. A branch gets the corrected ones.")
+    else:
+        log.warning(
+            "The corpus that an earlier release prepared for this run is not in the cache. The run goes on with "
+            "corrected targets, in another order."
+        )
 
 
 def has_earlier_targets(saved: Manifest, config: Config) -> bool:

@@ -31,30 +31,31 @@ def write_tar(file):
         archive.addfile(tarfile.TarInfo("a.txt"))
 
 
+OTHER = "not UTF-8 text.*iconv.*cut short.*the suffix of its format"
 FILES = {
     "books.zip": (written(write_zip), "a zip archive. Unpack"),
-    "zipped.csv": (written(write_zip), "a zip archive. Unpack"),
-    "sheet.xlsx": (written(write_zip), "an Excel workbook. Save its table"),
+    "zipped.csv": (written(write_zip), OTHER),
+    "sheet.xlsx": (written(write_zip), "a spreadsheet. Save its table"),
     "books.tar.gz": (gzip.compress(written(write_tar)), "a tar archive"),
-    "twice.txt.gz": (gzip.compress(gzip.compress(b"text")), "compressed twice"),
-    "train.bin": (TOKENS.astype("<u2").tobytes(), "token ids"),
-    "characters.bin": ("To be".encode("utf-16-le"), "token ids"),
-    "tokens": (TOKENS.astype("<u4").tobytes(), "binary data"),
-    "tokens.npy": (written(lambda file: np.save(file, TOKENS)), "a NumPy array"),
-    "texts.pkl": (pickle.dumps(["some text"]), "a Python pickle"),
+    "twice.txt.gz": (gzip.compress(gzip.compress(b"text")), OTHER),
+    "train.bin": (TOKENS.astype("<u2").tobytes(), "Token ids"),
+    "characters.bin": ("To be".encode("utf-16-le"), "Token ids"),
+    "tokens": (TOKENS.astype("<u4").tobytes(), OTHER),
+    "tokens.npy": (written(lambda file: np.save(file, TOKENS)), "Token ids"),
+    "texts.pkl": (pickle.dumps(["some text"]), OTHER),
     "paper.pdf": (b"%PDF-1.4\n1 0 obj\n", "a PDF"),
-    "table.pq": (written(lambda file: pq.write_table(pa.table({"text": ["a"]}), file)), r"suffix \.parquet"),
+    "table.pq": (written(lambda file: pq.write_table(pa.table({"text": ["a"]}), file)), OTHER),
     "cloned.parquet": (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
     "cloned.txt": (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
-    "russian.txt": ("Было поздно.".encode("utf-16-be"), "iconv -f utf-16be"),
-    "wide.txt": ("It was late.".encode("utf-32-le"), "iconv -f utf-32le"),
-    "stray.txt": (b"It was late.\nGood\0 night.", "line 2: .*delete that byte"),
+    "russian.txt": ("Было поздно.".encode("utf-16-be"), OTHER),
+    "wide.txt": ("It was late.".encode("utf-32-le"), OTHER),
+    "stray.txt": (b"It was late.\nGood\0 night.", "line 2: the byte 0x00"),
     "unfinished.txt": (b"It was late." + bytes(9000), "cut short, copy it again"),
 }
 
 
 @pytest.mark.parametrize("name", FILES)
-def test_a_file_that_is_not_text_is_called_what_it_is(tmp_path, name):
+def test_a_file_that_is_not_text_is_refused_with_advice(tmp_path, name):
     content, message = FILES[name]
     (tmp_path / name).write_bytes(content)
     with pytest.raises(DataError, match=f"{name}.*{message}"):

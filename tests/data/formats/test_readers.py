@@ -92,7 +92,6 @@ def test_the_named_column_wins(tmp_path):
         ("empty.jsonl", "", [], "holds no documents"),
         ("header.csv", "id,text\n", [], "holds no documents"),
         ("titled.csv", "Stories\nid,text\n1,a\n", ["a"], "taking line 2 for the header"),
-        ("part-0", '{"text": "a"}\n{"text": "b"}', ['{"text": "a"}\n{"text": "b"}'], "looks like JSON Lines"),
     ],
 )
 def test_a_doubtful_file_is_named_in_a_warning(tmp_path, caplog, name, content, texts, warning):
@@ -122,6 +121,7 @@ FAULTS = [
     ("one-name.csv", b"text\n1,a\n2,b", "line 2: 2 fields, but the header has 1"),
     ("labels.csv", b"id,kind\n1,text\n2,image", "line 1: no column 'text'"),
     ("tab-inside.tsv", b'id\ttext\n1\t5" disk\n2\ta\tb', "line 3: 3 fields.*no tab inside"),
+    ("part-0", b'{"text": "a"}\n{"text": "b"}', r"looks like JSON Lines.*Name it \.jsonl"),
     ("cut.parquet", b"PAR1 and no more", "Copy it again"),
 ]
 

@@ -128,6 +128,29 @@ def test_a_killed_preparation_is_refused_and_then_goes_on(write_jsonl, tmp_path,
     assert 100 <= len(encoded) < 120
 
 
+@pytest.mark.parametrize("which", [0, -1], ids=["sealed shard", "open shard"])
+@pytest.mark.parametrize("suffix", ["tokens", "offsets"])
+def test_damage_to_an_interrupted_preparation_gets_no_valid_checksum(write_jsonl, tmp_path, small_steps, which, suffix):
+    out = tmp_path / "out"
+    with pytest.raises(DataError, match="line 101"):
+        prepare(write_jsonl([*TEXTS[:100], 5]), out)
+    path = sorted(out.glob(f"*.{suffix}"))[which]
+    path.write_bytes(b"\7" + path.read_bytes()[1:])
+    with pytest.raises(DataError, match=f"{path.name} does not match its checksum"):
+        prepare(write_jsonl([*TEXTS[:100], "five"]), out)
+
+
+def test_progress_that_was_saved_without_checksums_is_not_trusted(write_jsonl, tmp_path, small_steps, texts_of):
+    out = tmp_path / "out"
+    with pytest.raises(DataError, match="line 41"):
+        prepare(write_jsonl([*TEXTS[:40], 5]), out)
+    saved = shards.read_record(out / "tnl-job-00000.json")
+    saved["splits"]["train"][-1] |= {"tokens_sha256": "", "offsets_sha256": ""}
+    shards.write_record(out / "tnl-job-00000.json", {key: saved[key] for key in saved.keys() - {"reader", "dtype"}})
+    (out / "train-00000.tokens").write_bytes(bytes((out / "train-00000.tokens").stat().st_size))
+    assert texts_of(prepare(write_jsonl([*TEXTS[:40], "five"]), out)) == [*TEXTS[:40], "five"]
+
+
 def test_a_repaired_file_needs_no_fresh_start(write_jsonl, tmp_path, small_steps, texts_of):
     write_jsonl(TEXTS, "source/a.jsonl")
     write_jsonl([5], "source/b.jsonl")

@@ -21,10 +21,10 @@ def write_names(folder, *names):
 
 
 def test_a_folder_gives_its_text_files_in_order_and_reports_the_rest(tmp_path, caplog):
-    write_names(tmp_path, "b.md", "a/z.TXT", "c.py", ".hidden.txt", "__MACOSX/b.md", "train-robbery.txt", "test.txt")
+    write_names(tmp_path, "b.md", "a/z.TXT", "c.py", ".hidden.txt", "__MACOSX/b.md", "train-robbery.txt")
     (tmp_path / "a" / "loop").symlink_to(tmp_path)
     prepare(str(tmp_path / "b.md"), tmp_path / "prepared")
-    assert read(tmp_path) == ["a/z.TXT", "b.md", "test.txt", "train-robbery.txt"]
+    assert read(tmp_path) == ["a/z.TXT", "b.md", "train-robbery.txt"]
     assert "c.py" in caplog.text
     assert read(tmp_path / "**" / "c.py")[-1] == "c.py"
 
@@ -55,10 +55,64 @@ def test_a_title_is_not_taken_for_a_split(tmp_path, kept, left_out):
     assert read(tmp_path) == kept
 
 
-def test_a_file_that_may_be_a_split_is_read_with_a_warning(tmp_path, caplog):
-    write_names(tmp_path, "train.txt", "my_test.txt")
-    assert read(tmp_path) == ["my_test.txt", "train.txt"]
-    assert "my_test.txt as training text" in caplog.text
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["my_test.txt", "train.txt"],
+        ["data.jsonl", "test.jsonl"],
+        ["input.txt", "val.txt"],
+        ["test_questions.jsonl", "train.jsonl"],
+    ],
+)
+def test_a_file_that_may_be_held_out_is_refused_unless_all_are_asked_for(tmp_path, names):
+    for name in names:
+        (tmp_path / name).write_text('"a"')
+    with pytest.raises(DataError, match=r"must not be trained on.*data\.split=all"):
+        read(tmp_path)
+    assert len(read(tmp_path, "all")) == 2
+
+
+@pytest.mark.parametrize(
+    ("kept", "left_out"),
+    [("train", "eval"), ("training", "validation"), ("train_sft-00000-of-00003", "test_sft-00000-of-00001")],
+)
+def test_other_spellings_of_a_split_are_left_out(tmp_path, write_jsonl, kept, left_out):
+    for name in (kept, left_out):
+        write_jsonl([name], f"{name}.jsonl")
+    assert read(tmp_path) == [kept]
+
+
+def test_a_glob_does_not_mix_a_test_set_into_training(tmp_path, write_jsonl):
+    for name in ("train", "test"):
+        write_jsonl([name], f"{name}.jsonl")
+        write_names(tmp_path, f"{name}.py")
+    with pytest.raises(DataError, match=r"test\.jsonl may be a validation or test set"):
+        read(tmp_path / "*.jsonl")
+    assert read(tmp_path / "*.jsonl", "all") == ["test", "train"]
+    assert read(tmp_path / "*.py") == ["test.py", "train.py"]
+
+
+@pytest.mark.parametrize("beside", ["README.md", "notes.txt"])
+def test_a_folder_of_code_does_not_give_its_readme_alone(tmp_path, beside):
+    write_names(tmp_path, *(f"module_{n}.py" for n in range(300)))
+    (tmp_path / beside).write_text("About this code. " * 500)
+    with pytest.raises(DataError, match=r"leave out 300 file.*\*\*/\*\.py"):
+        read(tmp_path)
+    assert len(read(tmp_path / "**/*.py")) == 300
+
+
+def test_pictures_and_descriptions_beside_tables_are_left_out(tmp_path, write_jsonl):
+    write_jsonl(["a"])
+    write_names(tmp_path, "figure-of-great-size.png", "SHA256SUMS.txt", "README_zh.md", "CHANGELOG.md")
+    assert read(tmp_path) == ["a"]
+
+
+@pytest.mark.parametrize("copy", ["v1/a.jsonl.gz", "v1/a.parquet", "latest"])
+def test_a_file_that_is_there_twice_is_refused(tmp_path, write_jsonl, copy):
+    write_jsonl(["a"], "v1/a.jsonl")
+    (tmp_path / copy).symlink_to(tmp_path / ("v1" if copy == "latest" else "v1/a.jsonl"))
+    with pytest.raises(DataError, match="seem to hold the same text"):
+        read(tmp_path)
 
 
 def test_a_table_named_like_a_saved_sets_state_is_read(tmp_path, write_jsonl):
@@ -73,10 +127,16 @@ def test_a_folder_with_only_an_archive_says_so(tmp_path):
         read(tmp_path)
 
 
-def test_a_folder_saved_by_datasets_is_read(tmp_path):
-    splits = {name: datasets.Dataset.from_dict({"text": [name, "b"]}) for name in ("train", "test")}
+def test_a_folder_saved_by_datasets_gives_one_split_without_its_cached_results(tmp_path):
+    splits = {name: datasets.Dataset.from_dict({"text": [name, "b"]}) for name in ("train", "test", "unsupervised")}
     datasets.DatasetDict(splits).save_to_disk(tmp_path)
-    assert read(tmp_path) == ["train", "b"]
+    datasets.load_from_disk(tmp_path)["train"].map(lambda row: {"text": row["text"].upper()})
+    assert list(tmp_path.glob("train/cache-*.arrow"))
+    assert read(tmp_path) == read(tmp_path / "train") == read(tmp_path / "train/*.arrow") == ["train", "b"]
+    assert read(tmp_path, "unsupervised") == ["unsupervised", "b"]
+    next(tmp_path.glob("train/data-*.arrow")).unlink()
+    with pytest.raises(DataError, match=r"data-00000-of-00001\.arrow"):
+        read(tmp_path)
 
 
 def test_a_hub_name_is_streamed_and_read_no_further_than_the_budget(tmp_path, monkeypatch, texts_of, hub):

@@ -3,10 +3,11 @@ import math
 import shutil
 import time
 import tracemalloc
+import zlib
 from collections import Counter
 from dataclasses import asdict
 from fractions import Fraction
-from itertools import count, pairwise
+from itertools import count, pairwise, product
 
 import numpy as np
 import pytest
@@ -141,14 +142,17 @@ def test_sources_that_cannot_be_mixed_are_named(make_corpus, bpe_folder, caplog)
 def sparse_corpus(like, folder, num_shards):
     """Links to one sparse shard of 2^30 zeros, in documents of 1,024."""
     shutil.copytree(like.tokenizer_dir, folder / "tokenizer")
-    shards = [Shard(f"train-{n:05d}", 2**30, 2**20, folder.name) for n in range(num_shards)]
+    sha256 = f"{num_shards:064x}"  # is wrong, so the test fails if a whole file is hashed
+    shards = [Shard(f"train-{n:05d}", 2**30, 2**20, sha256, sha256) for n in range(num_shards)]
     tokens, offsets = shards[0].paths(folder)
     with tokens.open("wb") as file:
         file.truncate(2 * 2**30)
     np.arange(0, 2**30 + 1, 1024, "<i8").tofile(offsets)
-    for shard in shards[1:]:
-        for link, target in zip(shard.paths(folder), (tokens, offsets)):
-            link.hardlink_to(target)
+    np.full(2**15, zlib.crc32(bytes(2**16)), "<u4").tofile(f"{tokens}.crc32")
+    data = offsets.read_bytes()
+    np.array([zlib.crc32(data[n : n + 2**16]) for n in range(0, len(data), 2**16)], "<u4").tofile(f"{offsets}.crc32")
+    for shard, suffix in product(shards[1:], (".tokens", ".offsets", ".tokens.crc32", ".offsets.crc32")):
+        (folder / f"{shard.name}{suffix}").hardlink_to(folder / f"{shards[0].name}{suffix}")
     write_record(folder / "manifest.json", like.manifest | {"splits": {"train": list(map(asdict, shards))}})
     return folder
 

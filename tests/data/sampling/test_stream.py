@@ -1,5 +1,6 @@
 import hashlib
 from collections import Counter, defaultdict
+from functools import lru_cache
 from itertools import pairwise
 
 import numpy as np
@@ -8,8 +9,7 @@ import torch
 
 from tnl.data.sampling import stream
 from tnl.data.sampling.stream import TokenStream
-from tnl.data.store import corpus as corpus_module
-from tnl.data.store import shards
+from tnl.data.store import checksums, shards
 
 EOS = 256
 
@@ -40,7 +40,7 @@ def test_labels_are_shifted_once_and_end_of_text_opens_the_next_piece(make_corpu
 
 def test_ranks_together_predict_each_token_once_an_epoch(make_corpus, monkeypatch, windows):
     monkeypatch.setattr(shards, "SHARD_TOKENS", 7000)
-    monkeypatch.setattr(corpus_module, "OPEN_SHARDS", 1)
+    monkeypatch.setattr(checksums, "_mapped", lru_cache(1)(checksums._mapped.__wrapped__))
     texts = numbered(380)
     corpus = make_corpus(texts)
     assert len({shard.num_tokens for shard in corpus.shards}) == 3
