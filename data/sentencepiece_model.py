@@ -1,4 +1,7 @@
-"""A SentencePiece BPE model as a tokenizer of the `tokenizers` library."""
+"""Converts a SentencePiece BPE model into a tokenizer of the `tokenizers` library.
+
+transformers' own converter gives other ids in version 5.17, which ignores the model's prefix and white space settings.
+"""
 
 from pathlib import Path
 from typing import Any
@@ -9,7 +12,7 @@ SPACE = "▁"  # as SentencePiece spells it
 
 
 def read_sentencepiece(path: Path) -> Tokenizer:
-    """Raises a `ValueError` for a model whose ids the result would not give."""
+    """Returns the tokenizer, or raises a `ValueError` if it would not give the ids that SentencePiece does."""
     from transformers.convert_slow_tokenizer import import_protobuf
 
     model = import_protobuf().ModelProto.FromString(path.read_bytes())
@@ -19,7 +22,7 @@ def read_sentencepiece(path: Path) -> Tokenizer:
     symbols = [piece.piece for piece in model.pieces if piece.type == kinds.USER_DEFINED]
     scores = {piece.piece: piece.score for piece in model.pieces if piece.type == kinds.NORMAL}
     if training.model_type != training.BPE or training.treat_whitespace_as_suffix:
-        raise ValueError(f"its {path.name} is no BPE model whose words begin with their space")
+        raise ValueError(f"its {path.name} is not a BPE model whose words begin with their space")
     if symbols and spelling.add_dummy_prefix:
         raise ValueError(f"its {path.name} has both symbols of its own and a space before each text")
 
@@ -39,7 +42,7 @@ def read_sentencepiece(path: Path) -> Tokenizer:
 
 
 def _merges(scores: dict[str, float]) -> list[tuple[str, str]]:
-    """Every way to join two pieces into a third. SentencePiece first makes the piece with the highest score."""
+    """Lists every way to join two pieces into a third. SentencePiece first makes the piece with the highest score."""
     best_first = sorted(scores, key=lambda piece: -scores[piece])
     pairs = ((piece[:cut], piece[cut:]) for piece in best_first for cut in reversed(range(1, len(piece))))
     return [(left, right) for left, right in pairs if left in scores and right in scores]

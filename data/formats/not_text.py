@@ -40,6 +40,6 @@ def bad_byte(path: Path, line: int, byte: int) -> DataError:
     return DataError(
         description_of(path)
         or f"{path}, line {line}: the byte {byte:#04x} is not UTF-8 text. If the file has another encoding, save it as "
-        "UTF-8 (for example, iconv -f cp1252 -t utf-8). If it is cut short, copy it again. If it is not text, give it "
-        "the suffix of its format, or leave it out."
+        "UTF-8 (for example, iconv -f cp1252 -t utf-8). If it is cut short, copy it again. If only that byte is wrong, "
+        "delete it. If the file is not text, give it the suffix of its format, or leave it out."
     )

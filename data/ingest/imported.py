@@ -32,12 +32,12 @@ class Importer:
         with suppress(DataError):  # the import reports a fault when it gets there, and keeps the work before it
             for part in parts:
                 for ids in (record for record in part.read() if isinstance(record, Ids)):
-                    if ids.is_target is None:
-                        break
                     if self._masks_text(ids):
                         return self._chat_entry(ids)
                     if (remaining := remaining - len(ids.values)) <= 0:
                         return None
+                    if ids.is_target is None:
+                        break
         return None
 
     def documents(

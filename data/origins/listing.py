@@ -23,8 +23,8 @@ log = logging.getLogger(__name__)
 SUFFIXES = (".txt", ".text", ".md", ".markdown", ".rst", *TABLE_READERS)
 NOT_STANDARD_LIBRARY = {"site-packages", "dist-packages", "test", "tests", "idle_test", "__pycache__"}
 ABOUT_THE_DATA = re.compile(
-    r"(readme|licen[sc]e)([-_.].*)?(?<!\.jsonl)(?<!\.csv)(?<!\.parquet)|dataset_(infos?|dict)\.json"
-    r"|(copying|notice|changelog|changes|citation|contributing|authors|requirements|(md5|sha\d+|check)sums?)(\.txt|\.md|\.rst)?",
+    r"((readme|licen[sc]e)([-_][\w-]+|\.[a-z]{2}(-[a-z]+)?)?|copying|notice|changelog|citation|requirements|(md5|sha\d+|check)sums?)"
+    r"(\.txt|\.text|\.md|\.markdown|\.rst)?|dataset_(infos?|dict)\.json",
     re.IGNORECASE,
 )
 MEDIA = ("image", "audio", "video", "font")
@@ -146,7 +146,8 @@ def _visible(folder: Path) -> list[Path]:
         return paths
     if folder / "state.json" not in paths:
         return [path for path in paths if not re.fullmatch(r"cache-\w+\.arrow|tmp\w{8}", path.name)]
-    return [folder / Path(str(file.get("filename"))).name for file in _listed(folder / "state.json", "_data_files")]
+    own = [folder / Path(str(file.get("filename"))).name for file in _listed(folder / "state.json", "_data_files")]
+    return own + [path for path in paths if path.suffix != ".arrow" and path.name != "state.json"]
 
 
 def _saved_split(folder: Path, split: str) -> Path:

@@ -15,6 +15,7 @@ ALIASES = {
     "training": "train",
     "testing": "test",
 }
+MARKUP = (".md", ".markdown", ".rst")  # in a manual, training.md and testing.md are chapters
 AT_END = r"(?:^|[-_./])({})(?:[-_.]?\d[^/]*|(?:\.\w+)*)(?:/|$)"  # train.csv, c4-train.00001.json.gz, test/a.txt
 ANYWHERE = r"(?:^|[-_./])({})(?=[-_.])"  # test_sft-00000.parquet, pile_val_text_document.bin
 
@@ -46,12 +47,11 @@ def files_of_split(files: list[Path], root: Path, split: str) -> list[Path]:
         if name.split == "train":
             continue
         is_plainly_named = name.is_clear and (_is_data_set(path) or not name.title)
+        is_beside_others = len(names) < len(files) and format_suffix(path) not in MARKUP
         # A book's title may end in "train" or "test" too, so plain files must have the same title.
         if name.title in titles or (has_training_data and is_plainly_named):
             left_out.add(path)
-        elif (
-            "" in titles or (has_training_data and _is_data_set(path)) or (is_plainly_named and len(names) < len(files))
-        ):
+        elif "" in titles or (has_training_data and _is_data_set(path)) or (is_plainly_named and is_beside_others):
             raise leak(path, name.split)
     return [path for path in files if path not in left_out]
 
@@ -68,11 +68,12 @@ def _is_data_set(path: Path) -> bool:
 
 
 def _name_of(path: Path, root: Path, wanted: str) -> _Name | None:
-    words = "|".join(map(re.escape, [wanted, "train", "validation", "test", *ALIASES]))
+    aliases = ("valid", "val", "dev") if format_suffix(path) in MARKUP else ALIASES
+    words = "|".join(map(re.escape, [wanted, "train", "validation", "test", *aliases]))
     text = path.relative_to(root).as_posix().lower()
     if match := re.search(AT_END.format(words), text):
         return _Name(ALIASES.get(match[1], match[1]), text[: match.start(1)].rpartition("/")[2], is_clear=True)
-    if match := re.search(ANYWHERE.format(words), text):
+    if _is_data_set(path) and (match := re.search(ANYWHERE.format(words), text)):
         title = text[: match.start(1)].rpartition("/")[2] + re.split(r"[./]|[-_]?\d", text[match.end(1) :])[0]
         return _Name(ALIASES.get(match[1], match[1]), title, is_clear=False)
     return None

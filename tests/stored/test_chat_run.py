@@ -12,8 +12,7 @@ from ranks import run_ranks
 from runs import column, commands, same_weights
 
 from tnl.data.cache import open_corpus
-from tnl.data.ingest.prepare import Preparation
-from tnl.data.store.shards import MANIFEST, TARGET, VERSION, digest, read_record, write_record
+from tnl.data.store.shards import TARGET
 from tnl.training.errors import RunError
 from tnl.training.huggingface.pretrained import load_pretrained
 
@@ -23,13 +22,9 @@ LOSSES = [5.926578, 5.869792, 5.418864, 5.064039]  # of that release, which save
 
 @pytest.fixture
 def project(tmp_path, monkeypatch):
-    """A copy of the stored project. Its cache names the source by path and time, so that is updated."""
     project = Path(shutil.copytree(STORED, tmp_path / "project"))
     monkeypatch.setenv("TNL_CACHE", str(project / "cache"))
-    record = read_record(project / "corpus" / MANIFEST)
-    record["recipe"]["source"] = Preparation(str(project / "chats.jsonl")).recipe()["source"]
-    write_record(project / "corpus" / MANIFEST, record)
-    os.renames(project / "corpus", project / "cache" / "corpora" / digest([VERSION, record["recipe"]])[:24])
+    os.renames(project / "corpus", project / "cache" / "corpora" / "earlier")
     return project
 
 

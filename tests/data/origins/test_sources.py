@@ -45,6 +45,8 @@ def test_a_folder_keeps_its_splits_apart(tmp_path, write_jsonl):
     [
         (["night-train.txt", "the-turing-test.txt"], []),
         (["night-train/1.md", "the-turing-test/1.md"], []),
+        (["testing.md", "training.md"], []),
+        (["dev/setup.md", "index.md"], []),
         (["night_train_2.txt", "notes.dev.txt"], []),
         (["the-turing-test.txt", "wiki.train.txt"], ["wiki.test.txt", "wiki.valid.txt"]),
         (["train/the-turing-test.txt"], ["test/night-train.txt"]),
@@ -104,7 +106,8 @@ def test_a_folder_of_code_does_not_give_its_readme_alone(tmp_path, beside):
 def test_pictures_and_descriptions_beside_tables_are_left_out(tmp_path, write_jsonl):
     write_jsonl(["a"])
     write_names(tmp_path, "figure-of-great-size.png", "SHA256SUMS.txt", "README_zh.md", "CHANGELOG.md")
-    assert read(tmp_path) == ["a"]
+    write_jsonl(["b"], "readme_corpus.jsonl")
+    assert read(tmp_path) == ["b", "a"]
 
 
 @pytest.mark.parametrize("copy", ["v1/a.jsonl.gz", "v1/a.parquet", "latest"])
