@@ -9,5 +9,9 @@ class ConfigError(UserError, ValueError):
     """A setting that cannot work."""
 
 
+class RunError(UserError, RuntimeError):
+    """A run cannot start or go on, or a stored model cannot be used."""
+
+
 class WriteError(UserError, OSError):
     """A file could not be written. What was there before is intact."""

@@ -1,15 +1,18 @@
 """The presets that Hydra can choose from. A model preset is a family at a size, such as `llama_1b`."""
 
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import yaml
 from hydra.core.config_store import ConfigStore
+from omegaconf import OmegaConf
 
 from .schema import Config
 
 FOLDER = Path(__file__).parent
+DEFAULT = "tnl_default"  # the name of the resolver that gives a key's default
 
 
 def preset_names() -> dict[str, list[str]]:
@@ -31,7 +34,14 @@ def register_presets() -> None:
     """Gives Hydra the defaults, and every family at every size."""
     store = ConfigStore.instance()
     # Hydra cannot add to a typed mapping from the command line, so it gets plain values and `from_values` types them.
-    store.store(name="schema", node=asdict(Config()))
+    # Each is an interpolation of its default, which tells a key that nobody set from one that was set to its default.
+    defaults = asdict(Config())
+    OmegaConf.register_new_resolver(DEFAULT, partial(OmegaConf.select, OmegaConf.create(defaults)), replace=True)
+    schema = {
+        section: {name: {} if value == {} else unset(f"{section}.{name}") for name, value in keys.items()}
+        for section, keys in defaults.items()
+    }
+    store.store(name="schema", node=schema)
     shapes = {size: _read("size", size) for size in sizes()}
     for family in families():
         traits = _read("family", family)
@@ -39,6 +49,11 @@ def register_presets() -> None:
         store.store(group="model", name=f"_{family}", node=traits)  # for a user's own preset to build on
         for size, shape in shapes.items():
             store.store(group="model", name=f"{family}_{size}", node=shape | traits | adjustments.get(size, {}))
+
+
+def unset(key: str) -> str:
+    """Returns what Hydra holds for a key that no preset and no override has set."""
+    return f"${{{DEFAULT}:{key}}}"
 
 
 def _read(kind: str, name: str) -> dict[str, Any]:

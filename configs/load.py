@@ -2,8 +2,8 @@
 
 import functools
 import os
-from collections.abc import Iterator, Sequence
-from dataclasses import asdict
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
 from typing import Any, cast
 
 import hydra
@@ -14,15 +14,15 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from ..common.errors import ConfigError
 from ..common.options import OnResume, check_values
-from .catalogue import register_presets
+from .catalogue import register_presets, unset
 from .checks import check
 from .counts import displaced_by, with_counts, with_whole_counts
 from .keys import RUN_KEYS, check_key, find_key
-from .overrides import as_override, check_overrides, parse_override
+from .overrides import as_override, check_overrides
 from .schema import Config
 
 DEFAULT_NAME = "${hydra:runtime.choices.model}"  # as in train.yaml
-PRESET_SECTIONS = ("model", "optimizer")
+DEFAULT_MODEL = "tnl_tiny"  # as in train.yaml
 
 register_presets()
 
@@ -34,24 +34,31 @@ def compose(overrides: Sequence[str], ranks: int | None = None) -> Config:
     overrides += displaced_by(overrides)
     with hydra.initialize_config_module(__package__, version_base="1.3"):
         try:
-            return checked(to_values(hydra.compose("train", overrides, return_hydra_config=True)), ranks)
+            composed = hydra.compose("train", overrides, return_hydra_config=True)
+            given = given_keys(composed, composed.hydra)
+            return checked(to_values(composed), given, ranks)
         except HydraException as error:
             raise ConfigError(f"{error}: {error.__cause__}" if error.__cause__ else str(error)) from None
 
 
 def to_values(composed: DictConfig) -> dict[str, Any]:
-    """What Hydra has composed, as plain nested values with every interpolation resolved."""
-    if "hydra" in composed and _is_default_name(composed):
-        composed.run.name = composed.hydra.runtime.choices.model  # `${hydra:...}` resolves only within a Hydra job
+    """Converts what Hydra has composed to plain nested values, with every interpolation resolved."""
+    sections = _raw_sections(composed)
+    for key, value in list(settings_in(sections)):
+        if value == unset(key):  # OmegaConf would resolve these too, but slowly.
+            section, name = key.split(".")
+            sections[section][name] = RUN_KEYS[key].default
+    if "hydra" in composed and sections["run"]["name"] == DEFAULT_NAME:
+        sections["run"]["name"] = composed.hydra.runtime.choices.model  # `${hydra:...}` resolves only within a job.
     try:
-        sections = OmegaConf.create({key: composed[key] for key in composed if key != "hydra"})
-        return cast(dict[str, Any], OmegaConf.to_container(sections, resolve=True))
+        return cast(dict[str, Any], OmegaConf.to_container(OmegaConf.create(sections), resolve=True))
     except OmegaConfBaseException as error:
         raise ConfigError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
 
 
-def checked(values: dict[str, Any], ranks: int | None = None) -> Config:
-    config = from_values(values)
+def checked(values: dict[str, Any], given: Collection[str], ranks: int | None = None) -> Config:
+    """Builds a `Config` from nested values, and refuses one that cannot run on this many ranks."""
+    config = replace(from_values(values), given=frozenset(given))
     check_values(config)
     config = with_counts(config)
     check(config, ranks=ranks or launched_ranks())
@@ -62,25 +69,21 @@ def launched_ranks() -> int:
     return int(os.environ.get("WORLD_SIZE", 1))
 
 
-def given_keys(composed: DictConfig, overrides: Sequence[str]) -> set[str]:
-    """The keys that a command sets: by name, or through a preset."""
-    defaults = dict(settings_in(asdict(Config())))
-    given = {key for key, value in settings_in(to_values(composed)) if key not in defaults or value != defaults[key]}
-    if _is_default_name(composed):
-        given.discard("run.name")
-    for override in overrides:
-        name, _, value = override.lstrip("+~").partition("=")
-        given.add(name)
-        if value.startswith("{"):
-            given.update(key for key, _ in settings_in({name: parse_override(override).value()}))
-        else:  # a preset also stands for the defaults that it leaves, if they define the run
-            defining = (key for key in RUN_KEYS.values() if key.option.on_resume is OnResume.REFUSED)
-            given.update(key.name for key in defining if name in PRESET_SECTIONS and key.name.startswith(f"{name}."))
+def given_keys(composed: DictConfig, job: Any) -> set[str]:
+    """Returns the keys that a command sets by name or through a preset. `job` is Hydra's own part of the config."""
+    given = {key for key, value in settings_in(_raw_sections(composed)) if value not in (unset(key), DEFAULT_NAME, {})}
+    given.update(override.lstrip("+~").partition("=")[0] for override in job.overrides.task)
+    names_a_model = any(word.startswith("model=") and not word.startswith("model={") for word in job.overrides.task)
+    if names_a_model or job.runtime.choices.get("model") != DEFAULT_MODEL:
+        # A model preset defines the whole architecture, including the options that it leaves at their defaults.
+        defining = (name for name, key in RUN_KEYS.items() if key.option.on_resume is OnResume.REFUSED)
+        given.update(name for name in defining if name.startswith("model."))
     return given
 
 
-def _is_default_name(composed: DictConfig) -> bool:
-    return cast(dict, OmegaConf.to_container(composed.run))["name"] == DEFAULT_NAME
+def _raw_sections(composed: DictConfig) -> dict[str, Any]:
+    raw = cast(dict[str, Any], OmegaConf.to_container(composed))
+    return {section: keys for section, keys in raw.items() if section != "hydra"}
 
 
 def from_values(values: dict[str, Any]) -> Config:
@@ -91,9 +94,10 @@ def from_values(values: dict[str, Any]) -> Config:
             raise ConfigError(f"{name} is no switch, so it cannot be {str(value).lower()}.")  # it would pass as 0 or 1
     if isinstance(values.get("train"), dict):
         values = values | {"train": with_whole_counts(values["train"])}
-    if isinstance(values.get("validation"), dict) and isinstance(sets := values["validation"].get("sets"), dict):
-        kept = {name: path for name, path in sets.items() if path is not None}  # null takes a stored one back
-        values = values | {"validation": values["validation"] | {"sets": kept}}
+    for section, name in (("validation", "sets"), ("data", "sources")):
+        if isinstance(values.get(section), dict) and isinstance(entries := values[section].get(name), dict):
+            kept = {key: entry for key, entry in entries.items() if entry is not None}  # null removes a stored entry.
+            values = values | {section: values[section] | {name: kept}}
     try:
         # A dataclass takes pydantic's settings only from a type around it.
         return TypeAdapter(list[Config], config=ConfigDict(coerce_numbers_to_str=True)).validate_python([values])[0]

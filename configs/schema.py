@@ -4,7 +4,7 @@ A key's check, its line in `tnl train --help`, its row in docs/keys.md and what 
 its declaration here.
 """
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import InitVar, asdict, dataclass, field
 from functools import partial
 from typing import Any
 
@@ -13,6 +13,8 @@ from ..model.architecture import Architecture
 
 RECOMPUTE_LEVELS = ("none", "elementwise", "mlp", "full")  # from the fastest to the smallest
 OPTIMIZERS = {"adamw": "AdamW", "muon": "Muon"}
+STANDARD_LIBRARY = "stdlib:"  # As a path, this names the source code of Python's standard library.
+SINGLE_SOURCE = "train"  # the name of the source that `data.path` gives
 
 # A resumed run may change a plain `option` freely. For the others:
 warned = partial(option, on_resume=OnResume.WARNS)
@@ -47,9 +49,9 @@ class Source:
 @dataclass
 class Data:
     path: str | None = of_corpus(
-        None, "A file, folder, glob, hub name or prepared folder. By default Python's standard library"
+        None, "A file, folder, glob, hub name or prepared folder. A short trial defaults to stdlib:, Python's own code"
     )
-    sources: dict[str, Source] = of_corpus({}, "A mixture, in the place of data.path")
+    sources: dict[str, Source] = of_corpus({}, "A mixture, in the place of data.path. NAME=null removes a source")
     validation_path: str | None = option(None, "Separate text to validate on", needs=VALIDATING)
     tokenizer: str | None = of_corpus(
         None, "bytes, a hub name or a folder. By default a prepared folder's own, and bytes for raw text"
@@ -133,7 +135,11 @@ class Train:
 @dataclass
 class Optimizer:
     kind: str = fixed("adamw", "muon takes the blocks' matrices, and leaves the rest to AdamW", one_of(*OPTIMIZERS))
-    lr: float | None = warned(None, "The peak rate. By default 0.6 / model.hidden_size", NOT_NEGATIVE)
+    lr: float | None = warned(
+        None,
+        "The peak learning rate. By default 0.6 / model.hidden_size, and a tenth of that with run.init_from",
+        NOT_NEGATIVE,
+    )
     betas: list[float] = warned([0.9, 0.95], "AdamW's two", BELOW_ONE, example="[0.9,0.95]")
     eps: float = warned(1e-8, "AdamW's epsilon", POSITIVE)
     momentum: float = warned(0.95, "Muon's", BELOW_ONE, needs=MUON)
@@ -205,7 +211,7 @@ class Checkpoint:
 
 @dataclass
 class Parallel:
-    zero_stage: int = fixed(
+    zero_stage: int = option(
         1, "1 shards the optimizer's state between ranks, 2 also the gradients, 3 also the weights", one_of(0, 1, 2, 3)
     )
     sequence: int = option(1, "Ranks that share each sequence", POSITIVE)
@@ -279,6 +285,13 @@ class Config:
     parallel: Parallel = field(default_factory=Parallel)
     run: Run = field(default_factory=Run)
     wandb: Wandb = field(default_factory=Wandb)
+    given: InitVar[frozenset[str]] = frozenset()  # the keys that a command or a preset has set, even to their defaults
+
+    def __post_init__(self, given: frozenset[str]) -> None:
+        self.given = given  # type: ignore[attr-defined]
+
+    def was_given(self, key: str) -> bool:
+        return key in self.given  # type: ignore[attr-defined]
 
     @property
     def last_step(self) -> int:

@@ -6,7 +6,7 @@ from typing import Annotated, NotRequired
 from pydantic import Field, TypeAdapter
 from typing_extensions import TypedDict
 
-from ..training.errors import RunError
+from ..common.errors import RunError
 from .comparison import check_one_tokenizer
 from .reports.comparison import write_positions
 from .reports.scores import RESULTS

@@ -12,10 +12,9 @@ from pathlib import Path
 from statistics import mean
 from typing import Any, NamedTuple
 
-from ..common.errors import ConfigError
+from ..common.errors import ConfigError, RunError
 from ..configs.keys import check_key
 from ..configs.presets import preset_defaults
-from ..training.errors import RunError
 from .reports.comparison import DIFFERENT_TEXTS, write_report
 from .runs import Run, Settings, flat_settings, read_run
 

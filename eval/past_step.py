@@ -1,6 +1,5 @@
 """`tnl batch`: the rows that a step of a run trained on, where they came from, and their loss."""
 
-import json
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -9,18 +8,19 @@ from typing import Any, NamedTuple
 import torch
 import yaml
 
+from ..artifacts.checkpoint import folder as files
+from ..artifacts.run_files import CONFIG, METRICS, TOKENIZER, read_branch, read_metrics
+from ..common.errors import RunError
 from ..configs.load import from_values
 from ..configs.schema import Config, with_defaults
 from ..data.sampling.stream import Batch
 from ..kernels.dense.cross_entropy import token_losses
-from ..training.errors import RunError
 from ..training.feeding.feed import Feed
 from ..training.feeding.loader import Loader
 from ..training.feeding.origin import Origin
 from ..training.feeding.text import open_text
-from ..training.saving import checkpoint_files as files
-from ..training.saving.remembered import as_seen_from_here
-from ..training.saving.run_folder import BRANCH, CONFIG, METRICS, TOKENIZER, read_metrics
+from ..training.start.finding import Start
+from ..training.start.inheriting import with_paths_found
 from ..training.world import Place
 
 
@@ -89,14 +89,10 @@ def _metrics_of(run: Path, step: int) -> dict[str, Any]:
 
 
 def _origin_of(run: Path, step: int) -> Origin:
-    if not (run / BRANCH).is_file():
-        return Origin()
-    branch = json.loads((run / BRANCH).read_bytes())
-    if step <= branch["step"]:
-        raise RunError(
-            f"Up to step {branch['step']}, this branch's steps are its parent's. Set run={branch['parent']}."
-        )
-    return Origin(**branch["origin"])
+    branch = read_branch(run)
+    if branch and step <= branch.step:
+        raise RunError(f"Up to step {branch.step}, this branch's steps are its parent's. Set run={branch.parent}.")
+    return Origin(**branch.origin) if branch else Origin()
 
 
 def _settings_of(run: Path, step: int) -> tuple[Config, str | None]:
@@ -105,6 +101,6 @@ def _settings_of(run: Path, step: int) -> tuple[Config, str | None]:
     following = next((saved for saved in steps if saved >= step), None)
     saved = files.read_manifest(files.folder_of(run, following)) if following else files.latest_manifest(run)
     values = saved.config if saved and following else with_defaults(yaml.safe_load((run / CONFIG).read_bytes()))
-    config = from_values(as_seen_from_here(values, saved.cwd if saved else None))
+    config = from_values(with_paths_found(values, Start(run.absolute(), saved)) if saved else values)
     config.data.tokenizer = str((run / TOKENIZER).absolute())  # which needs no hub
     return config, saved.corpus if saved else None

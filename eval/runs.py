@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 import yaml
 
+from ..artifacts.run_files import CONFIG, METRICS, TOKENIZER
+from ..common.errors import RunError
 from ..configs.schema import with_defaults
 from ..data.tokenizer import Encoder
-from ..training.errors import RunError
-from ..training.saving.run_folder import CONFIG, METRICS, TOKENIZER
 
 log = logging.getLogger(__name__)
 

@@ -11,9 +11,8 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import torch
 
-from ..common.errors import ConfigError
+from ..common.errors import ConfigError, RunError
 from ..common.options import check_values
-from ..training.errors import RunError
 from .device import short_prompts
 from .device.decoder import Decoder
 from .device.prefill import prefill

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..common.errors import RunError
 from ..common.paths import path_or_name
-from ..training.errors import RunError
 from ..training.huggingface.pretrained import Pretrained, load_pretrained
 
 

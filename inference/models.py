@@ -5,12 +5,12 @@ from typing import Any
 
 import torch
 
+from ..common.errors import RunError
 from ..model.configuration import TnlConfig
 from ..model.convert.llama import from_llama_weights, llama_architecture
 from ..model.layers import Constant
 from ..model.modeling import TnlForCausalLM
 from ..model.stack import check_device, mixers_of
-from ..training.errors import RunError
 
 
 class NoDecoder(RunError):

@@ -13,15 +13,16 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
+from ..artifacts.run_files import FINISHED
+from ..common.errors import RunError
 from ..configs.catalogue import families, preset_names, sizes
 from ..configs.counts import displaced_by
 from ..configs.keys import all_keys
 from ..configs.load import checked, given_keys, launched_ranks, to_values
 from ..configs.overrides import as_override, check_overrides, job_folder
 from ..configs.schema import Config
-from ..training.errors import Diverged, RunError
-from ..training.saving.remembered import inherit
-from ..training.saving.run_folder import FINISHED
+from ..training.errors import Diverged
+from ..training.start.inheriting import inherit
 from .terminal.errors import plain_errors
 from .terminal.options import describe_keys
 
@@ -52,6 +53,8 @@ def main(words: list[str] | None = None) -> None:
     if {"-h", "--help"} & set(words):
         print(usage())
         raise SystemExit(0)
+    if any(word.partition("=")[0] in ("-c", "--cfg") for word in words):
+        words.append("--resolve")  # Defaults are interpolations, and would print as such.
     is_multirun = bool({"-m", "--multirun"} & set(words))
     words.sort(key=lambda word: word[:1] == "~" or ("=" in word and word[0] != "-"))  # Hydra takes no flag among them
     with plain_errors():
@@ -107,7 +110,8 @@ class Jobs:
         if self.is_sweep and values["run"]["dir"]:
             folder = job_folder(job.overrides.task, self.words, preset=job.sweeper.get("params") or ())
             values["run"]["dir"] = os.path.join(str(values["run"]["dir"]), folder)
-        config = checked(inherit(values, given_keys(composed, job.overrides.task), ranks=launched_ranks()))
+        given = given_keys(composed, job)
+        config = checked(inherit(values, given, ranks=launched_ranks()), given)
 
         from ..training.loop import train  # after the checks, which need not wait for transformers
         from ..training.stopping import announce_stop

@@ -42,7 +42,7 @@ def build(text, *overrides):
     """For `run_ranks`: an engine, its loader and the held-out text."""
     world = World.find()
     config = resolve(small_config(text, "unused", *overrides), world)
-    mixture, held_out = open_text(config.data, validating=True)
+    mixture, held_out, _ = open_text(config.data, validating=True)
     world.connect(2)
     engine = Engine(config, world)
     return engine, Loader(mixture.stream(0), config.train, engine.place), held_out["train"]

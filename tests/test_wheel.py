@@ -6,6 +6,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 FOLDERS = (
+    "artifacts",
     "common",
     "configs",
     "data",

@@ -1,10 +1,6 @@
-"""The errors for what stops a run."""
+"""The error that ends a run whose loss or gradients have diverged."""
 
-from ..common.errors import UserError
-
-
-class RunError(UserError, RuntimeError):
-    """A run cannot start or go on. The message names the cause and the fix."""
+from ..common.errors import RunError
 
 
 class Diverged(RunError):

@@ -11,23 +11,23 @@ from typing import Any
 import torch
 from torch.profiler import record_function
 
-from ..common.errors import ConfigError
+from ..common.errors import ConfigError, RunError
 from ..configs.schema import Config
 from ..configs.unused import unused_settings
-from .errors import Diverged, RunError
+from .errors import Diverged
 from .feeding.chat import check_feed
-from .feeding.text import open_sets, open_text
-from .planning.branch import open_feed
+from .feeding.text import check_data_is_named, open_run_text
 from .planning.plan import resolve
 from .reporting.diagnostics import look_at_batch, norms_by_layer
 from .reporting.metrics import Stopwatch, tracing
 from .reporting.stragglers import WorkClock, slowest_rank
 from .reporting.summary import data_warnings, describe, memory_advice
 from .roll_call import Answer, roll_call
-from .saving.earlier_targets import warn_of_earlier_targets
 from .saving.run_folder import RunFolder
-from .saving.start import find_start
 from .schedule import learning_rate
+from .start.branch import open_feed
+from .start.earlier_targets import warn_of_earlier_targets
+from .start.finding import find_start
 from .step.engine import Engine
 from .stopping import StopRequest, reason_to_stop
 from .trainer import Trainer, open_trainer
@@ -47,19 +47,20 @@ def train(config: Config, score_tasks: TaskScorer | None = None) -> Path | None:
         raise ConfigError("For validation.tasks, pass score_tasks=Tasks(config.validation), as docs/python.md shows.")
     world = World.find()
     deadline = time.monotonic() + 3600 * config.run.max_hours if config.run.max_hours else None
-    resolved = resolve(config, world)
+    start = find_start(config.run.dir, config.run.branch_from, config.run.branch_step)
+    resolved = resolve(config, world, start=start)
+    check_data_is_named(resolved, start and start.manifest.config)
     for warning in unused_settings(resolved):
         log.warning("%s", warning)
+    own = start.manifest if start and not start.is_parent else None
     # Tokenising can take hours, so it comes before any collective that could time out.
-    own = find_start(resolved.run.dir)
-    text = open_text(resolved.data, resolved.validation.every > 0, trained_on=own.manifest.corpus if own else None)
+    text = open_run_text(resolved, trained_on=own.corpus if own else None)
     if own:
-        warn_of_earlier_targets(own.manifest, resolved, text.mixture.fingerprint)
-    sets = open_sets(resolved.validation.sets if resolved.validation.every else {}, text.mixture)
-    feed = open_feed(resolved, text.mixture)
+        warn_of_earlier_targets(own, resolved, text.mixture.fingerprint)
+    feed = open_feed(resolved, text.mixture, start)
     check_feed(resolved, feed)
-    log.info("%s", describe(config, resolved, world, text.mixture, feed))
-    for warning in data_warnings(resolved, feed):
+    log.info("%s", describe(config, resolved, world, feed, start))
+    for warning in data_warnings(resolved, feed, start):
         log.warning("%s", warning)
     if resolved.run.dry:
         return None
@@ -68,7 +69,7 @@ def train(config: Config, score_tasks: TaskScorer | None = None) -> Path | None:
     try:
         with Watchdog(world, resolved.parallel.timeout_minutes) as watchdog, ExitStack() as stack:
             with watchdog.during("its start", patient=True):
-                trainer = stack.enter_context(open_trainer(resolved, world, text, feed, sets, asked=config))
+                trainer = stack.enter_context(open_trainer(resolved, config, world, text, feed, start))
             with StopRequest(world, deadline) as stop:
                 _run(trainer, stop, watchdog, score_tasks)
     except torch.OutOfMemoryError as error:
@@ -102,7 +103,7 @@ def _run(trainer: Trainer, stop: StopRequest, watchdog: Watchdog, score_tasks: T
             trainer.reporter.report(metrics | scores | of_all_ranks, durable=saving or is_last)
 
         _stop_if_diverged(trainer, watchdog)
-        if trainer.health.vouches:  # for the weights of the save before this step
+        if trainer.health.weights_are_healthy:  # This step's loss was that of the weights that the last save holds.
             trainer.checkpoints.prune_after_save()
         last_save = _save(trainer, watchdog, is_last) if saving else {}
 
@@ -185,7 +186,7 @@ def _save(trainer: Trainer, watchdog: Watchdog, is_last: bool) -> dict[str, floa
     start = time.perf_counter()
     with watchdog.during(f"the save of step {trainer.step}", patient=True):
         trainer.checkpoints.save(trainer.engine, trainer.step, trainer.tokens, background=not is_last)
-        if is_last and trainer.health.vouches:  # there is no later step to go by
+        if is_last and trainer.health.weights_are_healthy:  # No later step will tell.
             trainer.checkpoints.prune_after_save()
     seconds = time.perf_counter() - start
     log.info("Saving step %d stalled the run for %.2f s.", trainer.step, seconds)

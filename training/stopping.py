@@ -38,10 +38,6 @@ class StopRequest:
         is_late = self._deadline is not None and time.monotonic() >= self._deadline
         return self._signal or (OUT_OF_TIME if is_late else 0)
 
-    def reason(self) -> str | None:
-        """Why the run should stop now, if it should. Every rank must call this at the same point."""
-        return reason_to_stop(self._world.on_all(self.cause))
-
     def _note(self, number: int, _: Any) -> None:
         self._signal = number
 

@@ -7,20 +7,23 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from ..artifacts.run_files import Branch, read_metrics
+from ..configs.counts import with_counts
 from ..configs.schema import Config
-from ..data.store.corpus import Corpus
+from .agreement import check_agreement, check_shared_folder
 from .feeding.feed import Feed
 from .feeding.loader import Loader
 from .feeding.text import Text
 from .feeding.validation import RecallValidator, SetsValidator, Validator, validator_of
 from .huggingface.lineage import inherited_lineage
-from .planning.init_from import initial_weights
 from .reporting.health import Health
 from .reporting.metrics import Reporter
-from .saving.checkpoints import Checkpoints, restore
-from .saving.run_folder import RunFolder, read_metrics
-from .saving.same_run import changed_settings
-from .saving.start import Start
+from .saving.checkpoints import Checkpoints
+from .saving.run_folder import RunFolder
+from .start.finding import Start
+from .start.init_from import initial_weights
+from .start.resuming import verified_start
+from .start.same_run import changed_settings
 from .step.engine import Engine
 from .world import World
 
@@ -46,11 +49,18 @@ class Trainer:
 
 @contextmanager
 def open_trainer(
-    config: Config, world: World, text: Text, feed: Feed, sets: dict[str, Corpus], asked: Config
+    config: Config, asked: Config, world: World, text: Text, feed: Feed, found: Start | None
 ) -> Iterator[Trainer]:
-    """The trainer at its newest checkpoint, at its parent's, or at its start. All ranks enter together."""
+    """Takes the run folder, and builds the trainer at the step where the run starts. All ranks enter together.
+
+    Args:
+        config: the resolved config.
+        asked: the config before it was resolved.
+        found: what `find_start` gave.
+    """
+    check_agreement(world, config, text, found)
     with ExitStack() as stack:
-        folder: RunFolder | None = None  # on rank 0
+        folder: RunFolder | None = None  # Only rank 0 has one.
 
         def take_folder() -> Path:
             nonlocal folder
@@ -60,24 +70,26 @@ def open_trainer(
         path = world.on_main(take_folder)
         log.info("Folder:   %s", path)
         config = replace(config, run=replace(config.run, dir=str(path)))
+        if world.size > 1 and config.checkpoint.enabled:
+            check_shared_folder(world, path)
 
-        checkpoints = Checkpoints(path, config, text.mixture, world, asked, feed)
-        own = checkpoints.find_resumable()
-        start = Start(path, own, is_parent=False) if own else checkpoints.find_parent()
+        start = verified_start(path, found, config, text.mixture, world)
         if start:
-            engine = _go_on(start, config, world)
+            config = with_counts(config, start.manifest.step, start.manifest.tokens)  # It may be an earlier one.
+            engine = _restore(start, config, world)
         else:
             engine = Engine(config, world, weights=initial_weights(config, text.mixture))
         stack.callback(engine.close)
-        saved, parent = (start.manifest, start.run if start.is_parent else None) if start else (None, None)
-        checkpoints.lineage = inherited_lineage(config.run.init_from, saved, parent)
-        stack.callback(checkpoints.close)  # while the folder is still held
+        parent = start.run if start and start.is_parent else None
+        lineage = inherited_lineage(config.run.init_from, start.manifest if start else None, parent)
+        checkpoints = stack.enter_context(closing(Checkpoints(path, config, asked, feed, lineage, world)))
 
         def start_folder() -> None:
             assert folder is not None
-            folder.start(config, text.mixture.tokenizer_dir, step=own.step if own else 0)
-            if start and start.is_parent:
-                folder.start_branch(start.run, start.manifest.step, asdict(feed.origin))
+            is_resumed = start is not None and not start.is_parent
+            folder.start(config, text.mixture.tokenizer_dir, step=start.manifest.step if start and is_resumed else 0)
+            if not is_resumed:
+                folder.set_branch(start and Branch(str(start.run), start.manifest.step, asdict(feed.origin)))
 
         world.on_main(start_folder)
         train, place = config.train, engine.place
@@ -87,7 +99,10 @@ def open_trainer(
             engine=engine,
             feed=feed,
             loader=Loader(feed.stream, train, place, config.data.shuffle_rows, config.run.seed, feed.origin),
-            validators=[validator_of(text, config, place), SetsValidator(sets, train, place, config.validation.tokens)],
+            validators=[
+                validator_of(text, config, place),
+                SetsValidator(text.sets, train, place, config.validation.tokens),
+            ],
             checkpoints=checkpoints,
             health=Health(
                 earlier=world.on_main(lambda: _losses_since(path, tokens=feed.origin.tokens)),
@@ -99,9 +114,12 @@ def open_trainer(
         )
 
 
-def _go_on(start: Start, config: Config, world: World) -> Engine:
+def _restore(start: Start, config: Config, world: World) -> Engine:
     saved = start.manifest
-    engine = restore(start.run, saved, config, world)
+    if saved.ranks != world.size:
+        log.info("Moving the checkpoint from %d ranks to %d.", saved.ranks, world.size)
+    engine = Engine(config, world)
+    engine.zero.state.load(start.folder)
     if start.is_parent:
         log.info("Branched from step %d of %s.", saved.step, start.run)
     else:

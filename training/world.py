@@ -3,7 +3,7 @@
 import atexit
 import os
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, NamedTuple, TypeVar
 
@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
-from .errors import RunError
+from ..common.errors import RunError
 from .slow_work import slow_work
 
 T = TypeVar("T")
@@ -34,10 +34,14 @@ class World:
     rank: int
     size: int
     device: torch.device
-    before_next_sum: list[Callable[[], None]] = field(default_factory=list, compare=False, repr=False)  # called once
 
     @classmethod
     def find(cls) -> "World":
+        if "WORLD_SIZE" not in os.environ and (tasks := _tasks_of_another_launcher()) > 1:
+            raise RunError(
+                f"This is one of {tasks} tasks that have no ranks, so each would train alone on the first GPU. "
+                "Launch them with scripts/slurm.sh or torchrun. For separate runs on purpose, set WORLD_SIZE=1."
+            )
         local_rank = int(os.environ.setdefault("LOCAL_RANK", "0"))
         gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
         if 0 < gpus <= local_rank:
@@ -73,8 +77,6 @@ class World:
 
     def sum(self, x: torch.Tensor) -> torch.Tensor:
         """Sums over all ranks, in place."""
-        while self.before_next_sum:
-            self.before_next_sum.pop()()
         if self.size > 1:
             dist.all_reduce(x)
         return x
@@ -107,6 +109,14 @@ class World:
     def store(self, name: str) -> dist.Store:
         """Keys and values that all ranks share under this name. Any thread may use it, as it is no collective."""
         return dist.PrefixStore(name, distributed_c10d._get_default_store())
+
+
+def _tasks_of_another_launcher() -> int:
+    """Counts the tasks that srun or mpirun started with this one. A batch script itself has SLURM_NTASKS too."""
+    names = ["SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE"]
+    if os.environ.get("SLURM_PROCID", "0") != "0":
+        names.append("SLURM_NTASKS")
+    return max(int(os.environ.get(name) or 1) for name in names)
 
 
 def set_timeout_of_all_groups(minutes: float) -> None:

@@ -11,6 +11,7 @@ from ...model.modeling import TnlForCausalLM
 from ...training.feeding.text import tokenizer_size
 from ...training.planning.memory import RESERVE_GIB, meta_model, peak_gib
 from ...training.planning.plan import resolve
+from ...training.start.finding import find_start
 from ...training.world import World
 from ..benchmarks.scaling.network import Network
 from ..options import PlanOptions
@@ -54,7 +55,8 @@ def as_on_cluster(config: Config, options: PlanOptions) -> Config:
     limit = min(config.train.memory_limit_gib or card.memory_gib, card.memory_gib - RESERVE_GIB)
     config = replace(config, train=replace(config.train, memory_limit_gib=limit), run=replace(config.run, dry=True))
     world = World(rank=0, size=options.gpus, device=torch.device("cpu"))
-    return resolve(config, world, vocabulary=config.model.vocab_size or _vocabulary(config))
+    start = find_start(config.run.dir, config.run.branch_from, config.run.branch_step)
+    return resolve(config, world, config.model.vocab_size or _vocabulary(config), start)
 
 
 def forecast(config: Config, options: PlanOptions) -> Forecast:
@@ -94,12 +96,12 @@ def forecast(config: Config, options: PlanOptions) -> Forecast:
 
 
 def checkpoint_bytes(config: Config, model: TnlForCausalLM) -> int:
-    """The fp32 weights, two moments or Muon's one and, below ZeRO-3, the weights in bf16."""
+    """Counts the fp32 weights, and AdamW's two moments or Muon's one."""
     parameters = model.num_parameters()
     values = 3 * parameters
     if config.optimizer.kind == "muon":
         values -= sum(x.numel() for x, role in model.optimizer_roles().items() if role is OptimizerRole.MATRIX)
-    return FP32_BYTES * values + (2 * parameters if config.parallel.zero_stage < 3 else 0)
+    return FP32_BYTES * values
 
 
 def _most_checkpoints(keeping: Checkpoint, steps: int) -> tuple[int, int]:

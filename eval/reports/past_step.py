@@ -5,10 +5,10 @@ from pathlib import Path
 
 import torch
 
-from ...training.errors import RunError
+from ...artifacts.checkpoint.reading import find_checkpoint, steps_with_weights
+from ...common.errors import RunError
 from ...training.huggingface.pretrained import DTYPES, checkpoint_model, place_model, weights_dtype
 from ...training.huggingface.tokenizer import run_tokenizer
-from ...training.saving.reading import find_checkpoint, steps_with_weights
 from ..options import BatchOptions
 from ..past_step import PastStep
 

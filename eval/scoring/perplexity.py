@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ...common.errors import RunError
 from ...common.paths import path_or_name
 from ...common.progress import progress_bar
 from ...data.errors import DataError
@@ -19,7 +20,6 @@ from ...data.store.shards import is_prepared
 from ...data.tokenizer import Encoder
 from ...model.decoding.generation import CACHE
 from ...model.stack import has_fixed_state
-from ...training.errors import RunError
 
 CHUNK = 2048  # tokens in one forward pass
 EDGES = 2 ** torch.arange(41)  # a bucket holds the positions above one power of two, up to the next

@@ -4,9 +4,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from ...artifacts.checkpoint.folder import read_manifest
+from ...artifacts.checkpoint.reading import find_checkpoint, steps_with_weights
 from ...common.paths import user_path
-from ...training.saving.checkpoint_files import read_manifest
-from ...training.saving.reading import find_checkpoint, steps_with_weights
 from ..options import EvalOptions
 from ..reports.series import write_series
 from .evaluation import evaluate

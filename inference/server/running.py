@@ -12,9 +12,8 @@ from pathlib import Path
 import uvicorn
 from tokenizers.models import BPE, Unigram
 
-from ...common.errors import ConfigError
+from ...common.errors import ConfigError, RunError
 from ...common.paths import path_or_name
-from ...training.errors import RunError
 from ...training.huggingface.pretrained import load_pretrained
 from ..engine import Engine
 from ..models import NoDecoder

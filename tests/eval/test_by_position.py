@@ -2,8 +2,8 @@ import json
 
 import pytest
 
+from tnl.common.errors import RunError
 from tnl.scripts.compare import main
-from tnl.training.errors import RunError
 
 
 def write_scores(folder, *losses, **fields):

@@ -10,12 +10,11 @@ import yaml
 from markdown_it import MarkdownIt
 from matplotlib.figure import Figure
 
-from tnl.common.errors import ConfigError, WriteError
+from tnl.common.errors import ConfigError, RunError, WriteError
 from tnl.configs.load import compose
 from tnl.data.tokenizer import load_tokenizer
 from tnl.eval import comparison
 from tnl.scripts.compare import main
-from tnl.training.errors import RunError
 
 
 def write_run(folder, losses, *overrides):

@@ -6,9 +6,9 @@ import pytest
 from ranks import run_ranks
 from runs import column, small_config, train, write_text
 
+from tnl.common.errors import RunError
 from tnl.eval.past_step import PastStep
 from tnl.scripts import batch
-from tnl.training.errors import RunError
 from tnl.training.feeding.text import open_text
 from tnl.training.step.engine import Engine
 

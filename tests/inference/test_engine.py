@@ -12,13 +12,13 @@ from helpers import DEVICE, error, small_model
 from tokenizers import SentencePieceBPETokenizer, Tokenizer
 from transformers import PreTrainedTokenizerFast
 
+from tnl.common.errors import RunError
 from tnl.data.tokenizer import load_tokenizer
 from tnl.inference.device import prefill
 from tnl.inference.engine import Engine
 from tnl.inference.models import NoDecoder
 from tnl.inference.requests import RequestError, Sampling, TooLong
 from tnl.inference.state import TextState
-from tnl.training.errors import RunError
 from tnl.training.huggingface.pretrained import load_pretrained
 
 SETTINGS = [

@@ -8,12 +8,11 @@ import torch
 from chats import turns, write_chats
 from exports import exported, load_remote
 
-from tnl.common.errors import ConfigError
+from tnl.common.errors import ConfigError, RunError
 from tnl.data.chat import PLAIN_TEMPLATE
 from tnl.data.errors import DataError
 from tnl.inference.device.decoder import Decoder
 from tnl.scripts.generate import main
-from tnl.training.errors import RunError
 
 
 def printed(capsys, *words):

@@ -5,9 +5,9 @@ import torch
 from exports import exported
 from safetensors.torch import load_file, save_file
 
+from tnl.common.errors import RunError
 from tnl.data.tokenizer import load_tokenizer
 from tnl.scripts import eval, generate
-from tnl.training.errors import RunError
 
 USES = {
     "perplexity": lambda model, out: eval.main([model, out, f"data={exported().text}", "limit=1"]),

@@ -106,7 +106,7 @@ def test_a_launchers_ranks_share_a_folder_and_save_on_sigusr1(tmp_path, text, la
     assert "2 x CPU" in said
     assert f"Stopped by SIGUSR1 after step {steps[-1]}" in said
     assert steps == list(range(1, len(steps) + 1))
-    assert len(list(run.glob(f"checkpoints/step_{steps[-1]:08}/*optim_states.pt"))) == 2
+    assert len(list(run.glob(f"checkpoints/step_{steps[-1]:08}/optimizer-*.safetensors"))) == 2
 
 
 def sweep(folder, *words):

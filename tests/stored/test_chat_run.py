@@ -11,9 +11,9 @@ import pytest
 from ranks import run_ranks
 from runs import column, commands, same_weights
 
+from tnl.common.errors import RunError
 from tnl.data.cache import open_corpus
 from tnl.data.store.shards import TARGET
-from tnl.training.errors import RunError
 from tnl.training.huggingface.pretrained import load_pretrained
 
 STORED = Path(__file__).with_name("version_2") / "chat_project"

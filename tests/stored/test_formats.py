@@ -49,6 +49,7 @@ CHECKPOINTS = {
         [5.958056, 5.850741, 5.289433, 4.800922, 4.469503, 4.347592],
         1e-4,
     ),
+    "version_4/run": ([], LOSSES, 1e-4),
 }
 
 
@@ -84,7 +85,7 @@ def test_the_run_resumes_along_the_same_curve(tmp_path, folder, ranks):
     assert column(run, "loss") == pytest.approx(losses, abs=tolerance)
 
 
-@pytest.mark.parametrize("folder", ["version_1/run", "version_2/run", "version_3/run"])
+@pytest.mark.parametrize("folder", ["version_1/run", "version_2/run", "version_3/run", "version_4/run"])
 def test_a_branch_of_the_run_follows_the_same_curve(tmp_path, folder):
     _, losses, tolerance = CHECKPOINTS[folder]
     branch = [
@@ -104,6 +105,7 @@ def test_a_branch_of_the_run_follows_the_same_curve(tmp_path, folder):
     [
         ("version_1/export", LOSSES[3]),
         ("version_1/run", LOSSES[3]),
+        ("version_4/run", LOSSES[3]),
         ("version_2/export", 3.648627),  # with the mixer and every option that this version added
         ("version_3/export", 4.651662),  # likewise
         ("version_3/recurrences", 4.512468),  # GLA, Mamba, the RG-LRU, S5 and RWKV

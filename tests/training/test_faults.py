@@ -7,7 +7,6 @@ import resource
 import signal
 import time
 from contextlib import closing
-from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -15,11 +14,14 @@ import torch
 from ranks import Ranks, run_ranks
 from runs import column, same_weights, small_config, train
 
+from tnl.artifacts.checkpoint import folder as checkpoint_files
+from tnl.artifacts.checkpoint.tensors import write_tensors
+from tnl.artifacts.run_files import read_metrics
+from tnl.common.errors import RunError
 from tnl.scripts.terminal.errors import plain_errors
 from tnl.training import loop
-from tnl.training.errors import RunError
-from tnl.training.saving import checkpoint_files
-from tnl.training.saving.run_folder import RunFolder, read_metrics
+from tnl.training.saving import writing
+from tnl.training.saving.run_folder import RunFolder
 from tnl.training.step import engine
 
 KILLS = int(os.environ.get("TNL_TEST_KILLS", 4))
@@ -57,8 +59,7 @@ def test_the_time_limit_saves_and_exits(text, tmp_path):
 
 def train_with_slow_writes(text, run, *overrides):
     """A write takes as long as a step or two, so that a kill can find training ahead of it."""
-    save = torch.save
-    torch.save = lambda *args, **options: (save(*args, **options), time.sleep(0.04))
+    writing.write_tensors = lambda *args: (write_tensors(*args), time.sleep(0.04))[0]
     return train(text, run, *overrides)
 
 
@@ -89,15 +90,13 @@ def test_kills_at_random_moments_change_nothing(text, tmp_path):
 
 
 def train_with_a_full_disk(text, run, *overrides):
-    save = torch.save
-
-    def failing(state, path, *args, **options):
+    def failing(path, tensors):
         if os.environ["RANK"] == "1" and "step_00000004" in str(path):
-            Path(path).write_bytes(b"half a file")
+            write_tensors(path, {})
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-        save(state, path, *args, **options)
+        return write_tensors(path, tensors)
 
-    torch.save = failing
+    writing.write_tensors = failing
     train(text, run, "checkpoint.every=2", "checkpoint.keep_last=1", *overrides)
 
 

@@ -5,7 +5,6 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import torch
 
 from ...configs.schema import Train
-from ...data.sampling.mixture import MixtureStream
 from ...data.sampling.rows import ShuffledRows
 from ...data.sampling.stream import Batch, Stream
 from ..schedule import sequence_length
@@ -51,10 +50,6 @@ class Loader:
     def row(self, start: int, seq_len: int) -> Batch:
         """The row at one of those starts."""
         return self._rows.batch(start, 1, seq_len)
-
-    def source_tokens(self, position: int) -> dict[str, int]:
-        """How many of the tokens before `position` each source of a mixture gave."""
-        return self.stream.tokens_by_source(position) if isinstance(self.stream, MixtureStream) else {}
 
     def _read(self, step: int, position: int) -> list[Batch]:
         seq_len = sequence_length(step, self._train)

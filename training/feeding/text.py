@@ -1,11 +1,13 @@
 """Opens the text that a run's `data` section names."""
 
+import math
 from contextlib import suppress
 from itertools import product
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from ...common.errors import ConfigError
 from ...common.paths import user_path
-from ...configs.schema import Data, Source
+from ...configs.schema import SINGLE_SOURCE, STANDARD_LIBRARY, Config, Data, Source
 from ...data.cache import check_tokenizer, open_corpus, read_by_earlier_releases
 from ...data.errors import DataError
 from ...data.overlap import without_overlap
@@ -17,16 +19,43 @@ from ...data.tokenizer import Encoder
 
 Supply = Mixture | RecallTask
 
+TRIAL_TOKENS = 5_000_000  # This is less than half of the standard library, and enough for `experiment=tnl_tiny`.
+
 
 class Text(NamedTuple):
     mixture: Supply  # to train on
     held_out: dict[str, Corpus]  # to validate on, by name
+    sets: dict[str, Corpus] = {}  # the further texts of `validation.sets`
 
 
-def open_sets(sets: dict[str, str], mixture: Supply) -> dict[str, Corpus]:
-    """The further texts that `validation.sets` names."""
-    tokenizer = str(mixture.tokenizer_dir)
-    return {name: open_corpus(path, tokenizer) for name, path in sets.items()}
+def check_data_is_named(config: Config, stored: dict[str, Any] | None) -> None:
+    """Refuses to default to the standard library for anything but a short trial from random weights.
+
+    Args:
+        stored: the config of the checkpoint that the run continues. A run that began this way may finish as planned.
+    """
+    data, train = config.data, config.train
+    if data.path or data.sources or data.recall_pairs:
+        return
+    tokens = train.steps * train.batch_size * train.seq_len
+    allowed = 0 if config.run.init_from else TRIAL_TOKENS
+    if stored and not stored["data"]["path"] and not stored["data"]["sources"]:
+        allowed = max(allowed, math.prod(stored["train"][key] for key in ("steps", "batch_size", "seq_len")))
+    if tokens > allowed:
+        raise ConfigError(
+            f"This run of {tokens:,} tokens names no data. Set data.path to your text, or to {STANDARD_LIBRARY} "
+            "for Python's standard library, which is the default only for a short trial from random weights."
+        )
+
+
+def open_run_text(config: Config, trained_on: str | None) -> Text:
+    """Opens everything that a run trains and validates on."""
+    validating = config.validation.every > 0
+    text = open_text(config.data, validating, trained_on)
+    paths = config.validation.sets if validating else {}
+    return text._replace(
+        sets={name: open_corpus(path, str(text.mixture.tokenizer_dir)) for name, path in paths.items()}
+    )
 
 
 def open_text(data: Data, validating: bool, trained_on: str | None = None) -> Text:
@@ -60,7 +89,7 @@ def open_text(data: Data, validating: bool, trained_on: str | None = None) -> Te
 
 
 def _open_sources(data: Data) -> Mixture:
-    sources = _sources_of(data)
+    sources = sources_of(data)
     tokenizer = data.tokenizer
     if prepared := _first_prepared(data):
         if tokenizer is not None:
@@ -68,7 +97,7 @@ def _open_sources(data: Data) -> Mixture:
         tokenizer = str(prepared.tokenizer_dir)  # so that the sources of raw text need no hub either
     corpora = {
         name: open_corpus(
-            source.path,
+            None if source.path == STANDARD_LIBRARY else source.path,
             tokenizer,
             text_column=source.text_column or _shared_column(data, source.path),
             subset=source.subset,
@@ -85,7 +114,7 @@ def _open_sources(data: Data) -> Mixture:
 
 def _as_an_earlier_release_read(data: Data, fingerprint: str) -> Mixture | None:
     """Finds a run's tokens in the cache, if an earlier release put them there. This one may read the text otherwise."""
-    sources, prepared = _sources_of(data), _which_are_prepared(data)
+    sources, prepared = sources_of(data), _which_are_prepared(data)
     if all(prepared[source.path] for source in sources.values()):
         return None
     choices = [
@@ -112,11 +141,11 @@ def tokenizer_size(data: Data) -> int:
     return prepared.vocab_size if prepared else Encoder(data.tokenizer or "bytes", data.end_token).vocab_size
 
 
-def _sources_of(data: Data) -> dict[str, Source]:
+def sources_of(data: Data) -> dict[str, Source]:
     """The sources of a mixture, or the one that `data.path` names."""
     if data.sources:
         return data.sources
-    return {"train": Source(path=data.path, subset=data.subset, split=data.split, max_tokens=data.max_tokens)}
+    return {SINGLE_SOURCE: Source(path=data.path, subset=data.subset, split=data.split, max_tokens=data.max_tokens)}
 
 
 def _shared_column(data: Data, path: str | None) -> str | None:
@@ -127,7 +156,7 @@ def _shared_column(data: Data, path: str | None) -> str | None:
 
 def _first_prepared(data: Data) -> Corpus | None:
     prepared = _which_are_prepared(data)
-    paths = (source.path for source in _sources_of(data).values())
+    paths = (source.path for source in sources_of(data).values())
     corpora = [Corpus(path) for path in paths if path and prepared[path]]
     return max(corpora, key=lambda corpus: corpus.chat is not None, default=None)  # raw conversations get its template
 

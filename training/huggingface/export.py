@@ -13,7 +13,10 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM
 from transformers.utils import logging as transformers_logging
 
-from ...common.errors import ConfigError, WriteError
+from ...artifacts.checkpoint.folder import read_manifest
+from ...artifacts.checkpoint.reading import find_checkpoint
+from ...artifacts.run_files import TOKENIZER
+from ...common.errors import ConfigError, RunError, WriteError
 from ...common.files import write_text
 from ...common.options import check_values
 from ...common.paths import output_folder, user_path
@@ -23,10 +26,6 @@ from ...model.convert.native import native_architecture, of_model_type
 from ...model.convert.standalone import add_code
 from ...model.convert.their_kernels import without_gpu_kernels
 from ...model.modeling import TnlForCausalLM
-from ..errors import RunError
-from ..saving.checkpoint_files import read_manifest
-from ..saving.reading import find_checkpoint
-from ..saving.run_folder import TOKENIZER
 from .export_files import CARD, check_replaceable, one_line, staged, stamp_weights, write_record
 from .folder_code import refuse_named_code
 from .lineage import Lineage, trained_tokenizer

@@ -15,10 +15,10 @@ from pydantic import BaseModel
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 
+from ...common.errors import RunError
 from ...common.files import write_json
 from ...data.store.shards import digest
 from ...model.configuration import OPTIONS
-from ..errors import RunError
 
 FORMAT = "tnl-export"
 VERSION = 1

@@ -5,8 +5,8 @@ import importlib.util
 from pathlib import Path
 from typing import Any
 
+from ...common.errors import RunError
 from ...model.convert.standalone import standalone_files
-from ..errors import RunError
 
 
 def refuse_named_code(settings: dict[str, Any], folder: Path) -> None:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from transformers import LlamaConfig, PreTrainedConfig
 
+from ...common.errors import RunError
 from ...model.architecture import Architecture
 from ...model.configuration import TnlConfig
 from ...model.convert.foreign import IDLE_LAYERS, ForeignModel, idle_prefix
@@ -21,7 +22,6 @@ from ...model.convert.transnormer import MODEL_TYPE as TRANSNORMER
 from ...model.convert.transnormer import transnormer_architecture, transnormer_sources
 from ...model.modeling import TnlForCausalLM
 from ...model.stack import check_architecture
-from ..errors import RunError
 from .export_files import verify_export
 from .folder_code import check_mixer_code, refuse_named_code
 from .weight_files import WeightFiles

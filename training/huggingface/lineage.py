@@ -7,11 +7,11 @@ from typing import Any
 
 from transformers import GenerationConfig
 
+from ...artifacts.checkpoint.folder import Manifest
+from ...artifacts.run_files import TOKENIZER
+from ...common.errors import RunError
 from ...data.chat import probe_ids
 from ...data.errors import DataError
-from ..errors import RunError
-from ..saving.checkpoint_files import Manifest
-from ..saving.run_folder import TOKENIZER
 from .export_files import read_record
 from .folder_weights import read_config
 from .tokenizer import RESTORE, check_trained_with, folder_tokenizer, run_tokenizer

@@ -5,6 +5,8 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from ...artifacts.checkpoint.folder import Manifest
+from ...artifacts.run_files import METRICS, TOKENIZER, read_metrics
 from ...common.markdown import escape, table
 from ...configs.schema import OPTIMIZERS
 from ...data.origins.packages import SCHEME
@@ -14,8 +16,6 @@ from ...model.configuration import stated_options
 from ...model.convert.llama import is_llama
 from ...model.modeling import TnlForCausalLM
 from ...model.stack import mixers_of
-from ..saving.checkpoint_files import Manifest
-from ..saving.run_folder import METRICS, TOKENIZER, read_metrics
 
 CARD = """\
 ---

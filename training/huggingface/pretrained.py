@@ -13,7 +13,10 @@ from huggingface_hub.errors import EntryNotFoundError
 from transformers import AutoModelForCausalLM, GenerationConfig
 from transformers.utils import logging as transformers_logging
 
-from ...common.errors import ConfigError
+from ...artifacts.checkpoint.folder import Manifest, read_manifest
+from ...artifacts.checkpoint.reading import find_checkpoint, read_mean_weights
+from ...artifacts.run_files import CONFIG, TOKENIZER
+from ...common.errors import ConfigError, RunError
 from ...common.paths import user_path
 from ...data.released_tokenizer import is_released
 from ...data.tokenizer import load_tokenizer
@@ -27,10 +30,6 @@ from ...model.convert.transnormer import LRPE_OFFSET, MODEL_TYPE
 from ...model.decoding.padding import ban_padding
 from ...model.modeling import TnlForCausalLM
 from ...model.stack import check_device
-from ..errors import RunError
-from ..saving.checkpoint_files import Manifest, read_manifest
-from ..saving.reading import find_checkpoint, read_mean_weights
-from ..saving.run_folder import CONFIG, TOKENIZER
 from .export_files import RECORD, check_settings_files, one_line, read_record
 from .folder_code import refuse_named_code
 from .folder_weights import EMBEDDING, HEAD, FolderWeights, read_config, verify_folder
@@ -69,7 +68,7 @@ def load_pretrained(source: str, step: int | None = None, dtype: str = "auto", d
     target = _device(device)
     path = user_path(source, "model")
     transformers_logging.disable_progress_bar()
-    if (path / CONFIG).is_file() or ((path / "checkpoints").is_dir() and not (path / "config.json").is_file()):
+    if not (path / "config.json").is_file() and ((path / CONFIG).is_file() or (path / "checkpoints").is_dir()):
         loaded = _from_run(path, step, wanted)
     elif step is not None:
         raise ConfigError(f"step={step} chooses among a run's checkpoints, and {source} is no run folder. Remove it.")

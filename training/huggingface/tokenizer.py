@@ -7,14 +7,14 @@ from typing import Any
 from tokenizers import AddedToken, Tokenizer
 from transformers import TokenizersBackend
 
+from ...artifacts.checkpoint.folder import Manifest
+from ...artifacts.run_files import TOKENIZER
+from ...common.errors import RunError
 from ...data.chat import Template, change_templates
 from ...data.errors import DataError
 from ...data.store.shards import digest
 from ...data.tokenizer import PADDING_TOKEN, Encoder, load_tokenizer
 from ...model.decoding.padding import lift_padding_ban
-from ..errors import RunError
-from ..saving.checkpoint_files import Manifest
-from ..saving.run_folder import TOKENIZER
 from .export_files import check_settings_files, one_line
 
 # What a tokenizer holds beside its backend and its special tokens. Not every release of transformers has them all.

@@ -11,8 +11,8 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
+from ...common.errors import RunError
 from ...model.convert.sources import Shapes
-from ..errors import RunError
 from .export_files import one_line
 
 NAMES = ("model.safetensors", "pytorch_model.bin")  # in transformers' order. Either may be an index of several files

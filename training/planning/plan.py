@@ -14,30 +14,32 @@ from ...model.architecture import Architecture
 from ...model.stack import check_device, mixers_of
 from ..feeding.text import tokenizer_size
 from ..hardware import DTYPES
-from ..saving.start import Start, find_start
+from ..start.branch import with_parent
+from ..start.finding import Start
+from ..start.init_from import with_export
 from ..world import World
 from ..zero import can_compile
-from .branch import adopt_parent
 from .graphs import uses_graph
-from .init_from import adopt_export
 from .memory import budget_gib, held_tokens, peak_gib
 from .precision import choose_precision
 
 MICRO_BATCH_TOKENS = 32_768  # enough to keep a large GPU busy
-RATE_TIMES_WIDTH = 0.6  # the default rate falls with the width: 6e-4 at 1,024
+LR_TIMES_WIDTH = 0.6  # The default learning rate falls with the width, and is 6e-4 at 1,024.
+FINE_TUNING_LR_RATIO = 0.1  # Trained weights continue at the rate at which the default schedule ends.
 VOCABULARY_MULTIPLE = 128  # whole tiles for the head's products
 
 
-def resolve(asked: Config, world: World, vocabulary: int | None = None) -> Config:
+def resolve(asked: Config, world: World, vocabulary: int | None = None, start: Start | None = None) -> Config:
     """The config that runs. It refuses what this hardware cannot do, before any text is tokenised.
 
-    `vocabulary` is the number of ids in the data, by default that of its tokenizer.
+    Args:
+        vocabulary: the number of ids in the data, by default that of its tokenizer.
+        start: the checkpoint that the run continues from, if any.
     """
     if asked.run.dir is not None and not asked.run.dry:
         output_folder(asked.run.dir, "run.dir")
     check_values(asked)
-    start = find_start(asked.run.dir, asked.run.branch_from, asked.run.branch_step)
-    config = adopt_export(adopt_parent(asked, start))
+    config = with_export(with_parent(asked, start), start)
     config = with_counts(config, start.manifest.step, start.manifest.tokens) if start else with_counts(config)
     check(config, world.size)
     train = _as_on_a_gpu(config) if plans_for_a_gpu(config, world) else config.train
@@ -47,7 +49,7 @@ def resolve(asked: Config, world: World, vocabulary: int | None = None) -> Confi
         config,
         model=model,
         train=with_recomputation(train, model, config.parallel, world, dry=config.run.dry),
-        optimizer=with_rate(_with_matrices(config.optimizer, start), width=model.hidden_size),
+        optimizer=_with_matrices(_with_learning_rate(config, start), start),
     )
     return replace(config, train=replace(config.train, cuda_graph=uses_graph(config, world)))
 
@@ -103,8 +105,15 @@ def with_recomputation(train: Train, model: Architecture, parallel: Parallel, wo
     return replace(train, recompute=next((level for level in RECOMPUTE_LEVELS if needs[level] <= budget), "full"))
 
 
-def with_rate(optimizer: Optimizer, width: int) -> Optimizer:
-    return replace(optimizer, lr=RATE_TIMES_WIDTH / width) if optimizer.lr is None else optimizer
+def _with_learning_rate(config: Config, start: Start | None) -> Optimizer:
+    """Chooses the default learning rate. A run that began with a default keeps that one."""
+    optimizer = config.optimizer
+    if optimizer.lr is not None:
+        return optimizer
+    if start and start.manifest.asked and start.manifest.asked["optimizer"]["lr"] is None:
+        return replace(optimizer, lr=start.manifest.config["optimizer"]["lr"])
+    lr = LR_TIMES_WIDTH / config.model.hidden_size
+    return replace(optimizer, lr=lr * FINE_TUNING_LR_RATIO if config.run.init_from else lr)
 
 
 def _with_matrices(optimizer: Optimizer, start: Start | None) -> Optimizer:

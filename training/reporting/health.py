@@ -32,7 +32,7 @@ class Health:
         self.skipped_in_a_row = 0
         self.diverged_in_a_row = 0
         self.diverged_since = 0  # the first of those steps
-        self.vouches = True  # for the weights that gave the latest loss: it was no spike, and had not diverged
+        self.weights_are_healthy = True  # The latest loss was not a spike, and had not diverged.
         self.best_median = math.inf
         self._guessing = math.log(vocab_size) if vocab_size else math.inf
         self._worst_diverged = 0.0
@@ -55,7 +55,7 @@ class Health:
         self._note(step, result.loss)
         if self.diverged_in_a_row >= HARD_TEXT_STEPS or self._worst_diverged > self._guessing:
             flags["diverged"] = True
-        self.vouches = not flags and not self.diverged_in_a_row  # checkpoints are protected before it is sure
+        self.weights_are_healthy = not flags and not self.diverged_in_a_row  # A suspicion already stops pruning.
         return flags
 
     def saturation(self, step: int, count: int) -> dict[str, int]:

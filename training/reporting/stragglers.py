@@ -13,34 +13,33 @@ from ..step.engine import Engine
 class Arrival(NamedTuple):
     """The seconds that a rank took to two points of a step."""
 
-    at_passes: float = 0.0  # to its first forward pass. Only noted at ZeRO-3
+    at_passes: float = 0.0  # to the start of its passes
     at_meeting: float = 0.0  # to where it may have to wait for the others
 
 
 class WorkClock:
-    """Times this rank from `restart` to the point in a step at which it meets the others.
+    """Times this rank from `restart` to two points of a step: the start of its passes, and where it meets the others.
 
-    That is the sum of the loss, after all passes. From ZeRO-2 on, ranks meet within a backward pass, so it is the end
-    of the first forward pass. At ZeRO-3 they meet before each block too, which hides that one began late: there, the
-    start of that pass is a second point. On a GPU these are moments in the device's queue, and the host waits for none.
+    Ranks meet after all passes, to reduce the loss. From ZeRO-2 on they meet within a backward pass, so the second
+    point is the end of the first forward pass. The first point shows a late start where an earlier collective would
+    hide it, as under ZeRO-3. On a GPU both are CUDA events, and the host waits for neither.
     """
 
     def __init__(self, engine: Engine) -> None:
         self._world = engine.world
         self._start: Any = None
         self._moments: dict[str, Any] = {}  # by the fields of `Arrival`
-        stage = engine.config.parallel.zero_stage
-        if self._world.size > 1 and stage >= 2:
-            engine.model.register_forward_hook(lambda *_: self._note("at_meeting"), prepend=True)
-        if self._world.size > 1 and stage == 3:
-            engine.model.register_forward_pre_hook(lambda *_: self._note("at_passes"), prepend=True)
+        if self._world.size > 1:
+            engine.before_passes = lambda: self._note("at_passes")
+            engine.after_passes = lambda: self._note("at_meeting")
+            if engine.config.parallel.zero_stage >= 2:
+                engine.model.register_forward_hook(lambda *_: self._note("at_meeting"), prepend=True)
         self.restart()
 
     def restart(self) -> None:
         if self._world.size > 1:
             self._start = self._moment()
             self._moments = {}
-            self._world.before_next_sum[:] = [lambda: self._note("at_meeting")]
 
     def arrival(self) -> Arrival:
         """Call it after the step, when the host has the loss and the device is therefore past both points."""

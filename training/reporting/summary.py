@@ -2,20 +2,20 @@
 
 import torch
 
-from ...configs.schema import OPTIMIZERS, RECOMPUTE_LEVELS, Config
+from ...configs.schema import OPTIMIZERS, RECOMPUTE_LEVELS, STANDARD_LIBRARY, Config
 from ...data.sampling.recall import RecallTask
 from ...kernels.backend import BACKEND_NAMES, resolve_backend, triton_obstacle
 from ...model.modeling import TnlForCausalLM
 from ...model.stack import has_fixed_state
 from ..feeding.chat import packed_sources
 from ..feeding.feed import Feed
-from ..feeding.text import Supply
+from ..feeding.text import sources_of
 from ..hardware import DTYPES, describe_mfu_peak, device_name, has_fp8
 from ..planning.graphs import why_no_graph
 from ..planning.memory import budget_gib, meta_model, peak_gib
 from ..planning.plan import plans_for_a_gpu
 from ..planning.precision import misfit_widths
-from ..saving.start import find_start
+from ..start.finding import Start
 from ..step.fp8 import is_fused
 from ..world import World
 
@@ -25,13 +25,14 @@ TUNED_GENERATION = 9  # of CUDA: Hopper
 FP8_GAIN = "trains the 0.4B to 3B presets 1.3 to 1.6 times as fast"  # as docs/precision.md measures
 
 
-def describe(asked: Config, config: Config, world: World, mixture: Supply, feed: Feed | None = None) -> str:
-    """The lines that open a run. `asked` is the user's config, and `config` the resolved one."""
+def describe(asked: Config, config: Config, world: World, feed: Feed, start: Start | None) -> str:
+    """Returns the lines that open a run. `asked` is the user's config, and `config` the resolved one."""
     model = meta_model(config.model)
+    tokens = planned_tokens(config, start)
     lines = {
-        "Model": f"{config.run.name}, {model.num_parameters():,} parameters",
-        "Data": f"\n{' ' * LABEL_WIDTH}".join(_data(config, feed or Feed(mixture, config))),
-        "Training": _training(config),
+        "Model": f"{config.run.name}, {model.num_parameters():,} parameters, from {_first_weights(config, start)}",
+        "Data": f"\n{' ' * LABEL_WIDTH}".join(_data(config, feed, tokens)),
+        "Training": _training(config, tokens),
         "Hardware": _hardware(config, world),
         "Kernels": _kernels(model, config, world),
         "Memory": _memory(config, world, was_chosen=asked.train.recompute == "auto"),
@@ -41,7 +42,7 @@ def describe(asked: Config, config: Config, world: World, mixture: Supply, feed:
     return "\n".join(f"{name}:".ljust(LABEL_WIDTH) + text for name, text in lines.items())
 
 
-def data_warnings(config: Config, feed: Feed) -> list[str]:
+def data_warnings(config: Config, feed: Feed, start: Start | None) -> list[str]:
     """For each source that the run would read more than `MOST_EPOCHS` times, or whose conversations it cuts."""
 
     def called(name: str) -> str:
@@ -50,7 +51,7 @@ def data_warnings(config: Config, feed: Feed) -> list[str]:
     repeated = [
         f"This run reads {called(name)} {epochs:,.1f} times. After about {MOST_EPOCHS}, a model learns it by heart "
         "and gains little. Add text, or train on fewer tokens."
-        for name, epochs in feed.epochs(_all_tokens(config)).items()
+        for name, epochs in feed.epochs(planned_tokens(config, start)).items()
         if epochs > MOST_EPOCHS
     ]
     cut = [
@@ -62,27 +63,34 @@ def data_warnings(config: Config, feed: Feed) -> list[str]:
     return repeated + cut
 
 
-def _all_tokens(config: Config) -> int:
-    """At the run's end, with those that it read before in batches of any size."""
-    start = find_start(config.run.dir, config.run.branch_from, config.run.branch_step)
+def planned_tokens(config: Config, start: Start | None) -> int:
+    """Counts the tokens at the run's end, including those that it has already read in batches of any size."""
     step, tokens = (start.manifest.step, start.manifest.tokens) if start else (0, 0)
     return tokens + max(0, config.train.steps - step) * config.train.batch_size * config.train.seq_len
 
 
-def _data(config: Config, feed: Feed) -> list[str]:
+def _first_weights(config: Config, start: Start | None) -> str:
+    if start:
+        return f"step {start.manifest.step:,} of {start.run}"
+    return f"the weights of {config.run.init_from}" if config.run.init_from else "random weights"
+
+
+def _data(config: Config, feed: Feed, tokens: int) -> list[str]:
     mixture = feed.mixture
     if isinstance(mixture, RecallTask):
         return [f"associative recall of {mixture.pairs:,} pairs, in a vocabulary of {mixture.vocab_size:,}"]
-    epochs = feed.epochs(_all_tokens(config))
+    epochs = feed.epochs(tokens)
     packed = packed_sources(feed)
     lines = []
     for name, corpus in mixture.corpora.items():
         label = f"{name}: " if config.data.sources else ""
+        path = sources_of(config.data)[name].path
+        source = "Python's standard library" if path in (None, STANDARD_LIBRARY) else path
         documents = f"{corpus.num_documents:,} documents"
         if name in packed:
             rows = packed[name].tokens_per_epoch // config.train.seq_len
             documents = f"{corpus.num_documents:,} conversations, packed into {rows:,} rows"
-        lines.append(f"{label}{corpus.num_tokens:,} tokens in {documents}, {epochs[name]:.2f} epochs")
+        lines.append(f"{label}{corpus.num_tokens:,} tokens in {documents}, {epochs[name]:.2f} epochs of {source}")
     before = feed.epochs(feed.origin.tokens)
     after = feed.epochs(feed.origin.tokens + config.data.shuffle_rows * config.train.seq_len)
     if any(after[name] - before[name] > 1 for name in epochs):
@@ -90,17 +98,19 @@ def _data(config: Config, feed: Feed) -> list[str]:
     return lines
 
 
-def _training(config: Config) -> str:
+def _training(config: Config, tokens: int) -> str:
     train = config.train
     parts = [
-        f"{_all_tokens(config):,} tokens: {train.steps:,} steps of {train.batch_size} x {train.seq_len:,}",
+        f"{tokens:,} tokens: {train.steps:,} steps of {train.batch_size} x {train.seq_len:,}",
         f"in micro-batches of {train.micro_batch_size}",
     ]
     if train.segment_len:
         parts.append(f"in segments of {train.segment_len:,}")
     if config.parallel.sequence > 1:
         parts.append(f"each sequence over {config.parallel.sequence} ranks")
-    return ", ".join([*parts, f"by {OPTIMIZERS[config.optimizer.kind]}"])
+    return ", ".join(
+        [*parts, f"by {OPTIMIZERS[config.optimizer.kind]} at a peak learning rate of {config.optimizer.lr:.3g}"]
+    )
 
 
 def _hardware(config: Config, world: World) -> str:

@@ -1,4 +1,4 @@
-"""Saving and resuming."""
+"""Saves a run's checkpoints, in the background where it can, and prunes the old ones."""
 
 import functools
 import logging
@@ -11,79 +11,81 @@ from typing import Any
 
 import torch.distributed as dist
 
+from ...artifacts.checkpoint import folder as files
+from ...artifacts.checkpoint.folder import Manifest
+from ...artifacts.checkpoint.tensors import Snapshot, snapshot_of
+from ...common.errors import RunError
 from ...configs.schema import Config
-from ..errors import RunError
 from ..feeding.feed import Feed
-from ..feeding.text import Supply
 from ..hardware import GIB
 from ..slow_work import slow_work
 from ..step.engine import Engine
 from ..watchdog.verdict import PATIENCE
 from ..world import World
-from ..zero import Snapshot, take_snapshot
-from . import checkpoint_files as files
 from . import retention
-from .checkpoint_files import Manifest
 from .host_copies import HostCopies
-from .same_run import check_same_run
-from .start import Start, find_start
 from .writing import Write
 
 log = logging.getLogger(__name__)
 
 
 class Checkpoints:
-    """Those of one run, each of which records its config and its text. All ranks call each method together.
+    """The checkpoints of one run. All ranks call each method together, unless its docstring says otherwise.
 
-    `config` is the resolved one, and `asked` the user's, which a later command inherits.
+    Args:
+        config: the resolved config.
+        asked: the config before it was resolved, which a later command inherits.
+        lineage: what the model keeps from the training before this run.
     """
 
-    def __init__(self, run: Path, config: Config, mixture: Supply, world: World, asked: Config, feed: Feed) -> None:
+    def __init__(
+        self, run: Path, config: Config, asked: Config, feed: Feed, lineage: dict[str, Any], world: World
+    ) -> None:
         self._run = run
         self._config = config
         self._asked = asked
-        self._mixture = mixture
         self._feed = feed
         self._world = world
-        self.lineage: dict[str, Any] | None = None  # for the manifests. It is set once the run's start is known.
+        self._lineage = lineage
         self._saved_since_pruning = False
         self._in_background = config.checkpoint.background
         self._copies = HostCopies()
-        self._write: Write | None = None  # the latest, until `wait` has seen it end
+        self._write: Write | None = None  # the latest write, until `wait` has seen it end
 
     def save(self, engine: Engine, step: int, tokens: int, background: bool = False) -> None:
-        """Writes a checkpoint under a hidden name, checksums it and commits it. First it waits for the one before.
+        """Saves a checkpoint, after waiting for the previous one.
 
-        With `background`, and if the settings allow, it returns once the contents are copied to the host's memory.
+        With `background`, and if the settings allow, it returns as soon as the tensors are copied to host memory.
         """
         self.wait()
-        snapshot = take_snapshot(engine.zero, files.partial_folder_of(self._run, step))
-        is_copied = background and self._in_background and self._copy_to_host(snapshot)
+        snapshot = snapshot_of(engine.zero.state.shards(), self._world.rank)
+        copy = self._copy_to_host(snapshot) if background and self._in_background else None
+        mixture = self._feed.mixture
         manifest = Manifest(
             step=step,
             tokens=tokens,
             ranks=self._world.size,
             config=asdict(self._config),
-            corpus=self._mixture.fingerprint,
-            tokenizer=self._mixture.tokenizer_fingerprint,
+            corpus=mixture.fingerprint,
+            tokenizer=mixture.tokenizer_fingerprint,
             files={},
             asked=asdict(self._asked),
             cwd=os.getcwd(),
             origin=asdict(self._feed.origin),
             handover=self._feed.handover(tokens),
-            chat=self._mixture.chat,
-            lineage=self.lineage,
+            chat=mixture.chat,
+            lineage=self._lineage,
         )
         patience = PATIENCE * 60 * self._config.parallel.timeout_minutes
-        self._write = Write(self._run, manifest, snapshot, self._world, patience)
+        self._write = Write(files.folder_of(self._run, step), manifest, copy or snapshot, self._world, patience)
         self._saved_since_pruning = True
-        if is_copied:
+        if copy:
             self._write.start()
         else:
             self.wait()
 
     def wait(self) -> None:
-        """Returns once the latest save is committed. If it cannot be, even at one last try, it raises."""
+        """Returns once the latest save is committed, and raises if its last attempt fails."""
         if failure := self._finish_write():
             raise RunError(
                 f"{failure}\n"
@@ -92,11 +94,11 @@ class Checkpoints:
 
     @property
     def has_failed_write(self) -> bool:
-        """Whether this rank has a failure for `report_failed_write`. It may ask alone."""
+        """Whether this rank's background write has a failure to report. A rank may ask this alone."""
         return self._write is not None and self._write.failure is not None
 
     def report_failed_write(self) -> dict[str, int]:
-        """Warns that the write in the background has failed on some rank, and returns that as a metric."""
+        """Warns that the background write has failed on some rank, and returns that as a metric."""
         write = self._write
         assert write is not None
 
@@ -111,86 +113,52 @@ class Checkpoints:
         return {"save_failed": write.step}
 
     def prune_after_save(self) -> None:
-        """Removes those that a save since the last call has made too many. Call it once its weights proved sound.
+        """Deletes the checkpoints that the latest save has made redundant. Call it once that save has proved healthy.
 
-        After a save in the background, that happens there too, once the save is committed.
+        If the save is still being written, the background thread prunes after it has committed the save.
         """
         if not self._saved_since_pruning:
             return
         self._saved_since_pruning = False
-        keeping = self._config.checkpoint
-        prune = functools.partial(retention.prune, self._run, keeping.keep_last, keeping.keep_every, keeping.keep_steps)
+        prune = functools.partial(retention.prune, self._run, self._config.checkpoint)
         if self._write:
             self._write.after_commit(prune)
         else:
             self._world.on_main(prune)
 
     def close(self) -> None:
-        """Lets a write in progress end, and frees its memory. After an error, a rank may call it alone."""
+        """Lets a write in progress finish, and frees its memory. After an error, a rank may call it alone."""
         write, self._write = self._write, None
         if write:
-            with slow_work(), suppress(RunError, dist.DistError):  # the error that ends the run says more
+            with slow_work(), suppress(RunError, dist.DistError):  # The error that ends the run says more.
                 if error := write.finish():
                     log.error("Saving step %d failed, too: %s", write.step, error)
-                write.outlast()
+                write.wait_for_commit()
         self._copies.close()
 
     def abandon_from(self, step: int) -> int | None:
-        """Sets aside those of this step and later, whose weights are ruined. Returns the step of the newest other.
+        """Sets aside the checkpoints from this step on, which have diverged, and returns the newest step before it.
 
-        If there is no other, they all stay, and it returns None.
+        If there is no earlier checkpoint, they all stay, and the result is None.
         """
         if failure := self._finish_write():
             log.warning("%s", failure)
 
         def set_aside() -> int | None:
-            steps = files.saved_steps(self._run)
-            sound = [saved for saved in steps if saved < step]
-            if not sound:
-                return None
-            for ruined in steps[len(sound) :]:
-                files.set_aside(files.folder_of(self._run, ruined), reason="diverged")
-            return sound[-1]
+            healthy = max((saved for saved in files.saved_steps(self._run) if saved < step), default=None)
+            if healthy is not None:
+                files.set_aside_after(self._run, step - 1, reason="diverged")
+            return healthy
 
         return self._world.on_main(set_aside)
 
-    def find_resumable(self) -> Manifest | None:
-        """The newest whole checkpoint, or None in a run that has saved nothing.
-
-        On the way it removes interrupted saves, sets aside newer ones that are damaged, and marks the milestones.
-        """
-        run, world, keeping = self._run, self._world, self._config.checkpoint
-        world.on_main(lambda: files.remove_leftovers(run))
-        damaged: list[Path] = []
-        for step in reversed(world.on_main(lambda: files.saved_steps(run))):
-            folder = files.folder_of(run, step)
-            if damage := self._find_damage(folder):
-                log.warning("The checkpoint of step %d is damaged: %s.", step, damage)
-                damaged.append(folder)
-                continue
-            manifest = files.read_manifest(folder)
-            check_same_run(run, manifest, self._config, self._mixture)
-            for folder in damaged:
-                world.on_main(functools.partial(files.set_aside, folder))
-            world.on_main(lambda: retention.mark_milestones(run, keeping.keep_every, keeping.keep_steps))
-            return manifest
-        if damaged:
-            raise RunError(f"Every checkpoint in {run} is damaged. Restore one, or set another run.dir to start again.")
-        return None
-
-    def find_parent(self) -> Start | None:
-        """The checkpoint that a branch starts from, with every checksum verified. Its folder is only read."""
-        start = find_start(None, self._config.run.branch_from, self._config.run.branch_step)
-        if start and (damage := self._find_damage(files.folder_of(start.run, start.manifest.step))):
-            raise RunError(f"The parent's checkpoint is damaged: {damage}. Restore it, or set another run.branch_step.")
-        return start
-
-    def _copy_to_host(self, snapshot: Snapshot) -> bool:
-        """Detaches the snapshot from training. If a host lacks the memory, no more saves are in the background."""
+    def _copy_to_host(self, snapshot: Snapshot) -> Snapshot | None:
+        """Copies a snapshot to host memory. If any host lacks the memory, this and all later saves block training."""
+        copies = []
 
         def copy() -> str | None:
             try:
-                snapshot.states = self._copies.copy(snapshot.states)
+                copies.append(self._copies.copy(snapshot))
             except MemoryError as error:
                 return f"On rank {self._world.rank}, {error}"
             return None
@@ -200,12 +168,13 @@ class Checkpoints:
             log.warning("%s, so training waits for every save. Set checkpoint.background=false on such a host.", lack)
             self._in_background = False
             self._copies.close()
-        elif is_first:
+            return None
+        if is_first:
             log.info("Saves in the background hold %.2f GiB of host memory on rank 0.", self._copies.bytes / GIB)
-        return self._in_background
+        return copies[0]
 
     def _finish_write(self) -> str | None:
-        """Waits for the latest write on all ranks. If it failed, this removes its files and says why."""
+        """Waits for the latest write on all ranks. If it failed, this removes its files and returns the reason."""
         write = self._write
         if write is None:
             return None
@@ -213,7 +182,7 @@ class Checkpoints:
         def finish() -> str | None:
             error = write.finish()
             self._write = None
-            if isinstance(error, dist.DistError):  # a rank is lost, and not the disk
+            if isinstance(error, dist.DistError):  # A rank is lost, and the disk is not at fault.
                 raise error
             return self._describe_failure(write.step, str(error)) if error else None
 
@@ -227,20 +196,6 @@ class Checkpoints:
 
     def _describe_failure(self, step: int, cause: str) -> str:
         room = ""
-        with suppress(OSError):  # a disk that is away for a while must not end the run here
+        with suppress(OSError):  # A disk that is briefly unavailable must not end the run here.
             room = f", with {shutil.disk_usage(self._run).free / GIB:.1f} GiB free in {self._run}"
         return f"Saving step {step} failed on rank {self._world.rank}{room}: {cause}"
-
-    def _find_damage(self, folder: Path) -> str | None:
-        world = self._world
-        findings = world.on_all(lambda: files.find_damage(folder, world.rank, world.size))
-        return next(filter(None, findings), None)
-
-
-def restore(run: Path, saved: Manifest, config: Config, world: World) -> Engine:
-    """An engine with the weights and the optimizer's state of a checkpoint, whichever number of ranks saved it."""
-    if saved.ranks != world.size:
-        log.info("Moving the checkpoint from %d ranks to %d.", saved.ranks, world.size)
-    engine = Engine(config, world)
-    engine.zero.load(files.folder_of(run, saved.step))
-    return engine

@@ -1,52 +1,60 @@
-"""Which checkpoints stay: the newest few, every milestone that the run ever promised, and the weights of some more."""
+"""Decides which checkpoints stay: the newest few, every milestone, and the weights of some others."""
 
-from collections.abc import Collection
+import logging
 from dataclasses import replace
 from pathlib import Path
 
-from safetensors.torch import save_file
-
+from ...artifacts.checkpoint import folder as files
+from ...artifacts.checkpoint.reading import read_weights
+from ...artifacts.checkpoint.tensors import write_tensors
+from ...common.errors import RunError
 from ...configs.schema import Checkpoint
-from . import checkpoint_files as files
-from .reading import read_weights
 
-KEEP = "keep"  # an empty file that makes its checkpoint a milestone. A user may add it too
+log = logging.getLogger(__name__)
+
+KEEP = "keep"  # This empty file makes its checkpoint a milestone. Users may add it themselves.
 
 
-def mark_milestones(run: Path, keep_every: int, keep_steps: Collection[int] = ()) -> None:
-    """Records what those settings promise, so that the promise outlasts them."""
-    keeping = Checkpoint(keep_every=keep_every, keep_steps=list(keep_steps))
-    for step in filter(keeping.is_milestone, files.saved_steps(run)):
+def mark_milestones(run: Path, settings: Checkpoint) -> None:
+    """Marks the checkpoints that these settings keep for good, so that later settings cannot delete them."""
+    for step in filter(settings.is_milestone, files.saved_steps(run)):
         (files.folder_of(run, step) / KEEP).touch()
 
 
-def prune(run: Path, keep_last: int, keep_every: int, keep_steps: Collection[int] = ()) -> None:
-    """Deletes old checkpoints that are no milestones. Each is renamed first, so that a kill leaves no half of one."""
-    mark_milestones(run, keep_every, keep_steps)
-    for step in files.saved_steps(run)[:-keep_last]:
+def prune(run: Path, settings: Checkpoint) -> None:
+    """Deletes the old checkpoints that are not milestones. A failure here never stops the run or loses a checkpoint."""
+    mark_milestones(run, settings)
+    for step in files.saved_steps(run)[: -settings.keep_last]:
         folder = files.folder_of(run, step)
-        keeping = _saved_under(folder)  # which is all the promise that an older checkpoint has
-        if keeping is None or keeping.is_milestone(step) or (folder / KEEP).exists():
-            continue
-        if keeping.keeps_weights(step) and not files.weights_folder_of(run, step).exists():
-            _keep_weights(folder, files.weights_folder_of(run, step))
-        folder.rename(folder.with_name(f".partial-removal-{step}"))
+        try:
+            _retire(run, folder)
+        except files.DamagedCheckpoint as error:
+            log.warning("The checkpoint of step %d is damaged: %s. It is set aside.", step, error)
+            files.set_aside(folder, "damaged")
+        except (OSError, RunError) as error:
+            log.warning("The checkpoint of step %d stays for now, because pruning it failed: %s", step, error)
     files.remove_leftovers(run)
 
 
-def _saved_under(folder: Path) -> Checkpoint | None:
-    try:
-        settings = files.read_manifest(folder).config["checkpoint"]
-    except files.DamagedCheckpoint:
-        return None
-    return Checkpoint(**{key: settings[key] for key in ("keep_every", "keep_steps", "weights_every")})
+def _retire(run: Path, folder: Path) -> None:
+    """Deletes a checkpoint, unless the settings that it was saved under keep it. The final one of a schedule stays."""
+    if (folder / KEEP).exists():
+        return
+    manifest = files.read_manifest(folder)
+    step, saved_under = manifest.step, manifest.config["checkpoint"]
+    settings = Checkpoint(**{key: saved_under[key] for key in ("keep_every", "keep_steps", "weights_every")})
+    if settings.is_milestone(step) or step == manifest.config["train"]["steps"]:
+        return
+    if settings.keeps_weights(step):
+        _keep_weights(folder, manifest, files.weights_folder_of(run, step))
+    doomed = files.partial_folder_of(folder)
+    doomed.parent.mkdir(exist_ok=True)
+    folder.rename(doomed)  # A rename comes first, so that a kill cannot leave half a checkpoint under its name.
 
 
-def _keep_weights(whole: Path, final: Path) -> None:
-    partial = final.with_name(f".partial-{final.name}")
-    partial.mkdir(exist_ok=True)
-    path = partial / files.WEIGHTS
-    save_file(read_weights(whole), path)
-    path.chmod(partial.stat().st_mode & 0o666)  # safetensors ignores the umask
-    manifest = replace(files.read_manifest(whole), files={path.name: files.describe_file(path, sync=True)})
-    files.commit(partial, final, manifest)
+def _keep_weights(full: Path, manifest: files.Manifest, final: Path) -> None:
+    partial = files.partial_folder_of(final)
+    entry = write_tensors(partial / files.WEIGHTS, read_weights(full))
+    if final.exists():
+        files.set_aside(final, "abandoned")
+    files.commit(partial, final, replace(manifest, files={files.WEIGHTS: entry}))

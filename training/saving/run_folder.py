@@ -15,20 +15,25 @@ from typing import Any
 import yaml
 from filelock import FileLock, Timeout
 
-from ...common.files import replacing, write_json, write_text
+from ...artifacts.run_files import (
+    BRANCH,
+    CONFIG,
+    DISCARDED,
+    FINISHED,
+    LOCK,
+    METRICS,
+    TOKENIZER,
+    Branch,
+    step_of,
+    write_branch,
+)
+from ...common.errors import RunError
+from ...common.files import replacing, write_text
 from ...common.paths import output_folder
 from ...configs.schema import Config, Run
-from ..errors import RunError
 
 log = logging.getLogger(__name__)
 
-CONFIG = "config.yaml"
-BRANCH = "branch.json"
-TOKENIZER = "tokenizer"
-LOCK = ".lock"
-METRICS = "metrics.jsonl"
-DISCARDED = "metrics.discarded.jsonl"
-FINISHED = "finished"  # an empty file, there while nothing is left to do
 NAME_CHARACTERS = 56  # of run.name in a new folder's name: at four bytes each, they fit beside the time
 
 
@@ -64,12 +69,15 @@ class RunFolder:
             write_text(self.path / CONFIG, yaml.safe_dump(asdict(config), sort_keys=False, allow_unicode=True))
         self._copy_tokenizer(tokenizer_dir, is_new_run=step == 0)
 
-    def start_branch(self, parent: Path, step: int, origin: dict[str, Any]) -> None:
-        """Records where the run comes from, and takes over its parent's metrics up to there."""
-        write_json(self.path / BRANCH, {"parent": str(parent), "step": step, "origin": origin})
-        if (parent / METRICS).is_file():
-            lines = (parent / METRICS).read_text(errors="replace").splitlines(keepends=True)
-            write_text(self.path / METRICS, "".join(line for line in lines if _is_kept(line, step)))
+    def set_branch(self, branch: Branch | None) -> None:
+        """Records where a new run leaves its parent, and copies the parent's metrics up to that step."""
+        if branch is None:
+            (self.path / BRANCH).unlink(missing_ok=True)
+            return
+        write_branch(self.path, branch)
+        if (metrics := Path(branch.parent, METRICS)).is_file():
+            lines = metrics.read_text(errors="replace").splitlines(keepends=True)
+            write_text(self.path / METRICS, "".join(line for line in lines if _is_kept(line, branch.step)))
 
     def record(self, metrics: dict[str, Any], durable: bool) -> None:
         """Appends a step's line, to the disk itself if `durable`. NaN and infinity, which JSON lacks, become null.
@@ -107,12 +115,6 @@ class RunFolder:
                 file.write(original.read_bytes())
 
 
-def read_metrics(run: Path) -> list[dict[str, Any]]:
-    """The metrics of each step, without the lines that are damaged."""
-    lines = (run / METRICS).read_text(errors="replace").splitlines(keepends=True)
-    return [json.loads(line) for line in lines if _step_of(line) < math.inf]
-
-
 def _finite(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _finite(inner) for key, inner in value.items()}
@@ -121,16 +123,7 @@ def _finite(value: Any) -> Any:
 
 def _is_kept(line: str, step: int) -> bool:
     """Whether a run that resumes from `step` can go by this line."""
-    return _step_of(line) <= step and isinstance(json.loads(line).get("loss", "absent"), float | int | None)
-
-
-def _step_of(line: str) -> float:
-    """The step of a line of metrics. It is infinite for one that is damaged, or that a crash cut short."""
-    try:
-        step = json.loads(line)["step"]
-        return step if line.endswith("\n") and isinstance(step, int) else math.inf
-    except (ValueError, KeyError, TypeError):
-        return math.inf
+    return step_of(line) <= step and isinstance(json.loads(line).get("loss", "absent"), float | int | None)
 
 
 def _new_folder(name: str) -> Path:

@@ -1,7 +1,7 @@
-"""Brings one checkpoint to the disk: every rank writes its files, and rank 0 commits them.
+"""Writes one checkpoint: every rank writes its own files, and rank 0 then commits the folder.
 
-The ranks agree through the process group's store. That is no collective, so it can happen in a thread beside training,
-and after an error that only one rank has had.
+The ranks coordinate through the process group's key-value store rather than through collectives. That works in a thread
+beside training, and after an error that only one rank has had.
 """
 
 import json
@@ -13,36 +13,34 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from ..errors import RunError
+from ...artifacts.checkpoint.folder import FileEntry, Manifest, commit, partial_folder_of
+from ...artifacts.checkpoint.tensors import INDEX, Snapshot, write_index, write_tensors
+from ...common.errors import RunError
 from ..world import World
-from ..zero import Snapshot
-from . import checkpoint_files as files
-from .checkpoint_files import Manifest
 
 T = TypeVar("T")
-Entries = dict[str, list]  # as in `Manifest.files`
 
-FIRST_PAUSE, LONGEST_PAUSE = 1.0, 120.0  # seconds before another try. Each pause is twice the last
+FIRST_PAUSE, LONGEST_PAUSE = 1.0, 120.0  # The pause before a retry doubles from the first to the longest, in seconds.
 POLL_SECONDS = 0.01
-CONCLUDED = "concluded"  # the key that rank 0 sets once it has committed, or knows that it cannot
+CONCLUDED = "concluded"  # Rank 0 sets this key once it has committed the checkpoint, or knows that it cannot.
 
 
 class Write:
-    """A checkpoint on its way. All ranks make theirs together, and from then on each calls its methods when it likes.
+    """A checkpoint that is being written. All ranks construct it together, and then call its methods independently.
 
     Args:
-        manifest: all but its `files`.
-        patience: the seconds that `finish` may wait for other ranks.
+        manifest: complete except for its `files`.
+        patience: how many seconds `finish` may wait for the other ranks.
     """
 
-    def __init__(self, run: Path, manifest: Manifest, snapshot: Snapshot, world: World, patience: float) -> None:
+    def __init__(self, folder: Path, manifest: Manifest, snapshot: Snapshot, world: World, patience: float) -> None:
         self.step = manifest.step
-        self.failure: str | None = None  # of this rank's latest try, until the caller clears it
+        self.failure: str | None = None  # why this rank's latest attempt failed, until the caller clears it
         self.has_ever_failed = False
-        self._run = run
-        self._partial = files.partial_folder_of(run, manifest.step)
+        self._folder = folder
+        self._partial = partial_folder_of(folder)
         self._manifest = manifest
         self._snapshot = snapshot
         self._world = world
@@ -52,32 +50,32 @@ class Write:
         self._last_try = threading.Event()
         self._deadline = math.inf
         self._is_committed = False
-        self._error: Exception | None = None  # that ended it
+        self._error: Exception | None = None
 
     def start(self) -> None:
-        """Writes in the background. What fails is tried again and again, until `finish`."""
+        """Starts writing in the background, and retries after each failure until `finish` is called."""
         self._in_background(self._write_and_commit)
 
     def after_commit(self, action: Callable[[], None]) -> None:
-        """Has rank 0 do something in the background, once the checkpoint exists. Nothing is being written then."""
+        """Runs an action in rank 0's background thread if the checkpoint is committed. No rank is writing by then."""
         if self._world.is_main:
             self._in_background(lambda: action() if self._is_committed else None)
 
     def finish(self) -> Exception | None:
-        """Waits for this rank's part, which gets one last try. Without `start`, it does that part itself.
+        """Completes this rank's part with at most one more attempt, and returns the error that ended it, if any.
 
-        Returns what went wrong on this rank, if anything.
+        If `start` was not called, the part is written in the calling thread.
         """
         self._deadline = time.monotonic() + self._patience
         self._last_try.set()
         if self._thread:
             self._thread.join()
         else:
-            self._attempt(self._write_and_commit)
+            self._keeping_error(self._write_and_commit)
         return self._error
 
-    def outlast(self) -> None:
-        """Waits until rank 0 is done, too. If this rank ended before that, the launcher would kill them all."""
+    def wait_for_commit(self) -> None:
+        """Waits until rank 0 is done. If this rank exited before then, the launcher would kill rank 0 too."""
         self._wait_for([CONCLUDED])
 
     def _in_background(self, action: Callable[[], None]) -> None:
@@ -86,64 +84,61 @@ class Write:
         def in_turn() -> None:
             if earlier:
                 earlier.join()
-            self._attempt(action)
+            self._keeping_error(action)
 
         self._thread = threading.Thread(target=in_turn, name="checkpoint", daemon=True)
         self._thread.start()
 
-    def _attempt(self, action: Callable[[], None]) -> None:
+    def _keeping_error(self, action: Callable[[], None]) -> None:
         try:
             action()
         except Exception as error:
             self._error = self._error or error
 
     def _write_and_commit(self) -> None:
-        entries = None
+        report = None
         try:
-            entries = self._persist(self._write_own_files)
+            report = {"files": self._with_retries(self._write_own_files), "index": self._snapshot.entries}
         finally:
-            self._store.set(str(self._world.rank), json.dumps(entries))
+            self._store.set(str(self._world.rank), json.dumps(report))
             if self._world.is_main:
                 self._conclude()
 
-    def _write_own_files(self) -> Entries:
+    def _write_own_files(self) -> dict[str, FileEntry]:
         try:
-            self._snapshot.write()
-            return {path.name: files.describe_file(path, sync=True) for path in self._snapshot.states}
+            return {name: write_tensors(self._partial / name, x) for name, x in self._snapshot.files.items()}
         except Exception:
-            for path in self._snapshot.states:  # the disk may be full, and the metrics need it too
+            for name in self._snapshot.files:  # The disk may be full, and the metrics need room too.
                 with suppress(OSError):
-                    path.unlink()
+                    (self._partial / name).unlink()
             raise
 
     def _conclude(self) -> None:
-        """Commits, once every rank has written its files."""
+        """Waits for every rank's report, and commits the checkpoint if all have written their files."""
         keys = [str(rank) for rank in range(self._world.size)]
         try:
             self._wait_for(keys)
-            shares = [json.loads(self._store.get(key)) for key in keys]
+            reports = [json.loads(self._store.get(key)) for key in keys]
             for key in keys:
                 self._store.delete_key(key)
-            if None not in shares:
-                written = {name: entry for share in shares for name, entry in share.items()}
-                self._persist(lambda: self._commit(written))
+            if None not in reports:
+                self._with_retries(lambda: self._commit(reports))
                 self._is_committed = True
         finally:
             self._store.set(CONCLUDED, "")
 
-    def _commit(self, written: Entries) -> None:
-        others = [path for path in self._partial.iterdir() if path.name not in (*written, files.MANIFEST)]
-        entries = written | {path.name: files.describe_file(path, sync=True) for path in others}
-        manifest = replace(self._manifest, files=dict(sorted(entries.items())))
-        files.commit(self._partial, files.folder_of(self._run, self.step), manifest)
+    def _commit(self, reports: list[dict[str, Any]]) -> None:
+        files = {INDEX: write_index(self._partial, (report["index"] for report in reports))}
+        files |= {name: entry for report in reports for name, entry in report["files"].items()}
+        commit(self._partial, self._folder, replace(self._manifest, files=files))
 
-    def _persist(self, action: Callable[[], T]) -> T:
+    def _with_retries(self, action: Callable[[], T]) -> T:
         pause = FIRST_PAUSE
         while True:
             is_last_try = self._last_try.is_set()
             try:
                 return action()
-            except Exception as error:  # torch.save reports a full disk as a RuntimeError
+            except (OSError, RunError) as error:
                 if is_last_try:
                     raise
                 self.failure = str(error) or repr(error)
@@ -152,7 +147,7 @@ class Write:
             pause = min(2 * pause, LONGEST_PAUSE)
 
     def _wait_for(self, keys: list[str]) -> None:
-        while not self._store.check(keys):  # the store's own wait would lock training out of it
+        while not self._store.check(keys):  # The store's own `wait` would block the training thread's use of it.
             if time.monotonic() > self._deadline:
                 raise RunError("another rank never finished writing")
             time.sleep(POLL_SECONDS)

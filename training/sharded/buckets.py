@@ -89,6 +89,10 @@ class Sender:
         """Sends whatever has not left. Work that is queued after this sees all the results."""
         self.release_the_rest()
         self._released = 0
+        self.wait()
+
+    def wait(self) -> None:
+        """Orders all later work after the buckets that have been sent. On a GPU, the host does not block."""
         while self._unfinished:
             self._unfinished.pop(0)()
         if self._stream is not None:

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from .sharding import Sharding
+from ...common.sharding import Sharding
 
 BATCH_VALUES = 2**26  # of the matrices in one call, which bounds the memory that the function takes
 
@@ -52,7 +52,7 @@ class SharedMatrices:
 
         def cut(rank: int, worker: int) -> int:
             first = firsts[worker] if worker < sharding.ranks else None
-            return sharding.share if first is None else place(rank, first).start
+            return sharding.length if first is None else place(rank, first).start
 
         self._sent = [stop - start for start, stop in pairwise(cut(me, w) for w in range(sharding.ranks + 1))]
         self._received = [cut(rank, me + 1) - cut(rank, me) for rank in range(sharding.ranks)]

@@ -10,8 +10,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from ...common.sharding import overlap
 from .buckets import Bucket, Finish, cut_into_runs
-from .sharding import overlap
 
 
 class ScatteredSum:

@@ -1,7 +1,7 @@
 """A model in training, and its step."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
 from typing import NamedTuple
@@ -57,6 +57,8 @@ class Engine:
         self.norms: dict[str, tuple[float, float]] | None = None  # after `with_norms`: of each weight and its gradient
         self.saturated: int | None = None  # in FP8: the last step's gradient values, on all ranks, that were too large
         self._fp8 = None
+        self.before_passes: Callable[[], None] = lambda: None  # `WorkClock` times a step through these two.
+        self.after_passes: Callable[[], None] = lambda: None
         if train.precision == "fp8":
             Compiler.prepare(self.model, train, self._packed)
             self._fp8 = use_fp8(self.model, self.dtype, compile_mixers=bool(train.compile))
@@ -86,12 +88,15 @@ class Engine:
         With `ends_step` the gradients leave for the other ranks during the last pass, and no other may follow it.
         Unless `masked`, the host only queues work.
         """
+        self.before_passes()
         weights = self._shares_of_targets(batches) if masked else [1 / len(batches)] * len(batches)
         total = torch.zeros((), device=self.world.device)
         forward_and_backward = self._graph.backward if self._graph else self._passes.backward
         for number, (batch, weight) in enumerate(zip(batches, weights), start=1):
             with record_function(f"micro-batch {number}"):
                 total += forward_and_backward(batch, weight=weight, is_last=ends_step and number == len(batches))
+        self.after_passes()
+        self.zero.wait_for_gradients()  # Collectives of two process groups must not be in flight at once.
         return self.world.sum(total) / self.place.data_ranks
 
     @contextmanager

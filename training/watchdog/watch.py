@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
-from ..errors import RunError
+from ...common.errors import RunError
 from ..world import World, set_timeout_of_all_groups
 from .link import encode
 from .pulse import Pulse

@@ -2,10 +2,8 @@
 
 import io
 import math
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -21,13 +19,13 @@ from .building import cast_shares
 from .library import start_deepspeed
 from .limits import has_plain_optimizer, sums_locally
 from .local_sums import LocalSums
-from .norms import held_in_shares, squared_norms
+from .norms import squared_norms
 from .optimizer import Groups
+from .partitions import sharded_partitions, whole_partitions
 from .regathering import keep_no_views_of_weights
 from .replicas import Replicas
 from .settings import deepspeed_settings
-from .stored.resharding import load_resharded
-from .stored.saved_shares import SavedShares
+from .state import State
 
 
 class Zero:
@@ -50,7 +48,7 @@ class Zero:
         self._stage = parallel.zero_stage
         self._plain = has_plain_optimizer(self._stage, train.precision)
         self._library = start_deepspeed(world.device)
-        self._groups = Groups(model, optimizer, largest_first=self._stage == 0)
+        self._groups = Groups(model, optimizer)
         self.optimizer = self._groups.optimizer
         if self._stage == 3:
             cast_shares(model, DTYPES[train.precision])
@@ -70,7 +68,11 @@ class Zero:
                 mesh_param=(place.data_ranks, place.sequence_ranks) if has_mesh else None,
                 dist_init_required=False,
             )
-        self._groups.find_matrices(self.deepspeed)
+        sharded = sharded_partitions(self.deepspeed) if self._stage else None
+        self._partitions = sharded or whole_partitions(self.optimizer, self._groups.members)
+        self._groups.find_matrices(sharded)
+        is_first_copy = replicas.is_first if replicas else self._stage > 0 or world.is_main
+        self.state = State(self.deepspeed, self._groups, self._partitions, world, is_first_copy)
         for state in self.optimizer.state.values():  # ZeRO-0 in bf16 allocates the moments by taking an empty step
             if "step" in state:
                 state["step"].zero_()
@@ -113,6 +115,11 @@ class Zero:
         if self._sender:
             self._sender.release_the_rest()
 
+    def wait_for_gradients(self) -> None:
+        """Orders all later work after the reductions of the gradient buckets that are in flight."""
+        if self._sender:
+            self._sender.wait()
+
     def update(self, lr: float) -> float:
         """Reduces and clips the gradients, and steps. Returns their norm: if it is not finite, nothing changed.
 
@@ -128,35 +135,18 @@ class Zero:
 
     def update_with_norms(self, lr: float) -> tuple[float, dict[str, tuple[float, float]]]:
         """As `update`. It also gives the norm of each weight before it, and of its gradient, by the weight's name."""
-        held = held_in_shares(self.deepspeed) if self._stage else self._groups.held_whole()
-        ranks = self.deepspeed.optimizer.dp_process_group if self._stage else None
-        with squared_norms(self.optimizer, held, ranks) as squares:
+        with squared_norms(self.optimizer, self._partitions) as squares:
             norm = self.update(lr)
-        weights, gradients = squares.double().sqrt()
-        gradients *= norm / gradients.norm().clamp(min=1e-30)  # as before clipping
-        norms = dict(zip((part.weight for part in held), zip(weights.tolist(), gradients.tolist())))
-        return norm, {name: norms[weight] for name, weight in self.model.named_parameters()}
+        weights, gradients = torch.stack(list(squares.values())).double().sqrt().T
+        gradients = gradients * (norm / gradients.norm().clamp(min=1e-30))  # This undoes the clipping.
+        norms = dict(zip(squares, zip(weights.tolist(), gradients.tolist())))
+        return norm, {name: norms[weight] for name, weight in self.model.named_parameters() if weight in norms}
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
         self.deepspeed.eval()
         yield
         self.deepspeed.train()
-
-    def save(self, folder: Path) -> None:
-        """Writes this rank's files into a folder that all share."""
-        self.deepspeed.save_checkpoint(str(folder.parent), folder.name, save_latest=False)
-
-    def load(self, folder: Path) -> None:
-        """Takes the weights and the moments from a checkpoint of any number of ranks. The settings stay this run's."""
-        if self._stage > 0:
-            saved = SavedShares(folder, os.listdir(folder), self._stage)
-            if saved.ranks != self.deepspeed.optimizer.dp_process_group.size() or saved.has_deepspeeds_muon:
-                load_resharded(self.deepspeed, saved)
-                return
-        self.deepspeed.load_checkpoint(str(folder.parent), folder.name)
-        if not self._plain:
-            self.deepspeed.optimizer.clip_grad = self._settings.clip
 
     def close(self) -> None:
         if self._sums:

@@ -8,14 +8,9 @@ from typing import Any
 import torch
 
 
-def choose_accelerator(device: torch.device) -> None:
-    """Tells DeepSpeed the kind of device, which it reads when it is imported."""
-    os.environ.setdefault("DS_ACCELERATOR", device.type)
-
-
 def start_deepspeed(device: torch.device) -> Any:
     """The `deepspeed` module, joined to the process group, which must exist."""
-    choose_accelerator(device)
+    os.environ.setdefault("DS_ACCELERATOR", device.type)  # DeepSpeed reads this when it is imported.
     import deepspeed
 
     logging.getLogger("DeepSpeed").setLevel(logging.ERROR)

@@ -4,17 +4,16 @@ from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from ...common.sharding import Sharding
 from ...configs.schema import Optimizer
 from ...model.mixer import OptimizerRole
 from ...model.modeling import TnlForCausalLM
 from ...model.parameters import stacked_rows
 from ..sharded.matrices import Matrix, SharedMatrices
 from ..sharded.muon import Muon
-from ..sharded.sharding import Sharding
-from .norms import Held
-from .shares import Share, shares_of
+from .partitions import Partition
 
 
 class Role(NamedTuple):
@@ -26,31 +25,27 @@ class Role(NamedTuple):
 
 
 class Groups:
-    """The optimizer, and each group's role, which a checkpoint could overwrite if it were kept in the group.
+    """The optimizer and its parameter groups.
 
-    A group has its weights in the model's order, so that a backward pass finishes it from its end. With
-    `largest_first`, Muon's have the order that stage 0 stores them in: its checkpoints know them by position alone.
+    Each group has its weights in the model's order, so that a backward pass finishes it from its end.
     """
 
-    def __init__(self, model: TnlForCausalLM, settings: Optimizer, largest_first: bool = False) -> None:
+    def __init__(self, model: TnlForCausalLM, settings: Optimizer) -> None:
         self._settings = settings
         shapes = _with_whole_shapes(model)
         declared = shapes.optimizer_roles()
         stacks = {} if settings.split_matrices is False else stacked_rows(shapes)
         embeddings = {shapes.model.embed_tokens.weight, shapes.lm_head.weight}
-        members: dict[Role, list[nn.Parameter]] = {}
+        members: dict[Role, list[Tensor]] = {}
         self._matrix_shapes: dict[Tensor, list[tuple[int, int]]] = {}  # of the weights that Muon takes
         for weight, twin in zip(model.parameters(), shapes.parameters(), strict=True):
             role = _role(twin, declared[twin], is_embedding=twin in embeddings, settings=settings)
             members.setdefault(role, []).append(weight)
             if role.muon_inputs:
                 self._matrix_shapes[weight] = [(rows, twin.shape[1]) for rows in stacks.get(twin, [len(twin)])]
-        self._roles = sorted(members, reverse=True)  # checkpoints store the groups in this order
-        self._members = [members[role] for role in self._roles]
-        for role, weights in members.items():
-            if largest_first and role.muon_inputs:
-                weights.sort(key=lambda weight: weight.shape, reverse=True)
-        self.optimizer = self._make_optimizer([{"params": list(weights)} for weights in self._members])
+        self._roles = sorted(members, reverse=True)  # Checkpoints before format 4 rely on this order.
+        self.members = [members[role] for role in self._roles]
+        self.optimizer = self._make_optimizer([{"params": list(weights)} for weights in self.members])
         self.set(0.0)
 
     def set(self, lr: float) -> None:
@@ -62,27 +57,19 @@ class Groups:
             if settings.kind == "muon":
                 group.update(muon=role.muon_inputs > 0, momentum=settings.momentum)
 
-    def find_matrices(self, engine: Any) -> None:
-        """Tells Muon where its matrices lie, now that DeepSpeed has put its own tensors into the groups."""
+    def find_matrices(self, partitions: list[Partition] | None) -> None:
+        """Tells Muon where its matrices lie, once DeepSpeed has partitioned the groups. Stage 0 has no `partitions`."""
         if not isinstance(self.optimizer, Muon):
             return
-        is_sharded = engine.zero_optimization_stage() > 0
-        ranks = engine.optimizer.dp_process_group if is_sharded else None
-        for first, weights, sharding in shares_of(engine) if is_sharded else self._whole_groups():
+        for first, weights, sharding, ranks in partitions or self._whole_groups():
             if weights[0] in self._matrix_shapes:
                 self.optimizer.describe(first, SharedMatrices(self._matrices(weights), sharding, ranks))
 
-    def held_whole(self) -> list[Held]:
-        """At stage 0, each weight with the tensor that the optimizer steps for it."""
-        stepped = (tensor for group in self.optimizer.param_groups for tensor in group["params"])
-        weights = (weight for members in self._members for weight in members)
-        return [Held(weight, tensor, slice(None)) for weight, tensor in zip(weights, stepped, strict=True)]
-
-    def _whole_groups(self) -> list[Share]:
-        """Stage 0 has a tensor for each weight, and the first of them stands for its group."""
+    def _whole_groups(self) -> list[Partition]:
+        """Describes each group at stage 0, where its first tensor stands for all of them."""
         return [
-            Share(group["params"][0], list(weights), Sharding([weight.numel() for weight in weights], ranks=1))
-            for group, weights in zip(self.optimizer.param_groups, self._members)
+            Partition(group["params"][0], weights, Sharding([weight.numel() for weight in weights], ranks=1), None)
+            for group, weights in zip(self.optimizer.param_groups, self.members)
         ]
 
     def _make_optimizer(self, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:

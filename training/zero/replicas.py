@@ -46,8 +46,7 @@ class Replicas:
         )
 
     def join(self, engine: Any, dtype: torch.dtype) -> Sender:
-        """Makes an engine's step use the mean of all copies' gradients. Only the first copy writes checkpoints."""
-        engine.save_zero_checkpoint = engine.save_non_zero_checkpoint = self.is_first
+        """Makes an engine's step use the mean of all copies' gradients."""
         optimizer = engine.optimizer
         flat = optimizer.grad_partitions_flat_buffer
         sizes = [[weight.partition_numel() for weight in weights] for weights in optimizer.fp16_groups]

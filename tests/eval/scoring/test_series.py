@@ -8,9 +8,9 @@ from exports import load_remote
 from ranks import run_ranks
 from runs import SMALL, column, commands, write_text
 
+from tnl.artifacts.checkpoint.reading import find_checkpoint, read_weights
 from tnl.scripts import eval as eval_verb
 from tnl.training.huggingface.export import export
-from tnl.training.saving.reading import find_checkpoint, read_weights
 
 SCORING = ["validation.sets.other=other.jsonl", "validation.sets.same=held.jsonl", "validation.every=4"]
 SCORING += ["validation.tasks=[quiz.jsonl]", "validation.tasks_every=4"]

@@ -9,13 +9,12 @@ from helpers import error, gradients, small_model, worst_error
 from runs import same_weights
 from safetensors.torch import load_file, save_file
 
-from tnl.common.errors import ConfigError
+from tnl.common.errors import ConfigError, RunError
 from tnl.configs.load import compose
 from tnl.model.configuration import TnlConfig
 from tnl.model.convert.links import their_weights
 from tnl.model.convert.native import native_architecture, native_weights, of_architecture
 from tnl.model.modeling import TnlForCausalLM
-from tnl.training.errors import RunError
 from tnl.training.huggingface.folder_weights import FolderWeights, folder_architecture
 from tnl.training.huggingface.pretrained import as_foreign
 

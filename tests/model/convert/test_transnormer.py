@@ -12,17 +12,16 @@ from helpers import error
 from ranks import run_ranks
 from transnormer import D, plain_logits, random_weights, write_folder
 
-from tnl.common.errors import ConfigError
+from tnl.common.errors import ConfigError, RunError
 from tnl.configs.load import compose
 from tnl.data.tokenizer import load_tokenizer
 from tnl.inference.engine import Engine
 from tnl.inference.requests import Sampling
 from tnl.scripts import eval as eval_verb
 from tnl.scripts import generate as generate_verb
-from tnl.training.errors import RunError
 from tnl.training.huggingface.export import export
 from tnl.training.huggingface.pretrained import load_pretrained
-from tnl.training.planning.init_from import adopt_export
+from tnl.training.start.init_from import with_export
 
 THETA = "model.layers.0.token_mixer.lrpe.theta"
 
@@ -118,7 +117,7 @@ def test_a_config_that_we_cannot_compute_is_refused(tmp_path, change, message):
     with pytest.raises(RunError, match=message):
         load(folder)
     with pytest.raises(ConfigError, match=message):
-        adopt_export(compose([f"run.init_from={folder}"]))
+        with_export(compose([f"run.init_from={folder}"]))
 
 
 class MakesAFolder:

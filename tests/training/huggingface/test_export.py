@@ -16,9 +16,8 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, models, pre_tokenizers, processors, trainers
 from transformers import AutoTokenizer, TokenizersBackend
 
-from tnl.common.errors import ConfigError
+from tnl.common.errors import ConfigError, RunError
 from tnl.scripts.export import main
-from tnl.training.errors import RunError
 from tnl.training.huggingface import export as export_module
 from tnl.training.huggingface.export import export
 from tnl.training.huggingface.pretrained import load_pretrained

@@ -10,8 +10,8 @@ from ranks import run_ranks
 from runs import SMALL, commands
 from transformers import AutoTokenizer
 
+from tnl.common.errors import RunError
 from tnl.data.ingest.prepare import prepare
-from tnl.training.errors import RunError
 from tnl.training.huggingface import export as export_module
 from tnl.training.huggingface.export import export
 from tnl.training.huggingface.pretrained import load_pretrained

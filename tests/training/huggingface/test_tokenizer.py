@@ -9,8 +9,8 @@ from exports import exported, load_remote, train_each
 from ranks import run_ranks
 from transformers import AddedToken, AutoTokenizer
 
+from tnl.common.errors import RunError
 from tnl.data.tokenizer import Encoder, load_tokenizer
-from tnl.training.errors import RunError
 from tnl.training.huggingface.export import export
 from tnl.training.huggingface.pretrained import load_pretrained
 

@@ -10,10 +10,10 @@ import huggingface_hub
 import pytest
 from exports import exported, load_remote
 
+from tnl.common.errors import RunError
 from tnl.model.configuration import TnlConfig
 from tnl.model.convert.standalone import add_code
 from tnl.model.modeling import TnlForCausalLM
-from tnl.training.errors import RunError
 from tnl.training.huggingface.export import export, push
 from tnl.training.huggingface.folder_weights import FolderWeights
 from tnl.training.huggingface.pretrained import load_pretrained

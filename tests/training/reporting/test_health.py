@@ -8,9 +8,9 @@ import pytest
 from ranks import run_ranks
 from runs import SMALL, column, tnl_train, train
 
+from tnl.artifacts.checkpoint.folder import saved_steps
 from tnl.training.errors import Diverged
 from tnl.training.reporting.health import Health
-from tnl.training.saving.checkpoint_files import saved_steps
 from tnl.training.step.engine import StepResult
 
 RUINOUS = ["optimizer.lr=5", "optimizer.clip=0", "schedule.final_ratio=1", "checkpoint.keep_last=1"]
@@ -38,7 +38,7 @@ def test_a_few_steps_of_a_hard_text_may_end_a_run_and_a_loss_far_past_guessing_m
         health = Health([{"step": step, "loss": 3.0} for step in range(30)], vocab_size=384)
         for step, loss in enumerate(last_losses, 30):
             assert ("diverged" in health.flags(step, StepResult(loss, 1.0, False))) is ruined
-            assert not health.vouches
+            assert not health.weights_are_healthy
             assert not health.is_worth_saving
         assert health.is_ruined(patience=100, is_final_step=True) is ruined
 

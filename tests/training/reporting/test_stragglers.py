@@ -3,17 +3,17 @@
 import os
 import statistics
 import time
-from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 import torch
 from ranks import run_ranks
-from runs import column, train
+from runs import SMALL, column, command, train
 
 from tnl.configs.schema import Config
 from tnl.training.feeding.loader import Loader
 from tnl.training.reporting.stragglers import WorkClock
+from tnl.training.step.passes import Passes
 from tnl.training.world import World
 
 DELAY = 0.2
@@ -41,17 +41,35 @@ def test_the_rank_that_is_late_is_named_with_its_lag(text, tmp_path):
         assert statistics.median(column(tmp_path / stage, "slowest_rank_lag")[1:]) == pytest.approx(DELAY, rel=0.3)
 
 
+def train_with_slow_passes(folder):
+    """Rank 1's backward passes are slow, in a run whose ranks first count their targets together."""
+    backward = Passes.backward
+
+    def slow(*args, **options):
+        time.sleep(DELAY * int(os.environ["RANK"]))
+        return backward(*args, **options)
+
+    Passes.backward = slow
+    command(folder, *SMALL, *SETTINGS[:3], "data.recall_pairs=4", "data.recall_vocabulary=64", "run.dir=run")
+
+
+def test_slow_passes_are_timed_when_only_some_tokens_are_targets(tmp_path):
+    run_ranks(2, train_with_slow_passes, tmp_path)
+    assert column(tmp_path / "run", "slowest_rank")[1:] == [1, 1, 1]
+    assert statistics.median(column(tmp_path / "run", "slowest_rank_lag")[1:]) == pytest.approx(DELAY, rel=0.3)
+
+
 @pytest.mark.gpu
 def test_on_a_gpu_the_clock_counts_queued_work_and_does_not_wait_for_it():
     world = World(0, 2, torch.device("cuda", 0))
-    alone = replace(world, size=1)  # shares the clock's request, and sums without another rank
     x = torch.zeros((), device="cuda")
     torch.cuda._sleep(1)
     torch.cuda.synchronize()
     start = time.perf_counter()
-    clock = WorkClock(SimpleNamespace(world=world, config=Config()))
+    engine = SimpleNamespace(world=world, config=Config())
+    clock = WorkClock(engine)
     torch.cuda._sleep(10**9)
-    alone.sum(x)
+    engine.after_passes()
     assert not torch.cuda.current_stream().query()
     x.item()
     assert clock.arrival().at_meeting == pytest.approx(time.perf_counter() - start, rel=0.2)

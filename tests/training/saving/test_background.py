@@ -10,35 +10,29 @@ import pytest
 import torch
 from ranks import run_ranks
 from runs import build, column, train
+from safetensors.torch import load_file, save_file
 
+from tnl.artifacts.checkpoint.folder import find_damage, folder_of, read_manifest, saved_steps
+from tnl.artifacts.checkpoint.reading import read_weights
+from tnl.artifacts.checkpoint.tensors import snapshot_of, write_tensors
 from tnl.training.feeding.loader import Loader
-from tnl.training.saving import host_copies
-from tnl.training.saving.checkpoint_files import find_damage, folder_of, read_manifest, saved_steps
-from tnl.training.saving.reading import read_weights
-from tnl.training.zero import take_snapshot
-
-
-def tensors_in(value):
-    if isinstance(value, torch.Tensor):
-        yield value
-    elif isinstance(value, dict | list | tuple):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from tensors_in(item)
+from tnl.training.saving import host_copies, writing
 
 
 def save_both_ways(text, folder, settings):
-    """By DeepSpeed at once, and from a copy after one more step."""
+    """Writes each engine's state at once, and from a copy after one more step."""
     for number, setting in enumerate(settings):
         engine, loader, _ = build(text, *setting.split())
         engine.step(loader.batches(1, 0), lr=0.01)
-        engine.zero.save(folder / f"direct/{number}")
+        snapshot = snapshot_of(engine.zero.state.shards(), engine.world.rank)
+        (folder / f"direct/{number}").mkdir(parents=True, exist_ok=True)
+        for name, tensors in snapshot.files.items():
+            save_file({key: x.clone() for key, x in tensors.items()}, folder / f"direct/{number}" / name)
         copies = host_copies.HostCopies()
-        snapshot = take_snapshot(engine.zero, folder / f"copied/{number}")
-        snapshot.states = copies.copy(snapshot.states)
+        copy = copies.copy(snapshot)
         engine.step(loader.batches(2, 256), lr=0.01)
-        writer = threading.Thread(target=snapshot.write)
-        writer.start()
-        writer.join()
+        for name, tensors in copy.files.items():
+            write_tensors(folder / f"copied/{number}" / name, tensors)
         copies.close()
         engine.close()
 
@@ -50,40 +44,35 @@ def assert_same_files(folder):
     names = sorted(path.relative_to(folder / "direct") for path in folder.glob("direct/*/*"))
     assert names == sorted(path.relative_to(folder / "copied") for path in folder.glob("copied/*/*"))
     assert len({name.parent for name in names}) == len(STAGES)
-    for name in (name for name in names if name.suffix == ".pt"):
-        direct, copied = (torch.load(folder / way / name, "cpu", weights_only=False) for way in ("direct", "copied"))
-        assert direct.keys() == copied.keys()
-        for ours, theirs in zip(tensors_in(copied), tensors_in(direct), strict=True):
-            assert torch.equal(ours, theirs), name
-            assert ours.storage_offset() == theirs.storage_offset()
-            assert ours.untyped_storage().nbytes() == theirs.untyped_storage().nbytes()
+    for name in names:
+        torch.testing.assert_close(*(load_file(folder / way / name) for way in ("direct", "copied")), rtol=0, atol=0)
 
 
-def test_the_files_are_those_that_deepspeed_writes(text, tmp_path):
+def test_a_copy_gives_the_files_that_safetensors_writes_at_once(text, tmp_path):
     """At ZeRO-0, rank 1 has none."""
     run_ranks(2, save_both_ways, text, tmp_path, STAGES)
     assert_same_files(tmp_path)
 
 
 @pytest.mark.gpu
-def test_the_files_are_those_that_deepspeed_writes_from_a_gpu(text, tmp_path):
+def test_a_copy_from_a_gpu_gives_the_files_that_safetensors_writes_at_once(text, tmp_path):
     save_both_ways(text, tmp_path, STAGES)
     assert_same_files(tmp_path)
 
 
 def train_with_a_late_write(text, run, fault, *overrides):
     """Rank 1's write of step 2 lasts into step 4. With a fault, it fails in step 3 or training fails in step 4."""
-    save, batches = torch.save, Loader.batches
+    batches = Loader.batches
     has_failed, may_go_on = threading.Event(), threading.Event()
 
-    def late_save(state, path, **options):
-        if "step_00000002" in path and not may_go_on.is_set():
+    def late_save(path, tensors):
+        if "step_00000002" in str(path) and not may_go_on.is_set():
             if fault == "write":
                 has_failed.set()
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
             may_go_on.wait()
             time.sleep(0.2)
-        save(state, path, **options)
+        return write_tensors(path, tensors)
 
     def batches_in_turn(self, step, position):
         if step == 3 and fault == "write":
@@ -96,7 +85,7 @@ def train_with_a_late_write(text, run, fault, *overrides):
         return batches(self, step, position)
 
     if os.environ["RANK"] == "1":
-        torch.save, Loader.batches = late_save, batches_in_turn
+        writing.write_tensors, Loader.batches = late_save, batches_in_turn
     return train(text, run, "train.steps=4", "checkpoint.every=0", "checkpoint.keep_every=2", *overrides)[1]
 
 

@@ -8,8 +8,8 @@ from helpers import slow, worst_error
 from ranks import run_ranks
 from runs import column, same_weights, train, write_text
 
-from tnl.training.errors import RunError
-from tnl.training.saving import checkpoint_files
+from tnl.artifacts.checkpoint import folder as checkpoint_files
+from tnl.common.errors import RunError
 
 
 @pytest.fixture(scope="module")
@@ -122,7 +122,7 @@ def flip_a_bit(path):
     path.write_bytes(data)
 
 
-@pytest.mark.parametrize("name", ["manifest.json", "zero_pp_rank_0_mp_rank_00_optim_states.pt"])
+@pytest.mark.parametrize("name", ["manifest.json", "index.json", "optimizer-00000.safetensors"])
 def test_a_damaged_checkpoint_gives_a_warning_and_the_one_before(text, run, name):
     losses = column(run, "loss")
     flip_a_bit(checkpoint_files.folder_of(run, 4) / name)
@@ -135,7 +135,7 @@ def test_a_damaged_checkpoint_gives_a_warning_and_the_one_before(text, run, name
 
 def test_a_run_with_only_damaged_checkpoints_does_not_start_over(text, run):
     for step in (2, 4):
-        (checkpoint_files.folder_of(run, step) / "mp_rank_00_model_states.pt").unlink()
+        (checkpoint_files.folder_of(run, step) / "weights-00000.safetensors").unlink()
     with pytest.raises(RunError, match="Every checkpoint"):
         run_ranks(1, train, text, run)
     assert column(run, "step") == [1, 2, 3, 4]

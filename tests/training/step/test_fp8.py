@@ -10,13 +10,13 @@ from ranks import run_ranks
 from runs import build, column, same_weights, train, weights
 from torch import nn
 
+from tnl.common.errors import RunError
 from tnl.configs.schema import RECOMPUTE_LEVELS
 from tnl.kernels.fp8 import context, gated_unit, loss, matrix, normed, output, projection, reference
 from tnl.kernels.short_conv.reference import Conv
 from tnl.model.decoding.cache import TnlCache
 from tnl.model.layout import Layout
 from tnl.model.mixers.linear import LinearAttention
-from tnl.training.errors import RunError
 from tnl.training.huggingface.export import export
 from tnl.training.huggingface.pretrained import load_pretrained
 from tnl.training.planning.memory import _kept_in_fp8

@@ -16,8 +16,8 @@ import torch
 from ranks import Ranks, reserved_port, run_ranks
 from runs import SMALL, column, train
 
+from tnl.artifacts.checkpoint.folder import saved_steps
 from tnl.training.feeding.loader import Loader
-from tnl.training.saving.checkpoint_files import saved_steps
 from tnl.training.step.engine import Engine
 from tnl.training.watchdog.watch import Watchdog
 from tnl.training.world import World

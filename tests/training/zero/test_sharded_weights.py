@@ -86,7 +86,7 @@ def test_two_copies_on_four_ranks_train_as_one_rank_and_save_one_copy(text, tmp_
 
     run = tmp_path / "copies"
     run_ranks(4, train, text, run, *copies, "run.stop_at_step=2")
-    assert len(list(run.glob("checkpoints/*/*.pt"))) == 4  # two files of each rank of the first copy
+    assert len(list(run.glob("checkpoints/*/*.safetensors"))) == 4  # two files of each rank of the first copy
     for actual, _ in run_ranks(4, train, text, run, *copies):
         assert worst_error(actual, expected) < 1e-3
     for key in ("loss", "grad_norm"):

@@ -1,65 +1,61 @@
 """`run.init_from`: a run that takes its architecture, tokenizer and first weights from a model's folder."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, replace
+from dataclasses import fields, replace
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from ...artifacts.run_files import TOKENIZER
 from ...common.errors import ConfigError
 from ...common.paths import user_path
+from ...configs.load import DEFAULT_MODEL
 from ...configs.schema import Config
 from ...data.store.shards import is_prepared
 from ...data.tokenizer import Encoder
 from ...model.architecture import KERNEL_OPTIONS, Architecture
-from ..errors import RunError
 from ..feeding.text import Supply
 from ..huggingface.export_files import check_settings_files, read_record
 from ..huggingface.folder_weights import FolderWeights, folder_architecture
 from ..huggingface.pretrained import COPY_AGAIN, run_architecture
-from ..saving.run_folder import TOKENIZER
-from ..saving.start import find_start
+from .finding import Start
 
-FREE_OPTIONS = (*KERNEL_OPTIONS, "rope_base", "window")  # a longer context may want slower rotations and more keys
+FREE_OPTIONS = (*KERNEL_OPTIONS, "rope_base", "window")  # A longer context may want slower rotations and more keys.
+OF_RANDOM_WEIGHTS = ("initializer_range", "embedding_std", "output_std")  # These do not affect loaded weights.
 
 
-def adopt_export(config: Config) -> Config:
-    """The config with the export's architecture and tokenizer. Once the run has a checkpoint, they come from that."""
-    if config.run.init_from is None:
+def with_export(config: Config, start: Start | None = None) -> Config:
+    """Gives a config the export's architecture and tokenizer. Once there is a checkpoint, they come from that."""
+    source = start.began_from("init_from", config.run.init_from) if start else config.run.init_from
+    if source is None:
         return config
-    export = user_path(config.run.init_from, "run.init_from").absolute()
-    start = find_start(config.run.dir, config.run.branch_from, config.run.branch_step)
-    if start and (began := start.manifest.config["run"]["init_from"]) != str(export):
-        raise RunError(
-            f"{start.run} holds another run: run.init_from was {began or 'not set'}. "
-            "Restore that setting to resume it, or set a new run.dir."
-        )
+    export = user_path(source, "run.init_from").absolute()
     data = config.data
     brings_its_tokenizer = data.tokenizer or (data.path and is_prepared(user_path(data.path, "data.path")))
     if not brings_its_tokenizer:
         data = replace(data, tokenizer=str(start.run / TOKENIZER if start else export))
-    name = export.name if config.run.name == "tnl_tiny" else config.run.name  # the default preset, which this is not
-    return replace(
-        config,
-        model=_with_free_options(
-            run_architecture(start.manifest) if start else _architecture(export), asked=config.model
-        ),
-        data=data,
-        run=replace(config.run, init_from=str(export), name=name),
-    )
+    name = export.name if config.run.name == DEFAULT_MODEL else config.run.name
+    architecture = run_architecture(start.manifest) if start else _architecture(export)
+    run = replace(config.run, init_from=str(export), name=name)
+    return replace(config, model=_with_given_options(architecture, config), data=data, run=run)
 
 
-def _with_free_options(theirs: Architecture, asked: Architecture) -> Architecture:
-    """The export's architecture, with those options that the user set and that its weights allow."""
-    defaults = asdict(Architecture())
-    options = {name: value for name, value in asdict(asked).items() if value != defaults[name]}
-    for name, value in options.items():
+def _with_given_options(theirs: Architecture, config: Config) -> Architecture:
+    """Applies the model options that the user set to the export's architecture, or refuses those that cannot change."""
+    defaults = Architecture()
+    options = {}
+    for name in (field.name for field in fields(Architecture)):
+        value = getattr(config.model, name)
+        is_given = value != getattr(defaults, name) or config.was_given(f"model.{name}")
+        if not is_given or name in OF_RANDOM_WEIGHTS or (name == "vocab_size" and value is None):
+            continue
         if name not in FREE_OPTIONS and value != getattr(theirs, name):
             raise ConfigError(
                 f"model.{name} is {value}, but the export in run.init_from has {getattr(theirs, name)}. "
                 "Leave out model= and its keys: the export supplies the architecture."
             )
+        options[name] = value
     return replace(theirs, **options)
 
 

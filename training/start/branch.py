@@ -4,48 +4,47 @@ import logging
 from dataclasses import replace
 from pathlib import Path
 
-from ...common.errors import ConfigError
-from ...common.paths import user_path
+from ...artifacts.checkpoint.folder import Manifest
+from ...artifacts.run_files import TOKENIZER
+from ...common.errors import ConfigError, RunError
 from ...configs.load import from_values
 from ...configs.schema import Config
 from ...data.errors import DataError
-from ..errors import RunError
 from ..feeding.feed import Feed
 from ..feeding.origin import Origin
 from ..feeding.text import Supply, open_text
-from ..saving.checkpoint_files import Manifest
-from ..saving.remembered import as_seen_from_here
-from ..saving.run_folder import TOKENIZER
-from ..saving.same_run import check_branch
-from ..saving.start import Start, find_start
+from .finding import Start
+from .inheriting import with_paths_found
+from .same_run import check_branch, check_same_run
 
 log = logging.getLogger(__name__)
 
 
-def adopt_parent(config: Config, start: Start | None) -> Config:
-    """The config with its parent's whole path, the step at which it left it, and its tokenizer."""
-    run, data = config.run, config.data
-    if run.branch_from is None or start is None:
+def with_parent(config: Config, start: Start | None) -> Config:
+    """Completes a branch's config with its parent's absolute path, the step at which it left it, and the tokenizer."""
+    if start is None:
         return config
-    parent = str(user_path(run.branch_from, "run.branch_from").resolve())
+    run, data = config.run, config.data
+    parent: str | None = str(start.run)
     step = start.manifest.step
     if not start.is_parent:
-        began = start.manifest.config["run"]
-        step = began["branch_step"]
-        if began["branch_from"] != parent or run.branch_step not in (None, step):
-            raise RunError(f"{start.run} holds another run, and a branch needs its own folder. Set a new run.dir.")
+        parent, step = start.began_from("branch_from", run.branch_from), start.manifest.config["run"]["branch_step"]
+        if parent is None:
+            return config
+        if run.branch_step not in (None, step):
+            raise RunError(f"{start.run} holds another run, which branched at step {step}. Set a new run.dir.")
     if data.tokenizer is None and not data.recall_pairs:
         data = replace(data, tokenizer=str(start.run / TOKENIZER))
     return replace(config, data=data, run=replace(run, branch_from=parent, branch_step=step))
 
 
-def open_feed(config: Config, mixture: Supply) -> Feed:
-    """The feed of a resolved config. A new branch is checked against its parent, and says where its data goes on."""
-    start = find_start(config.run.dir, config.run.branch_from, config.run.branch_step)
+def open_feed(config: Config, mixture: Supply, start: Start | None) -> Feed:
+    """Positions a run in its data. A new branch is checked against its parent, and logs where each source continues."""
     if start is None:
         return Feed(mixture, config)
     saved = start.manifest
     if not start.is_parent:
+        check_same_run(start.run, saved, config, mixture)
         if config.run.skip_steps != saved.config["run"]["skip_steps"]:
             raise RunError("run.skip_steps is settled when a branch begins. Branch again, into a new run.dir.")
         return Feed(mixture, config, Origin(**saved.origin))
@@ -55,7 +54,7 @@ def open_feed(config: Config, mixture: Supply) -> Feed:
         return Feed(mixture, config, _with_skips(Origin(**saved.origin), saved, config))
     if config.run.skip_steps:
         raise ConfigError("With other data, the parent's steps never come. Leave out run.skip_steps, or that change.")
-    feed = Feed(mixture, config, Origin(saved.tokens, starts=saved.handover or _recounted_handover(saved, mixture)))
+    feed = Feed(mixture, config, Origin(saved.tokens, starts=saved.handover or _recounted_handover(start, mixture)))
     _announce(feed, saved)
     return feed
 
@@ -82,9 +81,10 @@ def _with_skips(origin: Origin, saved: Manifest, config: Config) -> Origin:
     return origin.skipping([saved.tokens + (step - 1 - saved.step) * step_tokens for step in steps], step_tokens)
 
 
-def _recounted_handover(saved: Manifest, mixture: Supply) -> dict[str, int]:
-    """For a checkpoint that does not record it, as before version 3. That takes the parent's text."""
-    config = from_values(as_seen_from_here(saved.config, saved.cwd))
+def _recounted_handover(start: Start, mixture: Supply) -> dict[str, int]:
+    """Counts the tokens that each source gave the parent, which checkpoints before format 3 do not record."""
+    saved = start.manifest
+    config = from_values(with_paths_found(saved.config, start))
     if not config.data.sources and not config.data.shuffle_rows:
         return {saved.corpus: saved.tokens}
     if mixture.fingerprint != saved.corpus:

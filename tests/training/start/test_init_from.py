@@ -10,15 +10,15 @@ from runs import column, same_weights
 from tokenizers import Tokenizer, models
 from transformers import TokenizersBackend
 
-from tnl.common.errors import ConfigError
+from tnl.common.errors import ConfigError, RunError
 from tnl.configs.load import compose
 from tnl.data.cache import open_corpus
 from tnl.data.sampling.mixture import Mixture
 from tnl.model.convert.llama import from_llama_weights
-from tnl.training.errors import RunError
 from tnl.training.huggingface.pretrained import read_model
 from tnl.training.huggingface.weight_files import WeightFiles
-from tnl.training.planning.init_from import adopt_export, initial_weights
+from tnl.training.start.finding import find_start
+from tnl.training.start.init_from import initial_weights, with_export
 
 
 def test_a_run_starts_with_the_exports_logits_at_a_longer_context(tmp_path, text):
@@ -45,19 +45,19 @@ def test_such_a_run_resumes_even_after_the_export_is_gone(tmp_path, text):
     assert same_weights(resumed, expected)
     assert column(broken, "loss") == column(whole, "loss")
     with pytest.raises(RunError, match=r"run\.init_from was"):
-        adopt_export(compose([f"run.dir={broken}", f"run.init_from={exported().folder}"]))
+        with_export(compose([f"run.dir={broken}", f"run.init_from={exported().folder}"]), find_start(str(broken)))
 
 
 def test_the_export_supplies_the_architecture_but_for_kernels_and_rope():
     start = f"run.init_from={exported('llama').folder}"
-    model = adopt_export(compose([start, "model.rope_base=500000", "model.backend=torch"])).model
+    model = with_export(compose([start, "model.rope_base=500000", "model.backend=torch"])).model
     assert (model.hidden_size, model.mixers, model.rope_base, model.backend) == (32, ["softmax"], 500000, "torch")
     with pytest.raises(ConfigError, match=r"model\.hidden_size is 1024, but the export.*has 32"):
-        adopt_export(compose([start, "model=llama_0.4b"]))
+        with_export(compose([start, "model=llama_0.4b"]))
 
 
 def weights_of(folder, text):
-    config = adopt_export(compose([f"run.init_from={folder}"]))
+    config = with_export(compose([f"run.init_from={folder}"]))
     return initial_weights(config, Mixture({"text": open_corpus(str(text))}, {"text": 1.0}))
 
 
@@ -100,15 +100,15 @@ def test_weights_that_are_damaged_or_do_not_fit_are_refused_before_any_is_read(t
 def test_another_tokenizer_is_refused(tmp_path, text):
     backend = Tokenizer(models.BPE({char: i for i, char in enumerate("abcdefghijklmnopqrstuvwxyz ")}, []))
     TokenizersBackend(tokenizer_object=backend, eos_token="</s>").save_pretrained(tmp_path)
-    config = adopt_export(compose([f"run.init_from={exported().folder}"]))
+    config = with_export(compose([f"run.init_from={exported().folder}"]))
     with pytest.raises(ConfigError, match="tokenizer is not that of"):
         initial_weights(config, Mixture({"text": open_corpus(str(text), str(tmp_path))}, {"text": 1.0}))
 
 
 def test_a_folder_that_cannot_be_trained_is_refused(tmp_path):
     with pytest.raises(ConfigError, match="tnl export"):
-        adopt_export(compose([f"run.init_from={exported().run}"]))
+        with_export(compose([f"run.init_from={exported().run}"]))
     config = json.loads(Path(exported("llama").folder, "config.json").read_text())
     (tmp_path / "config.json").write_text(json.dumps(config | {"attention_bias": True}))
     with pytest.raises(ConfigError, match="attention_bias"):
-        adopt_export(compose([f"run.init_from={tmp_path}"]))
+        with_export(compose([f"run.init_from={tmp_path}"]))

@@ -8,10 +8,10 @@ import torch
 from ranks import run_ranks
 from runs import SMALL, column, commands, write_text
 
+from tnl.artifacts.checkpoint.reading import find_checkpoint, read_weights
 from tnl.data.cache import open_corpus
 from tnl.data.sampling.stream import TokenStream
 from tnl.eval.past_step import PastStep
-from tnl.training.saving.reading import find_checkpoint, read_weights
 
 STEP_TOKENS = 8 * 32
 BRANCH = ["run.branch_from=parent", "run.branch_step=4"]

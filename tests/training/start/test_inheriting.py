@@ -7,8 +7,9 @@ import pytest
 import yaml
 from runs import SMALL, column, tnl_train
 
-from tnl.training.saving.checkpoint_files import saved_steps
+from tnl.artifacts.checkpoint.folder import saved_steps
 
+STORED = Path(__file__).parents[2] / "stored"
 SETTINGS = [*SMALL, "model=llama_tiny", "optimizer=muon", "run.name=mine", "run.seed=3", "data.path=text.jsonl"]
 
 
@@ -79,8 +80,8 @@ def test_a_moved_source_keeps_its_place_in_the_mixture(home, text, tmp_path):
 
 
 def test_a_checkpoint_of_a_release_that_stored_only_the_resolved_config_lends_that(tmp_path):
-    run = shutil.copytree(Path(__file__).parents[2] / "stored" / "version_2" / "run", tmp_path / "run")
-    said = tnl_train(tmp_path, f"run.dir={run}", "run.dry=true", "data.path=null")
+    run = shutil.copytree(STORED / "version_2/run", tmp_path / "run")
+    said = tnl_train(tmp_path, f"run.dir={run}", "run.dry=true", f"data.path={STORED / 'version_1/corpus'}")
     assert "by Muon" in said
 
 

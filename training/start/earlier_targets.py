@@ -5,10 +5,10 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from ...artifacts.checkpoint.folder import Manifest
 from ...common.paths import user_path
 from ...configs.schema import Config
 from ...data.store.shards import is_prepared
-from .checkpoint_files import Manifest
 
 log = logging.getLogger(__name__)
 

@@ -3,13 +3,13 @@
 from pathlib import Path
 from typing import Any
 
+from ...artifacts.checkpoint.folder import Manifest
+from ...common.errors import RunError
 from ...common.options import OnResume
 from ...configs.keys import RUN_KEYS
 from ...configs.schema import Config
-from ..errors import RunError
 from ..feeding.text import Supply
 from ..hardware import DTYPES
-from .checkpoint_files import Manifest
 from .earlier_targets import has_earlier_targets
 
 

@@ -1,1 +1,0 @@
-"""Reads the shares in DeepSpeed's checkpoint files: for another number of ranks, or as whole weights."""
