@@ -68,7 +68,8 @@ COMMANDS = {
     "bench data": "source=text.jsonl tokenizer=model workers=1 scale=2 seconds=0 out=out",
 }
 INPUTS = {  # what a name must lead to, by option
-    **dict.fromkeys(("source", "data", "data.path", "data.validation_path", "prompts"), "text.jsonl"),
+    **dict.fromkeys(("source", "data", "data.path", "prompts"), "text.jsonl"),
+    "data.validation_path": "held.jsonl",
     **dict.fromkeys(("model", "tokenizer", "data.tokenizer", "run.init_from"), "model"),
     "run": "run",
     "tasks": "quiz.jsonl",
@@ -147,6 +148,7 @@ def run(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(running, "serve", load_without_listening)
 
     shutil.copy(exported().text, "text.jsonl")
+    Path("held.jsonl").write_text(json.dumps({"text": "Training never reads this."}))
     Path("quiz.jsonl").write_text(json.dumps({"query": "a", "choices": ["b", "c"], "gold": 0}))
     shutil.copytree(exported().folder, "model")
     shutil.copytree(exported().run, "run")
