@@ -1,1 +1,1 @@
-"""Using and measuring trained models: generation, scores, comparisons of runs, benchmarks, and their reports."""
+"""Scores trained models (`tnl eval`) and compares runs (`tnl compare`)."""

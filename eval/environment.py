@@ -1,4 +1,4 @@
-"""What a measurement was taken on."""
+"""Describes the hardware and software that a measurement was taken on."""
 
 from importlib import metadata
 from typing import Any
@@ -11,7 +11,7 @@ PACKAGES = ("torch", "triton", "deepspeed", "transformers", "flash-attn", "fla-c
 
 
 def describe_environment(device: torch.device) -> dict[str, Any]:
-    """The device's name, and the version of each of `PACKAGES` that is installed."""
+    """Returns the device's name, and the version of each of `PACKAGES` that is installed."""
     versions: dict[str, str] = {}
     for package in PACKAGES:
         for distribution in metadata.distributions(name=package):

@@ -1,14 +1,14 @@
 """`tnl batch`."""
 
 from ..common.paths import user_path
-from ..eval.options import BatchOptions as Options
+from ..training.replay import BatchOptions as Options
 from .terminal.options import parse
 
 
 def main(words: list[str]) -> None:
     options = parse(Options, words)
     run = user_path(options.run, "run")
-    from ..eval.reports.past_step import describe_step
+    from ..training.replay.report import describe_step
 
     for line in describe_step(run, options):
         print(line)

@@ -1,8 +1,13 @@
 """`tnl bench`."""
 
 import importlib
+import os
 
 from ..common.errors import ConfigError
+from ..common.markdown import read_plain
+from ..common.paths import output_folder
+from .terminal.extras import require_server
+from .terminal.options import parse
 
 BENCHMARKS = {
     "tgs": "tokens per GPU per second of whole training steps, by model and length",
@@ -13,16 +18,22 @@ BENCHMARKS = {
     "serving": "the server under load, and a second question about a long document",
     "data": "tokenising and loading",
 }
+TRAINING = ("tgs", "scaling")  # which also take keys of the training config
 
 
 def main(words: list[str]) -> None:
-    words = [word for word in words if not word.startswith("--local_rank=")]  # DeepSpeed's launcher adds it
-    name = words[0] if words else None
+    name, *words = [word for word in words if not word.startswith("--local_rank=")] or [""]  # DeepSpeed adds that
     listing = "".join(f"\n  {key:10}{purpose}" for key, purpose in BENCHMARKS.items())
     usage = f"usage: tnl bench NAME out=DIR\n{listing}"
     if name in ("-h", "--help"):
-        print(usage)
-    elif name not in BENCHMARKS:
+        return print(usage)
+    if name not in BENCHMARKS:
         raise ConfigError(f"Name a benchmark.\n\n{usage}")
-    else:
-        importlib.import_module(f"{__package__}.benchmarks.{name}").main(words[1:])
+    overrides = [word for word in words if name in TRAINING and "." in word.partition("=")[0]]
+    options = parse(importlib.import_module(f"tnl.benchmarks.{name}").Options, [x for x in words if x not in overrides])
+    out = output_folder(options.out, "out")
+    if name == "serving":
+        require_server()
+    importlib.import_module(f"tnl.benchmarks.{name}.measure").run(options, out, *overrides)
+    if os.environ.get("RANK", "0") == "0":
+        print(f"\n{read_plain(out / f'{name}.md')}\nThe results are in {out}")

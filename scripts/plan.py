@@ -5,7 +5,7 @@ from dataclasses import asdict
 
 from ..configs.catalogue import preset_names
 from ..configs.load import compose
-from ..eval.options import PlanOptions as Options
+from ..training.planning.forecast import PlanOptions as Options
 from .terminal.options import parse
 
 
@@ -13,8 +13,8 @@ def main(words: list[str]) -> None:
     overrides = [word for word in words if _is_of_training(word)]
     options = parse(Options, [word for word in words if word not in overrides])
     asked = compose(overrides, ranks=options.gpus)
-    from ..eval.forecast.forecast import as_on_cluster, forecast
-    from ..eval.forecast.report import describe, grounds
+    from ..training.planning.forecast.forecast import as_on_cluster, forecast
+    from ..training.planning.forecast.report import describe, grounds
 
     config = as_on_cluster(asked, options)
     plan = forecast(config, options)

@@ -3,6 +3,7 @@
 import importlib
 import io
 import json
+import random
 import re
 import shlex
 import shutil
@@ -10,7 +11,8 @@ from contextlib import redirect_stdout
 from pathlib import Path
 
 import pytest
-from exports import exported
+import torch
+from exports import exported, load_remote
 from ranks import run_ranks
 
 from tnl.configs.load import compose
@@ -53,9 +55,7 @@ def test_every_other_command_has_real_options(monkeypatch):
     found = [words for page in PAGES for words in commands(page) if words[1] != "train"]
     assert {words[1] for words in found} == set(cli.VERBS) - {"train"}
     for _, verb, *words in found:
-        module = importlib.import_module(
-            f"tnl.scripts.benchmarks.{words.pop(0)}" if verb == "bench" else f"tnl.scripts.{verb}"
-        )
+        module = importlib.import_module(f"tnl.scripts.{verb}")
 
         def parse_and_stop(*arguments, parse=module.parse, **options):
             parse(*arguments, **options)
@@ -153,5 +153,15 @@ def test_every_link_leads_to_a_file_and_a_heading():
 def test_the_engines_example_runs(tmp_path, monkeypatch, capsys):
     shutil.copytree(exported().folder, tmp_path / "exports/books")
     monkeypatch.chdir(tmp_path)
-    exec(next(iter(blocks("generation.md", "python"))), {})
-    assert capsys.readouterr().out.strip() and (tmp_path / "book.state").exists()
+    monkeypatch.setattr(random, "Random", lambda _seed, seeded=random.Random: seeded("1"))  # as with seed=1
+    names = {}
+    exec(next(iter(blocks("generation.md", "python"))), names)
+    model, tokenizer = load_remote(exported().folder), names["tokenizer"]
+
+    def greedy_line(question):
+        ids = torch.tensor([tokenizer.encode("A whole book. " * 100 + question)])
+        new = model.generate(ids, max_new_tokens=20)[0, ids.shape[1] :]
+        return tokenizer.decode(new, skip_special_tokens=True).partition("\n")[0] + "\n"
+
+    [sample] = names["engine"].generate(["It was"], names["Sampling"](20, temperature=0.8, seed=1))
+    assert sample.text and capsys.readouterr().out == sample.text + greedy_line(" Who?") + greedy_line(" Why?")

@@ -6,8 +6,8 @@ from typing import Any
 from matplotlib.ticker import EngFormatter
 
 from ...common import markdown
+from ...common.figures import panels, series_style
 from ...common.files import json_text, writing_together
-from .figures import panels, series_style
 from .scores import draw_positions
 
 AXES = {"tokens": "Tokens", "seconds": "Seconds of training steps"}

@@ -4,8 +4,8 @@ from pathlib import Path
 from typing import Any
 
 from ...common import markdown
+from ...common.figures import length_axis, panels, series_style, short_length
 from ...common.files import write_json, writing_together
-from .figures import length_axis, panels, series_style, short_length
 
 RESULTS = "results.json"
 FIGURES = {"perplexity": "loss_by_position.png", "passkey": "passkey.png", "needle": "needle.png"}
@@ -27,7 +27,7 @@ def draw_figures(results: dict[str, Any], out: Path) -> None:
 
 
 def tables(results: dict[str, Any]) -> str:
-    """A table for each part that has scores."""
+    """Returns a table for each part that has scores."""
     parts = {"perplexity": _perplexity_table, "passkey": _passkey_table, "needle": _needle_table, "tasks": _task_table}
     return "\n".join(table(results[part]) for part, table in parts.items() if results.get(part))
 
@@ -49,7 +49,7 @@ def _perplexity_table(scores: list[dict[str, Any]]) -> str:
 
 
 def _grid(cells: list[dict[str, Any]]) -> tuple[list[int], list[float], list[list[dict[str, Any]]]]:
-    """The lengths, the depths, and a row of cells for each depth."""
+    """Returns the lengths, the depths, and a row of cells for each depth."""
     by_place = {(cell["length"], cell["depth"]): cell for cell in cells}
     lengths = sorted({cell["length"] for cell in cells})
     depths = sorted({cell["depth"] for cell in cells})
@@ -86,7 +86,7 @@ def _task_table(tasks: list[dict[str, Any]]) -> str:
 
 
 def _metric_rows(task: dict[str, Any]) -> list[list[str]]:
-    """A row for each metric, beside its standard error: `acc_stderr,FILTER` belongs to `acc,FILTER`."""
+    """Makes a row for each metric, beside its standard error: `acc_stderr,FILTER` belongs to `acc,FILTER`."""
     rows = []
     for name, value in task["metrics"].items():
         metric, comma, selection = name.partition(",")
@@ -104,7 +104,7 @@ def _draw_sources(axis: Any, scores: list[dict[str, Any]]) -> None:
 
 
 def draw_positions(axis: Any, scores: list[dict[str, Any]], labels: list[str]) -> None:
-    """A curve of loss against context for each score."""
+    """Draws a curve of loss against context for each score."""
     for index, (score, label) in enumerate(zip(scores, labels)):
         positions = [bucket["last"] for bucket in score["by_position"]]
         losses = [bucket["loss"] for bucket in score["by_position"]]

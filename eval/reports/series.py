@@ -4,8 +4,8 @@ from pathlib import Path
 from typing import Any
 
 from ...common import markdown
+from ...common.figures import panels, series_style
 from ...common.files import write_json, writing_together
-from .figures import panels, series_style
 
 SERIES = "series.json"
 

@@ -1,1 +1,1 @@
-"""How good a trained model is: perplexity, passkey retrieval and lm-evaluation-harness."""
+"""Scores a model by perplexity, passkey and needle retrieval, and lm-evaluation-harness."""

@@ -1,4 +1,4 @@
-"""One run of `tnl eval`: it opens every input, and then scores and saves part by part."""
+"""Runs `tnl eval`: opens every input, and then scores and saves part by part."""
 
 import itertools
 from importlib import metadata

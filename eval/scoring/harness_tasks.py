@@ -22,7 +22,7 @@ Item = dict[str, Any]
 
 
 def read_lines(path: Path) -> list[tuple[int, str]]:
-    """The lines of a JSON Lines file that are not blank, with their numbers."""
+    """Returns the lines of a JSON Lines file that are not blank, with their numbers."""
     data = path.read_bytes()
     lines = re.split(r"\r\n?|\n", data.decode(json.detect_encoding(data)))
     return [(number, line.lstrip("\ufeff")) for number, line in enumerate(lines, 1) if line.strip()]
@@ -77,7 +77,7 @@ class OtherExamples:
         return others
 
     def available(self, wanted: int) -> int:
-        """How many of the `wanted` examples the task can give."""
+        """Returns how many of the `wanted` examples the task can give."""
         pool = self.sampler.df
         copies: Counter[tuple[str, str]] = Counter()
         for item in pool:
@@ -92,7 +92,7 @@ class OtherExamples:
         return self._gist(item, formats.doc_to_text, formats.doc_to_choice, formats.doc_to_target)
 
     def _gist(self, item: Item, text: Any = None, choice: Any = None, target: Any = None) -> tuple[str, str]:
-        """The question and its answer, whatever their case and spacing."""
+        """Returns the question and its answer, with their case and spacing normalised."""
 
         def spelt(part: Any) -> str:
             if isinstance(part, int) and (choice or self.task.config.doc_to_choice):

@@ -32,7 +32,7 @@ class Trial(NamedTuple):
 
 
 def gather_haystack(documents: Iterable[Document], longest: int) -> np.ndarray:
-    """The first documents' ids, end to end: twice the longest prompt if there are that many, so that trials differ."""
+    """Concatenates the first documents' ids, up to twice the longest prompt, so that trials differ."""
     parts, count = [], 0
     for ids, _ in documents:
         parts.append(ids)
@@ -45,11 +45,11 @@ def gather_haystack(documents: Iterable[Document], longest: int) -> np.ndarray:
 
 
 def needle_trial(tokenizer: Any, haystack: np.ndarray, length: int, depth: float, needles: int, seed: str) -> Trial:
-    """A prompt of exactly `length` ids, which ends by asking for the needle at `depth`. The others lie anywhere."""
-    chance = random.Random(seed)
-    questions = [QUESTION.format(name=name) for name in chance.sample(NAMES, needles)]
-    statements = [f"{question} {code}" for question, code in zip(questions, chance.sample(CODES, needles))]
-    depths = [depth, *(chance.random() for _ in range(needles - 1))]
+    """Builds a prompt of exactly `length` ids that asks for the needle at `depth`. The other needles lie anywhere."""
+    generator = random.Random(seed)
+    questions = [QUESTION.format(name=name) for name in generator.sample(NAMES, needles)]
+    statements = [f"{question} {code}" for question, code in zip(questions, generator.sample(CODES, needles))]
+    depths = [depth, *(generator.random() for _ in range(needles - 1))]
 
     def encode(text: str) -> list[int]:
         return tokenizer.encode(text, add_special_tokens=False)
@@ -59,7 +59,7 @@ def needle_trial(tokenizer: Any, haystack: np.ndarray, length: int, depth: float
     room = length - len(question) - sum(map(len, sentences))
     if room < 0:
         raise ConfigError(f"{needles} needles and the question take {length - room} tokens. Raise needle={length}.")
-    start = int(chance.random() * (len(haystack) - room))
+    start = int(generator.random() * (len(haystack) - room))
     prompt = haystack[start : start + room].tolist()
     for at, sentence in sorted(zip((int(x * room) for x in depths), sentences), reverse=True):
         prompt[at:at] = sentence
@@ -77,7 +77,7 @@ def score_needles(
     trials: int,
     seed: int,
 ) -> list[dict[str, Any]]:
-    """At each length and depth, the share of codes that greedy decoding would give, and their mean loss in nats."""
+    """Measures, at each length and depth, how often greedy decoding gives the code, and its mean loss in nats."""
     cells = []
     with progress_bar("lengths and depths") as progress:
         for length, depth in progress.track(list(itertools.product(lengths, depths))):

@@ -20,7 +20,7 @@ SPARE_TOKENS = 2  # for a colon or a quotation mark before the answer
 
 
 def passkey_prompt(tokenizer: Any, length: int, depth: float, key: int) -> list[int]:
-    """Exactly `length` ids. At depth 0 the key comes before all the filler, and at depth 1 after it."""
+    """Builds a prompt of exactly `length` ids. At depth 0 the key precedes all the filler, and at 1 it follows."""
     opening, filler, needle, question = (
         tokenizer.encode(text, add_special_tokens=False) for text in (OPENING, FILLER, NEEDLE.format(key=key), QUESTION)
     )
@@ -36,7 +36,7 @@ def passkey_prompt(tokenizer: Any, length: int, depth: float, key: int) -> list[
 def score_passkeys(
     model: Any, tokenizer: Any, lengths: Sequence[int], depths: Sequence[float], trials: int, seed: int
 ) -> list[dict[str, Any]]:
-    """The share of keys in the greedy continuation, at each length and depth. All of them get the same keys."""
+    """Measures how often the greedy continuation holds the key. Every length and depth gets the same keys."""
     keys = random.Random(seed).choices(KEYS, k=trials)
     longest = max(lengths, default=0) + max(_greedy(tokenizer, key).max_new_tokens for key in keys)
     check_context(model, longest, "passkey")

@@ -1,4 +1,4 @@
-"""Loss, perplexity and bits per byte on documents of any length, in all and by position."""
+"""Computes loss, perplexity and bits per byte on documents of any length, in all and by position."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -29,7 +29,7 @@ Document = tuple[np.ndarray, int]  # its ids, and its size in UTF-8
 
 
 def open_documents(source: str, encoder: Encoder, text_column: str | None = None) -> Iterator[Document]:
-    """Any source that training reads. Of a prepared folder, the held-out documents if it has some."""
+    """Opens any source that training reads. Of a prepared folder, it takes the held-out documents if there are any."""
     source = path_or_name(source, "data")
     if not is_prepared(Path(source)):
         texts = (text for part in find_parts(source, text_column, None, "train") for text in part.texts())
@@ -44,7 +44,7 @@ def open_documents(source: str, encoder: Encoder, text_column: str | None = None
 
 
 def default_window(model: Any) -> int | None:
-    """None, for whole documents, if the model's state has a fixed size. Otherwise the context that it names."""
+    """Returns None, for no truncation, if the model's state has a fixed size, and otherwise its context length."""
     recurrent = model.config.model_type == "tnl" and has_fixed_state(model.config.architecture)
     return None if recurrent else getattr(model.config, "max_position_embeddings", CHUNK)
 
@@ -89,7 +89,7 @@ def score_documents(model: Any, documents: Iterable[Document], prefix: int, wind
 
 
 def _losses(model: Any, ids: np.ndarray, window: int | None) -> Iterator[tuple[Tensor, Tensor]]:
-    """The positions and the losses of `ids[1:]`, a chunk at a time.
+    """Yields the positions and the losses of `ids[1:]`, a chunk at a time.
 
     Windows are lm-evaluation-harness's: they do not overlap, but the last reaches back to be full.
     """
@@ -105,7 +105,7 @@ def _losses(model: Any, ids: np.ndarray, window: int | None) -> Iterator[tuple[T
 
 
 def predictions(model: Any, ids: np.ndarray, context_only: int) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-    """The positions, logits and targets of `ids[1 + context_only:]`. It reads in chunks, with the cache carried on."""
+    """Yields the positions, logits and targets of `ids[1 + context_only:]`, a chunk at a time through the cache."""
     length = len(ids) - 1
     cache = None
     for start in range(0, length, CHUNK):

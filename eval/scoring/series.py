@@ -1,4 +1,4 @@
-"""`tnl eval step=all`: the scores of several checkpoints of a run."""
+"""Scores every kept checkpoint of a run, for `tnl eval step=all`."""
 
 from dataclasses import replace
 from pathlib import Path

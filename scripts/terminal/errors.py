@@ -1,4 +1,4 @@
-"""How the commands talk: progress on standard error, and a user's mistake as one message with no traceback."""
+"""Prints progress on standard error, and a user's mistake as one message with no traceback."""
 
 import errno
 import logging
@@ -53,7 +53,7 @@ def plain_errors() -> Iterator[None]:
 
 
 def _explain(error: Exception) -> str | None:
-    """The cause and the fix, or None for a bug."""
+    """Returns the cause and the fix, or None for a bug."""
     if isinstance(error, UserError):
         return str(error)
     if isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and PYTORCHS_MEMORY_ERROR.search(str(error))):
@@ -68,7 +68,7 @@ def _explain(error: Exception) -> str | None:
 
 
 def _flush_output() -> None:
-    """Fails now, where it can be explained, and not when Python exits."""
+    """Flushes standard output now, so that a failure can be explained and does not surface when Python exits."""
     try:
         sys.stdout.flush()
     except OSError:

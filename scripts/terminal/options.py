@@ -52,7 +52,7 @@ def parse(schema: type[T], words: Sequence[str]) -> T:
 
 
 def _check_encoding(name: str, text: str) -> None:
-    """Tokenizers, weight files and JSON take only Unicode."""
+    """Refuses undecodable bytes, because tokenizers, weight files and JSON take only Unicode."""
     try:
         text.encode()
     except UnicodeEncodeError:
@@ -60,7 +60,7 @@ def _check_encoding(name: str, text: str) -> None:
 
 
 def _read(name: str, text: str, kind: Any) -> Any:
-    """The value of the type `kind` that `text` spells."""
+    """Parses `text` as a value of the type `kind`."""
     if NoneType in get_args(kind):
         return None if text == NULL else _read(name, text, _likeliest(text, get_args(kind)))
     if get_origin(kind) is list:
@@ -72,7 +72,7 @@ def _read(name: str, text: str, kind: Any) -> Any:
 
 
 def _likeliest(text: str, kinds: tuple[Any, ...]) -> Any:
-    """Of an option that takes a whole number or something else, the type that `text` looks like."""
+    """Chooses, for an option that takes a whole number or something else, the type that `text` looks like."""
     kinds = tuple(kind for kind in kinds if kind is not NoneType)
     return kinds[0] if re.fullmatch(r"-?\d+", text) else kinds[-1]
 
@@ -89,12 +89,12 @@ def _list_items(text: str) -> list[str]:
 
 
 def usage(schema: type) -> str:
-    """The dataclass's docstring and its keys, with those of the dataclasses in it."""
+    """Returns the help: the dataclass's docstring and its keys, with those of nested dataclasses."""
     return f"{inspect.getdoc(schema)}\n\n{describe_keys(keys_of(schema))}"
 
 
 def describe_keys(keys: Iterable[Key]) -> str:
-    """Each key with its default, and beside it the help and what is allowed."""
+    """Lists each key with its default, its help and its allowed values."""
     lines = []
     for key in keys:
         setting = f"  {key.name}={_as_typed(key.default)}"

@@ -21,13 +21,17 @@ from exports import exported
 from markdown_it import MarkdownIt
 from matplotlib.figure import Figure
 
+from tnl.benchmarks.decoding import measure as decoding
+from tnl.benchmarks.kernels import studies
+from tnl.benchmarks.scaling import measure as scaling
+from tnl.benchmarks.scan import measure as scan
+from tnl.benchmarks.serving import measure as serving
+from tnl.benchmarks.tgs import measure as tgs
+from tnl.common import figures
 from tnl.common.errors import UserError
 from tnl.common.options import LARGEST_INTEGER, keys_of
 from tnl.configs.keys import all_keys
 from tnl.configs.load import compose
-from tnl.eval.benchmarks import decoding, kernel_speed, scan_speed, serving, throughput
-from tnl.eval.benchmarks.scaling import study, trace
-from tnl.eval.reports import figures
 from tnl.inference.server import running
 from tnl.scripts import bench, cli
 from tnl.training.huggingface import export
@@ -82,7 +86,7 @@ AMOUNTS = {"max_new_tokens", "seconds", "steps", "model.num_hidden_layers"}
 
 def keys(command, *kinds):
     """The command's options whose value, or each item of it, is of one of these types."""
-    module = importlib.import_module("tnl.scripts." + command.replace("bench ", "benchmarks."))
+    module = importlib.import_module(f"tnl.scripts.{command}".replace("scripts.bench ", "benchmarks."))
     declared = all_keys() if command == "train" else keys_of(module.Options)
     return [key for key in declared if kind_of(key.type) in kinds]
 
@@ -136,12 +140,11 @@ def run(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(export, "push", lambda _folder, repository, *_: repository)
     # What is measured, and how finely it is drawn, does not depend on the names.
     point = {"length": 16, "tgs": 1.0, "mfu": 0.1, "peak_memory_gib": 1.0, "recompute": "none", "kernels": []}
-    monkeypatch.setattr(throughput, "measure_model", lambda *_: [point])
-    monkeypatch.setattr(kernel_speed, "_has_fla", lambda _: False)  # which tunes itself for minutes at each shape
-    monkeypatch.setattr(study, "rehearse", lambda *_: trace.Trace())
-    monkeypatch.setattr(study, "_speeds", lambda *_: [1.0])
+    monkeypatch.setattr(tgs, "measure_model", lambda *_: [point])
+    monkeypatch.setattr(studies, "_has_fla", lambda _: False)  # which tunes itself for minutes at each shape
+    monkeypatch.setattr(scaling, "_measure", lambda *_: 1.0)
     monkeypatch.setattr(World, "connect", lambda *_: None)
-    monkeypatch.setattr(scan_speed, "CPU_SHAPES", [(1, 2, 2)])
+    monkeypatch.setattr(scan, "CPU_SHAPES", [(1, 2, 2)])
     monkeypatch.setattr(figures, "DPI", 20)
     monkeypatch.setattr(serving, "ProcessPoolExecutor", lambda *_: ThreadPoolExecutor(1))
     monkeypatch.setattr(decoding, "BANDWIDTH_BYTES", {"cpu": 2**10, "cuda": 2**10})
@@ -167,6 +170,7 @@ def run(tmp_path, monkeypatch, capsys):
         if ending.error and not str(ending.error).startswith("Error: "):  # Hydra prints the traceback itself
             ending.crash = said[-600:]
         ending.made = {path.name for path in set(tmp_path.iterdir()) - inputs}
+        ending.files = [path for name in ending.made for path in (Path(name), *Path(name).rglob("*")) if path.is_file()]
         ending.pages = {path.name: path.read_text() for path in Path("out").glob("*.md")}
         for path in map(Path, ending.made):
             shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
@@ -216,13 +220,22 @@ def test_an_extreme_within_its_declaration_works_or_is_refused(run, blank_figure
 
 @pytest.mark.parametrize("command", COMMANDS)
 def test_text_that_names_nothing_works_or_is_refused(run, blank_figures, command):
+    """A refusal names the key or the text, and leaves no file behind. A name of an input never works."""
     faults = {}
     for key, generator in draws(command, str):
         text = generator.choice([*NO_NAMES, awkward_name(generator), awkward_name(generator)])
         if key.name == "tasks":
             text += ".jsonl"  # any other name has the harness list its thousands of tasks
-        if crash := run(command, word(key, text)).crash:
-            faults[word(key, text)] = crash
+        ending = run(command, word(key, text))
+        names = [key.name.rpartition(".")[2], *([text, repr(text)[1:-1]] if text.strip(" .'") else [])]
+        if ending.crash:
+            faults[word(key, text)] = ending.crash
+        elif ending.error and not any(name in ending.error for name in names):
+            faults[word(key, text)] = f"not named in {ending.error}"
+        elif ending.error and ending.files:
+            faults[word(key, text)] = f"left {ending.files}"
+        elif not ending.error and key.name in INPUTS and text not in ("", "null", "."):
+            faults[word(key, text)] = "accepted"
     assert_none(faults)
 
 

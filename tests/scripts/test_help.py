@@ -23,7 +23,7 @@ def help_of(command, monkeypatch, capsys, flag="--help"):
 @pytest.mark.parametrize("flag", ["-h", "--help"])
 @pytest.mark.parametrize("command", COMMANDS)
 def test_a_verbs_help_lists_each_key_with_its_meaning(command, flag, monkeypatch, capsys):
-    module = importlib.import_module("tnl.scripts." + command.replace("bench ", "benchmarks."))
+    module = importlib.import_module(f"tnl.scripts.{command}".replace("scripts.bench ", "benchmarks."))
     keys = all_keys() if command == "train" else list(keys_of(module.Options))
     text = help_of(command, monkeypatch, capsys, flag)
     assert keys

@@ -2,11 +2,11 @@
 
 import pytest
 import torch
+from collectives import Tracer
 from helpers import compiling_with, worst_error
 from ranks import run_ranks
 from runs import build
 
-from tnl.eval.benchmarks.scaling.trace import Tracer
 from tnl.training.sharded.buckets import Bucket, Sender
 from tnl.training.step.passes import Passes
 

@@ -11,7 +11,7 @@ from runs import SMALL, column, commands, write_text
 from tnl.artifacts.checkpoint.reading import find_checkpoint, read_weights
 from tnl.data.cache import open_corpus
 from tnl.data.sampling.stream import TokenStream
-from tnl.eval.past_step import PastStep
+from tnl.training.replay.past_step import PastStep
 
 STEP_TOKENS = 8 * 32
 BRANCH = ["run.branch_from=parent", "run.branch_step=4"]

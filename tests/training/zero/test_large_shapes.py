@@ -5,8 +5,8 @@ import contextlib
 import pytest
 import torch
 
+from tnl.benchmarks.tgs.measure import random_batch
 from tnl.configs.presets import preset_config
-from tnl.eval.benchmarks.throughput import random_batch
 from tnl.training.planning.plan import resolve
 from tnl.training.step.engine import Engine
 from tnl.training.world import World

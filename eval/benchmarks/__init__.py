@@ -1,1 +1,0 @@
-"""How fast tnl is: training steps, kernels, decoding and data."""

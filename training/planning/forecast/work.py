@@ -1,0 +1,68 @@
+"""Estimates one rank's step time from four kinds of work, whose costs were fitted to measurements."""
+
+from typing import NamedTuple
+
+from torch import nn
+
+from ....configs.schema import Config
+from ....model.modeling import TnlForCausalLM
+from .cards import MEASURED, Card
+
+
+class Work(NamedTuple):
+    """The amount of each kind of work in a step, or the seconds that a unit of each takes."""
+
+    matmuls: float  # FLOPs of the linear layers, and of mixers with a fixed cost
+    attention: float  # FLOPs that grow with the context
+    channels: float  # values of the residual stream that pass a block. Norms, gates and states all scale with them
+    weights: float  # that are updated, or get a gradient
+
+
+# On the `MEASURED` GPU: least squares on the relative errors of the 0.4B and 3B points in docs/results/tgs.json.
+SECONDS_A_UNIT = {
+    "bf16": Work(matmuls=1.22e-15, attention=3.05e-15, channels=2.64e-11, weights=2.95e-11),
+    "fp8": Work(matmuls=6.74e-16, attention=3.05e-15, channels=2.13e-11, weights=2.95e-11),
+}
+PASSES = 3  # a backward pass counts as two forward ones
+ATTENTION_PASSES = 3.5  # its backward pass recomputes the scores
+# By the bytes that they move. The benchmark has one micro-batch in a step, so it cannot tell the two apart.
+GRADIENT_SHARE, UPDATE_SHARE = 0.25, 0.75
+
+
+def work_of(config: Config, model: TnlForCausalLM, ranks: int) -> Work:
+    """Counts the work of one rank's step, for a resolved config and one document in each row."""
+    train = config.train
+    tokens = train.batch_size * train.seq_len / ranks
+    blocks = model.model.layers
+    fixed = model.flops_per_token(context=0) / PASSES
+    growing = model.flops_per_token(context=train.seq_len / 2) / PASSES - fixed
+    in_blocks = fixed - _flops(model.lm_head)
+
+    # Segments before the last run once more, to find the states at the cuts.
+    again = 1 - min((train.segment_len or train.seq_len) / train.seq_len, 1)
+    again += train.recompute == "full"
+    mlp_again = sum(_flops(block.mlp.up) for block in blocks) if train.recompute == "mlp" else 0
+    updated = UPDATE_SHARE / config.parallel.sharing_ranks(ranks)
+    return Work(
+        matmuls=tokens * (PASSES * fixed + again * in_blocks + mlp_again),
+        attention=tokens * (ATTENTION_PASSES + again) * growing,
+        channels=tokens * (PASSES + again) * len(blocks) * config.model.hidden_size,
+        weights=model.num_parameters() * (GRADIENT_SHARE * micro_batches(config, ranks) + updated),
+    )
+
+
+def work_seconds(work: Work, precision: str, card: Card) -> float:
+    """Converts work to seconds. On another GPU, arithmetic scales with its peak FLOP/s and all else with bandwidth."""
+    costs = SECONDS_A_UNIT[precision]
+    arithmetic = work.matmuls * costs.matmuls + work.attention * costs.attention
+    traffic = work.channels * costs.channels + work.weights * costs.weights
+    return arithmetic * MEASURED.tflops / card.tflops + traffic * MEASURED.memory_tbyte / card.memory_tbyte
+
+
+def micro_batches(config: Config, ranks: int) -> int:
+    """Returns how many micro-batches a rank runs in a step."""
+    return config.train.batch_size // (ranks // config.parallel.sequence) // (config.train.micro_batch_size or 1)
+
+
+def _flops(layer: nn.Linear) -> int:
+    return 2 * layer.weight.numel()
