@@ -12,6 +12,7 @@ KINDS = {
     "all_reduce": "all-reduce",
     "reduce_scatter_tensor": "reduce-scatter",
     "all_gather_into_tensor": "all-gather",
+    "all_gather": "all-gather",
     "all_to_all_single": "all-to-all",
 }
 
@@ -73,6 +74,8 @@ class Tracer:
 
 
 def _size(kind, given, ranks):
+    if "tensor_list" in given:
+        return sum(x.nbytes for x in given["tensor_list"])
     if kind != "all-to-all":
         return max(x.nbytes for x in given.values() if isinstance(x, Tensor))
     sent, splits = given["input"], given.get("input_split_sizes")

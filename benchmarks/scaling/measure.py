@@ -95,7 +95,7 @@ def _predict(config: Config, ranks: int, tgs: float, network: Network) -> dict[s
         "ranks": ranks,
         "tgs": tgs * working / (working + waiting),
         "micro_batches": passes,
-        "sent_bytes": sum(collective.count * collective.sent for collective in collectives),
+        "sent_bytes": sum(collective.calls * collective.sent for collective in collectives),
         "waiting_seconds": waiting,
     }
 

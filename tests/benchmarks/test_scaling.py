@@ -17,7 +17,6 @@ def test_the_prediction_for_1b_is_that_from_a_traced_step_of_64_ranks(tmp_path, 
     """Those figures came from laying each collective of rank 0's real step over the step's time."""
     main(["scaling", "model=tnl_1b", "tgs=85579", "ranks=[64]", f"links={links}", f"out={tmp_path}"])
     [point] = json.loads((tmp_path / "scaling.json").read_text())["prediction"]["points"]
-    print("SHARE", point, point["tgs"] / 85579, 140211)
     assert point["tgs"] / 85579 == pytest.approx(share, abs=0.02)
     assert point["sent_bytes"] == pytest.approx(3.8e9, rel=0.03)
 

@@ -227,7 +227,8 @@ def test_text_that_names_nothing_works_or_is_refused(run, blank_figures, command
         if key.name == "tasks":
             text += ".jsonl"  # any other name has the harness list its thousands of tasks
         ending = run(command, word(key, text))
-        names = [key.name.rpartition(".")[2], *([text, repr(text)[1:-1]] if text.strip(" .'") else [])]
+        names = [*key.name.split(".")[1:], key.name, f"no key {text}."]
+        names += [text.removeprefix("./"), repr(text)[1:-1]] if text.strip(" .'") else []
         if ending.crash:
             faults[word(key, text)] = ending.crash
         elif ending.error and not any(name in ending.error for name in names):

@@ -34,7 +34,7 @@ def test_a_gigabyte_takes_as_long_as_its_narrowest_link_needs(kind, ranks, secon
 @pytest.mark.parametrize(("micro_batch_seconds", "hidden"), [(0.03, 0.02), (9, 0.086)])
 def test_the_last_backward_pass_hides_all_but_the_late_gradients(micro_batch_seconds, hidden):
     gather = Collective("all-gather", range(2), 40 * 10**9)  # 0.1 s
-    step = [gather._replace(overlaps=True), gather._replace(count=2)]
+    step = [gather._replace(overlaps=True), gather._replace(calls=2)]
     assert NETWORK.waiting_seconds(step, micro_batch_seconds) == pytest.approx(0.3 - hidden)
 
 
@@ -47,7 +47,7 @@ def predicted_and_sent(text):
             engine.step(loader.batches(1, 0), 0.01)  # from which ZeRO-3 learns what to prefetch
             sent = sum(x.sent for x in tracer.step(engine, loader.batches(1, 0), 0.01).collectives)
             predicted = step_collectives(engine.config, meta_model(engine.config.model), ranks=2)
-            results[settings] = sum(x.count * x.sent for x in predicted) / sent
+            results[settings] = sum(x.calls * x.sent for x in predicted) / sent
             engine.close()
     return results
 

@@ -11,6 +11,7 @@ from ....configs.schema import Config
 from ....model.decoding.slots import Slots
 from ....model.modeling import TnlForCausalLM
 from ...hardware import DTYPES
+from ...zero import GATHERED_VALUES
 from .work import micro_batches
 
 BACKWARD_SHARE = 2 / 3  # of a micro-batch's time
@@ -22,7 +23,7 @@ class Collective(NamedTuple):
     kind: str
     ranks: range
     size: float  # the bytes of the whole tensor or, in an all-to-all, of one rank's input
-    count: int = 1  # in a step
+    calls: int = 1  # in a step
     overlaps: bool = False  # with the step's last backward pass
 
     @property
@@ -56,7 +57,7 @@ class Network:
         """Returns how much longer a step takes than its computation alone."""
         waiting = 0.0
         for collective in collectives:
-            seconds = collective.count * self.seconds(collective)
+            seconds = collective.calls * self.seconds(collective)
             hidden = min((1 - LATE_SHARE) * seconds, BACKWARD_SHARE * micro_batch_seconds) if collective.overlaps else 0
             waiting += seconds - hidden
         return waiting
@@ -70,18 +71,20 @@ def step_collectives(config: Config, model: TnlForCausalLM, ranks: int) -> list[
     gradients = model.num_parameters() * DTYPES[parallel.gradient_precision].itemsize
     gather, scatter = Collective("all-gather", shards, weights), Collective("reduce-scatter", shards, gradients)
     between_copies = Collective("all-reduce", range(0, ranks, len(shards)), gradients / len(shards))
+    to_owners = Collective("all-to-all", shards, gradients / len(shards))  # each rank has summed a chunk of each bucket
+    gathers = 1 if model.num_parameters() <= GATHERED_VALUES else 2 * passes  # at ZeRO-3, a small model stays gathered
     collectives = {
         0: [between_copies],
-        1: [scatter._replace(overlaps=True), gather],
-        2: [scatter._replace(count=passes), gather],
-        3: [scatter._replace(count=passes), gather._replace(count=2 * passes), between_copies._replace(overlaps=True)],
+        1: [scatter._replace(overlaps=True), to_owners, gather],
+        2: [Collective("all-reduce", shards, gradients, passes), gather],
+        3: [scatter._replace(calls=passes), gather._replace(calls=gathers), between_copies._replace(overlaps=True)],
     }[parallel.zero_stage]
     if parallel.zero_stage == 3 and config.optimizer.kind == "muon":  # each matrix goes to one rank and back
-        collectives.append(Collective("all-to-all", shards, FP32_BYTES * model.num_parameters() / len(shards), count=2))
+        collectives.append(Collective("all-to-all", shards, FP32_BYTES * model.num_parameters() / len(shards), calls=2))
     if parallel.sequence > 1:  # the ranks of a sequence exchange each layer's state, or its window of keys and values
         rows, length = config.train.micro_batch_size or 1, config.train.seq_len
-        count = passes * (3 if config.train.recompute == "full" else 2)
+        calls = passes * (3 if config.train.recompute == "full" else 2)
         for state in Slots.empty(list(model.model.layers), rows, length, torch.device("meta")).states:
             size = parallel.sequence * sum(x.nbytes for x in state)
-            collectives.append(Collective("all-gather", range(parallel.sequence), size, count))
+            collectives.append(Collective("all-gather", range(parallel.sequence), size, calls))
     return [collective for collective in collectives if len(collective.ranks) > 1]
