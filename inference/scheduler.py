@@ -150,6 +150,8 @@ class Scheduler:
         chosen = choose_batch(texts, model.model.is_recurrent)
         for index, (state, hidden) in zip(chosen, self._forward([texts[index] for index in chosen])):
             job = jobs[index]
+            if len(state.ids) < len(job.state.ids):  # a later pass continues it, and a CUDA graph reuses its outputs
+                state = state.fork()
             job.state, job.last_prefill = replace(state, ids=job.state.ids), time.perf_counter()
             if job.sampling.score_prompt and job.paused is None:
                 job.completion.prompt_scores += score_slice(model, state, hidden, job.sampling.logprobs or 0)

@@ -14,7 +14,7 @@ SMALL = ["model.num_hidden_layers=2", "model.hidden_size=32", "model.intermediat
 
 @pytest.mark.parametrize(("links", "share"), [(8, 0.955), (1, 0.753)])
 def test_the_prediction_for_1b_is_that_from_a_traced_step_of_64_ranks(tmp_path, links, share):
-    """Those figures came from laying each collective of rank 0's real step over the step's time."""
+    """The expected figures come from a trace of each collective that rank 0 starts and waits for in that step."""
     main(["scaling", "model=tnl_1b", "tgs=85579", "ranks=[64]", f"links={links}", f"out={tmp_path}"])
     [point] = json.loads((tmp_path / "scaling.json").read_text())["prediction"]["points"]
     assert point["tgs"] / 85579 == pytest.approx(share, abs=0.02)

@@ -168,6 +168,15 @@ def test_a_second_question_reads_only_its_last_slice_and_gets_the_same_bits(shor
     assert alone(engine, [255 - document[0], *document[1:]], sampling).cached_tokens == 0
 
 
+def test_a_prompt_is_cached_before_its_transient_end_and_gets_the_same_tokens():
+    engine, prompt = engine_of(batch_size=2, cache_bytes=2**24), ids(100)
+    engine.scheduler.decoder.graphs = SimpleNamespace(run=lambda _, function: function())
+    job = engine.job(prompt, Sampling(8))
+    job.transient_tokens = 5
+    assert next(engine.run([job])).tokens == alone(engine_of(), prompt, Sampling(8)).tokens
+    assert alone(engine, prompt[:95] + ids(9, seed=1), Sampling(1)).cached_tokens == 95
+
+
 def test_the_cache_keeps_its_budget_and_drops_what_was_used_least_recently():
     size = engine_of().read(ids(100)).nbytes
     engine = engine_of(cache_bytes=2 * size)
