@@ -72,13 +72,19 @@ def launched_ranks() -> int:
 def given_keys(composed: DictConfig, job: Any) -> set[str]:
     """Returns the keys that a command sets by name or through a preset. `job` is Hydra's own part of the config."""
     given = {key for key, value in settings_in(_raw_sections(composed)) if value not in (unset(key), DEFAULT_NAME, {})}
-    given.update(override.lstrip("+~").partition("=")[0] for override in job.overrides.task)
-    names_a_model = any(word.startswith("model=") and not word.startswith("model={") for word in job.overrides.task)
+    overrides = typed_overrides(job)
+    given.update(override.lstrip("+~").partition("=")[0] for override in overrides)
+    names_a_model = any(word.startswith("model=") and not word.startswith("model={") for word in overrides)
     if names_a_model or job.runtime.choices.get("model") != DEFAULT_MODEL:
         # A model preset defines the whole architecture, including the options that it leaves at their defaults.
         defining = (name for name, key in RUN_KEYS.items() if key.option.on_resume is OnResume.REFUSED)
         given.update(name for name in defining if name.startswith("model."))
     return given
+
+
+def typed_overrides(job: Any) -> list[str]:
+    """Returns the overrides of a Hydra job, without resolving the interpolations in them."""
+    return cast(list[str], OmegaConf.to_container(job.overrides.task))
 
 
 def _raw_sections(composed: DictConfig) -> dict[str, Any]:

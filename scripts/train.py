@@ -18,7 +18,7 @@ from ..common.errors import RunError
 from ..configs.catalogue import families, preset_names, sizes
 from ..configs.counts import displaced_by
 from ..configs.keys import all_keys
-from ..configs.load import checked, given_keys, launched_ranks, to_values
+from ..configs.load import checked, given_keys, launched_ranks, to_values, typed_overrides
 from ..configs.overrides import as_override, check_overrides, job_folder
 from ..configs.schema import Config
 from ..training.errors import Diverged
@@ -108,7 +108,7 @@ class Jobs:
         self.is_sweep = job.mode == RunMode.MULTIRUN
         values = to_values(composed)
         if self.is_sweep and values["run"]["dir"]:
-            folder = job_folder(job.overrides.task, self.words, preset=job.sweeper.get("params") or ())
+            folder = job_folder(typed_overrides(job), self.words, preset=job.sweeper.get("params") or ())
             values["run"]["dir"] = os.path.join(str(values["run"]["dir"]), folder)
         given = given_keys(composed, job)
         config = checked(inherit(values, given, ranks=launched_ranks()), given)
@@ -122,7 +122,7 @@ class Jobs:
             if not self.is_sweep:
                 raise
             log.warning("This job diverged. The sweep goes on.")
-            self.diverged.append(config.run.dir or " ".join(job.overrides.task))
+            self.diverged.append(config.run.dir or " ".join(typed_overrides(job)))
             return
         if path and not (path / FINISHED).exists():
             if config.checkpoint.enabled:  # or the same command would start over, and stop again
