@@ -1,7 +1,7 @@
 """Every key of a run config, declared once. The `model` keys are those of `Architecture`.
 
-A key's check, its line in `tnl train --help`, its row in docs/keys.md and what a resumed run makes of it all come from
-its declaration here.
+A key's declaration supplies its validation, its entries in `tnl train --help` and docs/keys.md, and whether a resumed
+run may change it.
 """
 
 from dataclasses import InitVar, asdict, dataclass, field
@@ -11,17 +11,17 @@ from typing import Any
 from ..common.options import BELOW_ONE, FRACTION, NOT_NEGATIVE, POSITIVE, Allowed, OnResume, between, one_of, option
 from ..model.architecture import Architecture
 
-RECOMPUTE_LEVELS = ("none", "elementwise", "mlp", "full")  # from the fastest to the smallest
+RECOMPUTE_LEVELS = ("none", "elementwise", "mlp", "full")  # These go from the fastest to the one with least memory.
 OPTIMIZERS = {"adamw": "AdamW", "muon": "Muon"}
 STANDARD_LIBRARY = "stdlib:"  # As a path, this names the source code of Python's standard library.
-SINGLE_SOURCE = "train"  # the name of the source that `data.path` gives
+SINGLE_SOURCE = "train"  # This is the name of the only source when `data.path` is used.
 
-# A resumed run may change a plain `option` freely. For the others:
+# A resumed run may change a plain `option` freely. Changing one of these warns, is refused, or must keep the tokens.
 warned = partial(option, on_resume=OnResume.WARNS)
 fixed = partial(option, on_resume=OnResume.REFUSED)
 of_corpus = partial(option, on_resume=OnResume.SAME_TOKENS)
 
-# What some keys need to have an effect. A run warns if one is set without it.
+# Some keys take effect only under one of these conditions. A run warns if such a key is set without it.
 SAVING = Allowed("checkpoint.enabled=true", lambda config: config.checkpoint.enabled)
 VALIDATING = Allowed("a validation.every above 0", lambda config: config.validation.every > 0)
 HOLDING_OUT = Allowed("data.validation_path=null", lambda config: not config.data.validation_path)
@@ -38,12 +38,12 @@ LATER_END = Allowed("as many train.steps", lambda config: config.train.steps >= 
 
 @dataclass
 class Source:
-    path: str | None = of_corpus(None, "As data.path")
-    weight: float = of_corpus(1.0, "Its share of the tokens, in any unit", POSITIVE)
-    text_column: str | None = of_corpus(None, "As data.text_column")
-    subset: str | None = of_corpus(None, "As data.subset")
-    split: str = of_corpus("train", "As data.split")
-    max_tokens: int | None = of_corpus(None, "As data.max_tokens", POSITIVE)
+    path: str | None = of_corpus(None, "This source's text, in any form that data.path takes")
+    weight: float = of_corpus(1.0, "This source's relative share of the tokens", POSITIVE)
+    text_column: str | None = of_corpus(None, "data.text_column for this source")
+    subset: str | None = of_corpus(None, "data.subset for this source")
+    split: str = of_corpus("train", "data.split for this source")
+    max_tokens: int | None = of_corpus(None, "data.max_tokens for this source", POSITIVE)
 
 
 @dataclass
@@ -51,37 +51,37 @@ class Data:
     path: str | None = of_corpus(
         None, "A file, folder, glob, hub name or prepared folder. A short trial defaults to stdlib:, Python's own code"
     )
-    sources: dict[str, Source] = of_corpus({}, "A mixture, in the place of data.path. NAME=null removes a source")
+    sources: dict[str, Source] = of_corpus({}, "A mixture, instead of data.path. NAME=null removes a source")
     validation_path: str | None = option(None, "Separate text to validate on", needs=VALIDATING)
     tokenizer: str | None = of_corpus(
         None, "bytes, a hub name or a folder. By default a prepared folder's own, and bytes for raw text"
     )
-    text_column: str | None = of_corpus(None, "The column with the text, in a table or a hub data set")
-    subset: str | None = of_corpus(None, "Of a hub data set")
-    split: str = of_corpus("train", "Of a hub data set, or among a folder's files")
-    max_tokens: int | None = of_corpus(None, "Read no more of the source than this", POSITIVE)
+    text_column: str | None = of_corpus(None, "The column that holds the text in a table or a hub dataset")
+    subset: str | None = of_corpus(None, "The subset (configuration) of a hub dataset")
+    split: str = of_corpus("train", "The split of a hub dataset, or of a folder's files")
+    max_tokens: int | None = of_corpus(None, "Read at most this many tokens of the source", POSITIVE)
     validation_fraction: float = of_corpus(
         0.005,
-        "The share of raw text's documents to hold out, unless there is a data.validation_path",
+        "The fraction of raw text's documents to hold out, unless data.validation_path is set",
         BELOW_ONE,
         needs=HOLDING_OUT,
     )
-    reset_documents: bool = warned(True, "Keep packed documents apart. false lets the state, or attention, cross them")
+    reset_documents: bool = warned(True, "Reset the state, and mask attention, between packed documents")
     shuffle_rows: int = fixed(
-        0, "Shuffle this many sequences at a time, for documents as long as a step. 0 is off", NOT_NEGATIVE
+        0, "Shuffle windows of this many sequences, for documents as long as a batch. 0 is off", NOT_NEGATIVE
     )
     recall_pairs: int | None = fixed(
-        None, "Train on associative recall in the place of text, with this many pairs in a sequence", POSITIVE
+        None, "Train on associative recall instead of text, with this many key-value pairs per sequence", POSITIVE
     )
-    recall_vocabulary: int = fixed(8192, "Its keys and values together", between(6, 2**18), needs=RECALLING)
+    recall_vocabulary: int = fixed(8192, "The number of recall keys plus values", between(6, 2**18), needs=RECALLING)
     end_token: str | None = of_corpus(None, "The token that ends a document, for a tokenizer that names none")
     chat_template: str | None = of_corpus(None, "A Jinja file for raw conversations. By default the tokenizer's own")
 
 
 @dataclass
 class Train:
-    steps: int = warned(200, "Optimizer steps. More of them stretch the schedule", POSITIVE)
-    seq_len: int = warned(256, "Tokens in a sequence. With data.shuffle_rows, a run must keep it", POSITIVE)
+    steps: int = warned(200, "The number of optimizer steps. Raising it stretches the schedule", POSITIVE)
+    seq_len: int = warned(256, "Tokens per sequence. It cannot change on resume with data.shuffle_rows", POSITIVE)
     batch_size: int = warned(8, "Sequences per optimizer step, over all ranks", POSITIVE)
     micro_batch_size: int | None = option(
         None, "Sequences per forward pass on one rank. By default as many as fit in 32,768 tokens", POSITIVE
@@ -90,69 +90,67 @@ class Train:
         None, "Backpropagate through this many tokens of a sequence at a time", POSITIVE, needs=LONGER_ROWS
     )
     length_warmup: list[list[int]] = warned(
-        [], "Pairs of a last step and a shorter length, for the first steps", example="[[100,512],[200,1024]]"
+        [], "Shorter sequences for the first steps, as [last step, length] pairs", example="[[100,512],[200,1024]]"
     )
     precision: str = warned(
         "auto",
-        "auto is bf16 on a GPU and fp32 on a CPU. fp8 is bf16 with the large products in FP8, and a run may change "
+        "auto is bf16 on a GPU and fp32 on a CPU. fp8 is bf16 with the large matmuls in FP8, and a run may switch "
         "between those two",
         one_of("auto", "bf16", "fp8", "fp32"),
     )
     recompute: str = option(
         "auto",
-        "What the backward pass computes again. auto is the fastest level that fits",
+        "The level of activation recomputation. auto is the fastest that fits in memory",
         one_of("auto", *RECOMPUTE_LEVELS),
     )
     compile: bool | None = option(
         None,
-        "torch.compile for each block. By default on a GPU, except with parallel.overlap_communication, or FP8 "
-        "mixers that do not need it",
+        "Apply torch.compile to each block. It is on by default on a GPU, except with parallel.overlap_communication "
+        "or with FP8 mixers that do not need it",
     )
     memory_limit_gib: float | None = option(
-        None, "A hard limit on a GPU's memory, which auto plans for. By default the whole card", POSITIVE
+        None, "A hard limit on each GPU's memory, which auto plans for. By default all of it", POSITIVE
     )
-    max_skipped_steps: int = option(5, "This many non-finite steps in a row stop the run", POSITIVE)
+    max_skipped_steps: int = option(5, "Stop after this many consecutive non-finite gradients", POSITIVE)
     profile: bool = option(False, "Trace the fourth step to trace.json.gz in the run folder")
     max_diverged_steps: int = option(
-        100, "This many steps in a row with a ruined loss stop the run. 0 is never", NOT_NEGATIVE
+        100, "Stop after this many consecutive steps with a diverged loss. 0 is never", NOT_NEGATIVE
     )
     cuda_graph: bool | None = option(
         None, "Replay the forward and backward pass as a CUDA graph. By default wherever it helps and fits"
     )
-    tokens: int | None = option(None, "The run's length, in the place of train.steps: 300e9 or 300B", POSITIVE)
+    tokens: int | None = option(None, "Tokens to train on, such as 300e9 or 300B, instead of train.steps", POSITIVE)
     batch_tokens: int | None = option(
-        None, "A step's tokens, in the place of train.batch_size: 4194304 or 4M. Here 1K is 1,024", POSITIVE
+        None, "Tokens per step, such as 4194304 or 4M, instead of train.batch_size. Here 1K is 1,024", POSITIVE
     )
-    z_loss: float = warned(
-        0.0, "Adds this times the square of logsumexp(logits) to what is minimised. 1e-4 is usual", between(0, 0.01)
-    )
-    profile_step: int | None = option(None, "Trace this step, in the place of train.profile's", POSITIVE)
+    z_loss: float = warned(0.0, "The weight of the z-loss, logsumexp(logits) squared. 1e-4 is usual", between(0, 0.01))
+    profile_step: int | None = option(None, "Trace this step instead of the one that train.profile picks", POSITIVE)
     diagnostics_every: int = option(
-        200, "Log norms by layer, the largest state and the loss by source this often. 0 is never", NOT_NEGATIVE
+        200, "Steps between logs of per-layer norms, the largest state and per-source losses. 0 is never", NOT_NEGATIVE
     )
 
 
 @dataclass
 class Optimizer:
-    kind: str = fixed("adamw", "muon takes the blocks' matrices, and leaves the rest to AdamW", one_of(*OPTIMIZERS))
+    kind: str = fixed("adamw", "muon updates the blocks' matrices, and AdamW the rest", one_of(*OPTIMIZERS))
     lr: float | None = warned(
         None,
         "The peak learning rate. By default 0.6 / model.hidden_size, and a tenth of that with run.init_from",
         NOT_NEGATIVE,
     )
-    betas: list[float] = warned([0.9, 0.95], "AdamW's two", BELOW_ONE, example="[0.9,0.95]")
+    betas: list[float] = warned([0.9, 0.95], "AdamW's beta1 and beta2", BELOW_ONE, example="[0.9,0.95]")
     eps: float = warned(1e-8, "AdamW's epsilon", POSITIVE)
-    momentum: float = warned(0.95, "Muon's", BELOW_ONE, needs=MUON)
-    weight_decay: float = warned(0.1, "On matrices", NOT_NEGATIVE)
-    clip: float = warned(1.0, "The largest gradient norm. 0 turns clipping off", NOT_NEGATIVE)
+    momentum: float = warned(0.95, "Muon's momentum", BELOW_ONE, needs=MUON)
+    weight_decay: float = warned(0.1, "The weight decay, which applies only to matrices", NOT_NEGATIVE)
+    clip: float = warned(1.0, "Clip the gradient to this norm. 0 turns clipping off", NOT_NEGATIVE)
     split_matrices: bool | None = option(
         None,
-        "Muon takes q, k, v and the two gated factors each on its own. By default, unless the run began without",
+        "Muon orthogonalises q, k, v and the GLU's two input matrices separately. On, unless the run began without it",
         needs=MUON,
     )
-    embedding_lr_ratio: float = fixed(1.0, "The embedding's and the head's rate, as a multiple of lr", POSITIVE)
+    embedding_lr_ratio: float = fixed(1.0, "The embedding's and head's learning rate, as a multiple of lr", POSITIVE)
     vector_lr_ratio: float = fixed(
-        1.0, "The same for the blocks' other weights that are no matrix: norms, taps and decays", POSITIVE
+        1.0, "The learning rate of norms, convolution filters and decays, as a multiple of lr", POSITIVE
     )
 
 
@@ -160,46 +158,50 @@ class Optimizer:
 class Schedule:
     kind: str = warned(
         "cosine",
-        "How the rate falls. wsd holds the peak, and then falls linearly",
+        "How the learning rate decays. wsd (warmup-stable-decay) holds the peak, and then decays linearly",
         one_of("cosine", "linear", "wsd"),
     )
-    warmup_steps: int = warned(20, "The rate rises linearly over these", NOT_NEGATIVE)
-    final_ratio: float = warned(0.1, "The rate ends at this share of the peak", FRACTION)
-    decay_fraction: float = warned(0.2, "For wsd, the share of all steps in which the rate falls", FRACTION, needs=WSD)
-    warmup_fraction: float | None = option(None, "A share of all steps, in the place of warmup_steps", FRACTION)
-    decay_steps: int | None = option(None, "For wsd, in the place of decay_fraction", NOT_NEGATIVE, needs=WSD)
+    warmup_steps: int = warned(20, "The steps of linear learning rate warmup", NOT_NEGATIVE)
+    final_ratio: float = warned(0.1, "The final learning rate, as a fraction of the peak", FRACTION)
+    decay_fraction: float = warned(0.2, "The fraction of all steps that wsd decays over", FRACTION, needs=WSD)
+    warmup_fraction: float | None = option(
+        None, "The warmup as a fraction of all steps, instead of warmup_steps", FRACTION
+    )
+    decay_steps: int | None = option(
+        None, "The steps that wsd decays over, instead of decay_fraction", NOT_NEGATIVE, needs=WSD
+    )
 
 
 @dataclass
 class Validation:
-    every: int = option(100, "Validate at multiples of this step, and at the last. 0 is never", NOT_NEGATIVE)
+    every: int = option(100, "Validate every this many steps, and at the last. 0 is never", NOT_NEGATIVE)
     tokens: int = option(
-        131_072, "To validate on, in rows that are spread evenly over the held-out text", POSITIVE, needs=VALIDATING
+        131_072, "Tokens to validate on, in sequences spread evenly over the held-out text", POSITIVE, needs=VALIDATING
     )
     sets: dict[str, str] = option({}, "Further texts to validate on, by name", needs=VALIDATING)
-    tasks: list[str] = option([], "To score as the run goes, as in `tnl eval`", example="[hellaswag,mine.jsonl]")
-    tasks_every: int = option(1000, "Score them at multiples of this step, and at the last", POSITIVE, needs=SCORING)
-    tasks_limit: int | None = option(None, "Score only the first items of each", POSITIVE, needs=SCORING)
+    tasks: list[str] = option([], "Tasks of `tnl eval` to score during training", example="[hellaswag,mine.jsonl]")
+    tasks_every: int = option(1000, "Score the tasks every this many steps, and at the last", POSITIVE, needs=SCORING)
+    tasks_limit: int | None = option(None, "Score only this many items of each task", POSITIVE, needs=SCORING)
 
 
 @dataclass
 class Checkpoint:
-    enabled: bool = option(True, "false saves nothing")
+    enabled: bool = option(True, "Whether to save checkpoints")
     every: int = option(
-        100, "Save at multiples of this step, and whenever the run ends. 0 is only then", NOT_NEGATIVE, needs=SAVING
+        100, "Save every this many steps, and when the run stops. 0 saves only then", NOT_NEGATIVE, needs=SAVING
     )
-    keep_last: int = option(2, "Keep this many of the newest", POSITIVE, needs=SAVING)
+    keep_last: int = option(2, "Keep this many of the newest checkpoints", POSITIVE, needs=SAVING)
     keep_every: int = option(
-        0, "Also save at multiples of this step, and keep those for good", NOT_NEGATIVE, needs=SAVING
+        0, "Also save every this many steps, and never delete those checkpoints", NOT_NEGATIVE, needs=SAVING
     )
     background: bool = option(
-        True, "Write while training goes on, from a copy in the host's memory. false needs no such copy", needs=SAVING
+        True, "Write asynchronously, from a copy in CPU memory. false needs no such copy", needs=SAVING
     )
     keep_steps: list[int] = option(
-        [], "Also save at these steps, and keep those for good", POSITIVE, example="[1000,8000]", needs=SAVING
+        [], "Also save at these steps, and never delete them", POSITIVE, example="[1000,8000]", needs=SAVING
     )
     weights_every: int = option(
-        0, "Also save at multiples of this step, and keep their weights alone for good", NOT_NEGATIVE, needs=SAVING
+        0, "Also save every this many steps, and keep only the weights permanently", NOT_NEGATIVE, needs=SAVING
     )
 
     def is_milestone(self, step: int) -> bool:
@@ -214,9 +216,9 @@ class Parallel:
     zero_stage: int = option(
         1, "1 shards the optimizer's state between ranks, 2 also the gradients, 3 also the weights", one_of(0, 1, 2, 3)
     )
-    sequence: int = option(1, "Ranks that share each sequence", POSITIVE)
+    sequence: int = option(1, "The number of ranks that each sequence is split over", POSITIVE)
     overlap_communication: bool = option(
-        False, "At stages 2 and 3, DeepSpeed communicates on a stream of its own. Stage 1 always overlaps"
+        False, "Overlap communication with computation at ZeRO stages 2 and 3. Stage 1 always does"
     )
     timeout_minutes: float = option(
         30.0,
@@ -224,17 +226,17 @@ class Parallel:
         Allowed("above 0 and up to a year", lambda x: 0 < x <= 525_600),
     )
     gradient_precision: str = warned(
-        "bf16", "In which the ranks of a bf16 or FP8 run send gradients to each other", one_of("bf16", "fp32")
+        "bf16", "The communication dtype of gradients in a bf16 or FP8 run", one_of("bf16", "fp32")
     )
     shard_ranks: int | None = option(
         None,
-        "At ZeRO-3, this many neighbouring ranks share one copy of the model: usually a node's. By default all",
+        "At ZeRO-3, shard each replica of the model over this many consecutive ranks, usually a node. By default all",
         POSITIVE,
         needs=SHARDED_WEIGHTS,
     )
 
     def sharing_ranks(self, ranks: int) -> int:
-        """How many of `ranks` hold one copy of the optimizer's state between them."""
+        """Returns how many of `ranks` one copy of the optimizer's state is sharded over."""
         if self.zero_stage == 0:
             return 1
         return min(self.shard_ranks or ranks, ranks) if self.zero_stage == 3 else ranks
@@ -242,23 +244,25 @@ class Parallel:
 
 @dataclass
 class Run:
-    name: str = option("tnl", "Names the new folder and the run's curves. Unless it is set, the model preset's")
-    dir: str | None = option(None, "The run folder. The same one again resumes. By default a new one under runs/")
-    seed: int = fixed(0, "Of the first weights and the data's order", NOT_NEGATIVE)
+    name: str = option("tnl", "The name of the new run folder and its curves. By default the model preset's")
+    dir: str | None = option(None, "The run folder. An existing run resumes. By default a new folder in runs/")
+    seed: int = fixed(0, "The seed of the initial weights and the data order", NOT_NEGATIVE)
     init_from: str | None = option(
-        None, "An export, which supplies the architecture, the tokenizer and the first weights"
+        None, "An export, which supplies the architecture, the tokenizer and the initial weights"
     )
     dry: bool = option(False, "Describe the run, and do not train")
     max_hours: float | None = option(None, "Save and exit after this process has run for so long", POSITIVE)
     stop_at_step: int | None = option(
-        None, "Save and exit there, on the schedule of all train.steps", POSITIVE, needs=LATER_END
+        None, "Save and exit at this step, keeping the schedule of train.steps", POSITIVE, needs=LATER_END
     )
     branch_from: str | None = option(
-        None, "A run to go on from, with its weights, its optimizer's state, its place in the data and its settings"
+        None, "A run to continue from, with its weights, optimizer state, data position and settings"
     )
-    branch_step: int | None = option(None, "Its checkpoint. By default the newest", POSITIVE, needs=BRANCHING)
+    branch_step: int | None = option(
+        None, "The step to branch at. By default the parent's newest checkpoint", POSITIVE, needs=BRANCHING
+    )
     skip_steps: list[int] = option(
-        [], "Steps of the parent whose data the branch leaves out", POSITIVE, example="[811,812]", needs=BRANCHING
+        [], "Steps of the parent whose batches the branch skips", POSITIVE, example="[811,812]", needs=BRANCHING
     )
 
 
@@ -266,7 +270,7 @@ class Run:
 class Wandb:
     mode: str = option(
         "auto",
-        "auto follows WANDB_MODE and `wandb offline`, and is else online if you are logged in. It never prompts",
+        "auto follows WANDB_MODE and `wandb offline`, and is otherwise online if you are logged in. It never prompts",
         one_of("auto", "online", "offline", "disabled"),
     )
     project: str = option("tnl", "The wandb project", needs=TRACKING)
@@ -285,7 +289,7 @@ class Config:
     parallel: Parallel = field(default_factory=Parallel)
     run: Run = field(default_factory=Run)
     wandb: Wandb = field(default_factory=Wandb)
-    given: InitVar[frozenset[str]] = frozenset()  # the keys that a command or a preset has set, even to their defaults
+    given: InitVar[frozenset[str]] = frozenset()  # A command or a preset set these keys, perhaps to their defaults.
 
     def __post_init__(self, given: frozenset[str]) -> None:
         self.given = given  # type: ignore[attr-defined]
@@ -295,10 +299,10 @@ class Config:
 
     @property
     def last_step(self) -> int:
-        """Of this process."""
+        """The step after which this process stops training."""
         return min(self.train.steps, self.run.stop_at_step or self.train.steps)
 
 
 def with_defaults(stored: dict[str, Any]) -> dict[str, Any]:
-    """A stored config, in which the keys that were added since have their defaults."""
+    """Returns a stored config with defaults for the keys that were added after it was saved."""
     return {section: defaults | stored.get(section, {}) for section, defaults in asdict(Config()).items()}
