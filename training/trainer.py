@@ -15,7 +15,7 @@ from .feeding.feed import Feed
 from .feeding.loader import Loader
 from .feeding.text import Text
 from .feeding.validation import RecallValidator, SetsValidator, Validator, validator_of
-from .huggingface.lineage import inherited_lineage
+from .huggingface.lineage import inherited_lineage, with_inherited_template
 from .reporting.health import Health
 from .reporting.metrics import Reporter
 from .saving.checkpoints import Checkpoints
@@ -87,7 +87,8 @@ def open_trainer(
         def start_folder() -> None:
             assert folder is not None
             is_resumed = start is not None and not start.is_parent
-            folder.start(config, text.mixture.tokenizer_dir, step=start.manifest.step if start and is_resumed else 0)
+            with with_inherited_template(text.mixture.tokenizer_dir, lineage, feed.has_chat) as tokenizer_dir:
+                folder.start(config, tokenizer_dir, step=start.manifest.step if start and is_resumed else 0)
             if not is_resumed:
                 folder.set_branch(start and Branch(str(start.run), start.manifest.step, asdict(feed.origin)))
 

@@ -1,8 +1,10 @@
 """What a model keeps from all of its training so far, and not just from its last run."""
 
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from transformers import GenerationConfig
@@ -12,6 +14,7 @@ from ...artifacts.run_files import TOKENIZER
 from ...common.errors import RunError
 from ...data.chat import probe_ids
 from ...data.errors import DataError
+from ...data.tokenizer import load_tokenizer
 from .export_files import read_record
 from .folder_weights import read_config
 from .tokenizer import RESTORE, check_trained_with, folder_tokenizer, run_tokenizer
@@ -57,6 +60,19 @@ def trained_tokenizer(run: Path, manifest: Manifest) -> tuple[Any, Lineage]:
         if "bos_token" not in str(lineage.chat_template):
             tokenizer.bos_token = tokenizer.eos_token
     return tokenizer, lineage
+
+
+@contextmanager
+def with_inherited_template(tokenizer_dir: Path, lineage: dict[str, Any], has_chat: bool) -> Iterator[Path]:
+    """Yields the tokenizer for a run's folder. A run on text keeps its model's template there, for later branches."""
+    if has_chat or not lineage["chat_template"]:
+        yield tokenizer_dir
+        return
+    tokenizer = load_tokenizer(str(tokenizer_dir))
+    tokenizer.chat_template, tokenizer.bos_token = lineage["chat_template"], lineage["bos_token"]
+    with TemporaryDirectory() as folder:
+        tokenizer.save_pretrained(folder)
+        yield Path(folder)
 
 
 def _through(manifest: Manifest) -> Lineage:

@@ -12,9 +12,10 @@ from transformers import AutoTokenizer
 
 from tnl.common.errors import RunError
 from tnl.data.ingest.prepare import prepare
+from tnl.data.store.corpus import Corpus
 from tnl.training.huggingface import export as export_module
 from tnl.training.huggingface.export import export
-from tnl.training.huggingface.pretrained import load_pretrained
+from tnl.training.huggingface.pretrained import document_start, load_pretrained
 
 # Like Llama 3's, this template opens with the BOS token. Like gpt-oss's, it ends some answers with another token.
 TEMPLATE = "{{ bos_token }}" + CHATML.replace("'<|im_end|>\\n'", "('<|call|>' if message.name else '<|im_end|>')")
@@ -83,9 +84,12 @@ def test_training_on_short_text_keeps_the_context_the_stop_tokens_and_the_templa
     assert prompt == "<s><|im_start|>user\nsky<|im_end|><|im_start|>assistant\n"
 
 
-def test_scoring_opens_a_document_with_end_of_text_as_training_did(root):
-    from tnl.training.huggingface.pretrained import document_start
+def test_a_run_on_text_hands_the_template_to_conversations_that_use_its_tokenizer(root, tmp_path):
+    again = prepare(str(root / "chats.jsonl"), tmp_path / "again", str(root / "branch" / "tokenizer"))
+    assert again.fingerprint == Corpus(root / "chats").fingerprint
 
+
+def test_scoring_opens_a_document_with_end_of_text_as_training_did(root):
     model, tokenizer, *_ = load_pretrained(str(root / "resumed"))
     assert tokenizer.decode(document_start(model, tokenizer)) == "</s>"
 

@@ -14,6 +14,7 @@ from tnl.common.errors import RunError
 from tnl.model.configuration import TnlConfig
 from tnl.model.convert.standalone import add_code
 from tnl.model.modeling import TnlForCausalLM
+from tnl.model.registry import find_mixer
 from tnl.training.huggingface.export import export, push
 from tnl.training.huggingface.folder_weights import FolderWeights
 from tnl.training.huggingface.pretrained import load_pretrained
@@ -121,8 +122,6 @@ def test_a_config_cannot_name_a_kernel_to_download(folder, monkeypatch):
 
 @READERS
 def test_an_export_is_not_run_on_a_mixer_whose_code_has_changed(folder, tmp_path, read, monkeypatch):
-    from tnl.model.registry import find_mixer
-
     source = tmp_path / "edited_mixer.py"
     source.write_text(MIXER.format(base=find_mixer("hgrn").__name__))
     monkeypatch.syspath_prepend(tmp_path)
