@@ -3,7 +3,7 @@
 from operator import attrgetter
 
 from ..model.architecture import KERNEL_OPTIONS
-from ..model.registry import built_in_mixers, find_mixer
+from ..model.registry import built_in, find_mixer
 from ..model.stack import mixers_of
 from .keys import RUN_KEYS
 from .schema import Config
@@ -29,5 +29,5 @@ def _keys_of_absent_mixers(config: Config) -> dict[str, str]:
     """For each key that none of the model's mixers owns, the first mixer that does."""
     owned = {key for mixer in mixers_of(config.model).values() for key in mixer.own_keys}
     owned.update(KERNEL_OPTIONS)  # a sweep over models sets one for all, and the summary names the kernels that run
-    names = reversed(built_in_mixers())
+    names = reversed(built_in("mixers"))
     return {f"model.{key}": name for name in names for key in find_mixer(name).own_keys if key not in owned}

@@ -34,6 +34,8 @@ def resolve_backend(backend: str, device: torch.device, dtype: torch.dtype) -> s
 
 def triton_obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
     """Why the Triton kernels cannot run on such tensors, or None if they can."""
+    if device.type == "meta":  # an op computes only its shapes there
+        return None
     if not HAS_TRITON:
         return "triton is not installed"
     if dtype == torch.float64:

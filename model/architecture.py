@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from ..common.options import NOT_NEGATIVE, POSITIVE, Allowed, OnResume, between, keys_of, one_of, option
 
@@ -15,74 +16,81 @@ SHARE = Allowed("above 0 and up to 1", lambda x: 0 < x <= 1)
 
 @dataclass
 class Architecture:
+    # The shape
     hidden_size: int = defining(128, "The width, d", POSITIVE)
     num_hidden_layers: int = defining(4, "The number of blocks", LAYERS)
-    num_attention_heads: int = defining(4, "It must divide the width", POSITIVE)
+    num_attention_heads: int = defining(4, "The number of heads, which must divide the width", POSITIVE)
     intermediate_size: int = defining(384, "The feed-forward layer's width", POSITIVE)
     vocab_size: int | None = defining(None, "By default the tokenizer's, padded to a multiple of 128", POSITIVE)
+
+    # The block
     mixers: list[str] = defining(
         ["linear"],
         "Token mixers, repeated over the layers: files of model/mixers/, or your own as my_package.MyMixer",
         example="[linear,softmax]",
     )
+    feed_forward: str = defining("glu", "The feed-forward layer: glu, or your own as my_package.MyLayer")
+    options: dict[str, Any] = defining({}, "The keys that those classes declare, each set as model.options.NAME")
+    glu_activation: str = defining("none", "The GLU's activation: none is SGLU, silu SwiGLU", one_of("none", "silu"))
     norm: str = defining("simple", "The RMS norm: rms has weights, and simple has none", one_of("simple", "rms"))
     norm_eps: float = defining(1e-6, "The norms' epsilon", POSITIVE)
-    glu_activation: str = defining("none", "Of the gated unit: none is SGLU, and silu SwiGLU", one_of("none", "silu"))
+    short_conv: int = defining(0, "The taps of a causal convolution on each sublayer's normed input. 0 is none", TAPS)
+
+    # The embedding and the initial weights
     scale_embedding: bool = defining(True, "Multiply the embedding by sqrt(d)")
     tie_word_embeddings: bool = defining(True, "The head shares the embedding's weights")
-    initializer_range: float = defining(0.02, "The standard deviation of the first weights", POSITIVE)
+    initializer_range: float = defining(0.02, "The standard deviation of the initial weights", POSITIVE)
+    embedding_std: float | None = defining(None, "Replaces initializer_range for the embedding and the head", POSITIVE)
+    output_std: float | None = defining(
+        None, "Replaces initializer_range for the last matrix of each sublayer", NOT_NEGATIVE
+    )
 
-    # Linear attention
+    # Lightning Attention
     decay: str = defining(
         "fixed",
         "learned multiplies each slope by exp(offset), and per_token also by softplus(x W) / ln 2",
         one_of("fixed", "learned", "per_token"),
     )
     decay_schedule: str = defining("alibi", "The slope of each head and layer", one_of("alibi", "fla", "retnet"))
-    gate_rank: int | None = defining(None, "Of linear attention's output gate. By default the head size", POSITIVE)
+    gate_rank: int | None = defining(
+        None, "The rank of linear attention's output gate. By default the head size", POSITIVE
+    )
     lrpe_layers: list[int] = defining([0], "The linear-attention layers with relative positions", example="[0]")
     learn_lrpe: bool = defining(
         False, "Train LRPE's frequencies", needs=Allowed("model.lrpe_layers", lambda config: config.model.lrpe_layers)
+    )
+
+    # Softmax attention
+    softmax_head_size: int | None = defining(None, "A softmax head's size. By default the width over the heads", SIZE)
+    queries_per_key: int = defining(1, "The query heads of a softmax layer that share a key and a value", POSITIVE)
+    window: int | None = defining(
+        None, "The tokens that a softmax layer sees, its own among them. By default all", between(2, 2**20)
+    )
+    qk_norm: bool = defining(False, "Normalise each head of q and k in the softmax layers, with a learned gain")
+    softmax_gate: bool = defining(False, "Multiply softmax attention's output by sigmoid(x W)")
+    rope_base: float = defining(10000.0, "The base of softmax attention's rotary embeddings", POSITIVE)
+    rotary_fraction: float = defining(1.0, "The fraction of each head's channels that rotary embeddings rotate", SHARE)
+
+    # The states of Gated DeltaNet, GLA and the Mambas
+    state_heads: int | None = defining(
+        None, "The heads of a delta, gla or mamba2 layer. By default num_attention_heads, for mamba2 twice that", SIZE
+    )
+    state_key_heads: int | None = defining(None, "The key heads of a delta layer. By default one for each head", SIZE)
+    state_key_size: int | None = defining(
+        None, "K of their states [K, V]. By default the head size, for gla half. Also mamba's N, by default 16", SIZE
+    )
+    state_value_size: int | None = defining(None, "V of their states [K, V]. By default the head size", SIZE)
+
+    # The kernels
+    backend: str = option(
+        "auto", "What runs tnl's own kernels. auto is Triton wherever it can", one_of("auto", "triton", "torch")
     )
     linear_kernel: str = option(
         "lightning2",
         "lightning1 computes the same in quadratic time. It has no state, so generation uses lightning2",
         one_of("lightning2", "lightning1"),
     )
-
-    # Softmax attention
-    rope_base: float = defining(10000.0, "Of softmax attention's rotary embeddings", POSITIVE)
     softmax_kernel: str = option("flash", "cudnn needs data.reset_documents=false", one_of("flash", "cudnn"))
-
-    backend: str = option(
-        "auto", "Of our own kernels. auto is Triton wherever it runs", one_of("auto", "triton", "torch")
-    )
-
-    short_conv: int = defining(0, "The taps of a causal convolution on each sublayer's normed input. 0 is none", TAPS)
-
-    # More of softmax attention
-    window: int | None = defining(
-        None, "The tokens that a softmax layer sees, its own among them. By default all", between(2, 2**20)
-    )
-    queries_per_key: int = defining(1, "The query heads of a softmax layer that share a key and a value", POSITIVE)
-    qk_norm: bool = defining(False, "Normalise each head of q and k in the softmax layers, with a learned gain")
-    softmax_gate: bool = defining(False, "Multiply softmax attention's output by sigmoid(x W)")
-    rotary_fraction: float = defining(1.0, "The share of each head's channels that rotary embeddings turn", SHARE)
-
-    # More of the first weights
-    embedding_std: float | None = defining(None, "As initializer_range, for the embedding and the head", POSITIVE)
-    output_std: float | None = defining(None, "The same for the last matrix of each sublayer", NOT_NEGATIVE)
-
-    # The states of Gated DeltaNet, GLA and the Mambas, and the heads of softmax attention
-    state_heads: int | None = defining(
-        None, "Of a delta, gla or mamba2 layer. By default model.num_attention_heads, for mamba2 twice", SIZE
-    )
-    state_key_heads: int | None = defining(None, "Of a delta layer. By default one for each of its heads", SIZE)
-    state_key_size: int | None = defining(
-        None, "K of their states [K, V]. By default the head size, for gla half. Also mamba's N, by default 16", SIZE
-    )
-    state_value_size: int | None = defining(None, "V of their states. By default the head size", SIZE)
-    softmax_head_size: int | None = defining(None, "Of the softmax layers. By default the width over the heads", SIZE)
 
     @property
     def head_size(self) -> int:
@@ -90,9 +98,9 @@ class Architecture:
 
     @property
     def layer_mixers(self) -> list[str]:
-        """The name of each layer's mixer."""
+        """Returns the name of each layer's mixer."""
         return [self.mixers[layer % len(self.mixers)] for layer in range(self.num_hidden_layers)]
 
 
-# Weights move freely between the values of these.
+# These options only choose kernels, so the same weights work with any of their values.
 KERNEL_OPTIONS = tuple(key.name for key in keys_of(Architecture) if key.option.on_resume is OnResume.FREE)

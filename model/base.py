@@ -8,8 +8,8 @@ from transformers import PreTrainedModel
 from transformers.utils import ModelOutput
 
 from .block import Block
+from .component import Component
 from .configuration import TnlConfig
-from .mixer import Mixer
 from .parameters import initialise
 
 # transformers' own ways to compute one and the same attention, and the hub's builds of FlashAttention.
@@ -31,8 +31,8 @@ class TnlPreTrainedModel(PreTrainedModel):
         initialise(module, std=self.config.initializer_range)
 
     def _initialize_weights(self, module: nn.Module, *args: Any, **kwargs: Any) -> None:
-        """Leaves out, for a mixer, the flag by which transformers skips a module with no parameter of its own."""
-        if isinstance(module, Mixer):
+        """Initialises a component even if only its children have parameters, which transformers would skip."""
+        if isinstance(module, Component):
             super()._initialize_weights(module)
         else:
             super()._initialize_weights(module, *args, **kwargs)

@@ -1,23 +1,26 @@
-"""One layer of the stack, and how much of it the backward pass computes again."""
+"""One layer of the model: a token mixer and a feed-forward layer, each on a residual branch."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from .architecture import Architecture
-from .layers import GatedFeedForward, norm, start_with_std
+from .feed_forward import Auxiliary
+from .layers import norm, start_with_std
 from .layout import Layout
 from .mixer import State, to_documents, to_rows
+from .parts.decoding import DecodingResidual
+from .parts.residual import Branch, Residual
 from .parts.short_conv import ShortConv
-from .registry import find_mixer
+from .registry import find_feed_forward, find_mixer
+
+BlockOutput = tuple[Tensor, State | None, Auxiliary | None]
 
 
 class StateParts(NamedTuple):
-    """A block's state is its mixer's, followed by the tails of its two convolutions if it has them."""
+    """A block's state is its mixer's, followed by the last inputs of its two convolutions if it has them."""
 
     mixer: State | None
     mixer_tail: Tensor | None = None
@@ -32,11 +35,13 @@ class StateParts(NamedTuple):
 class Block(nn.Module):
     """`x += mixer(norm(x)); x += mlp(norm(x))`. With `model.short_conv`, a convolution follows each norm.
 
-    `recompute` trades time for memory:
-        none         autograd keeps what it likes
-        elementwise  only the results of matrix products and attention are kept
-        mlp          as elementwise, and the feed-forward layer runs again
-        full         only the block's input is kept
+    A `Residual` computes each of the two sums: in the model's dtype, in FP8, or with the fused kernels of decoding.
+
+    `recompute` trades time for memory in the backward pass:
+        none         nothing is recomputed
+        elementwise  only the results of matmuls and attention are saved
+        mlp          the mixer is treated as in elementwise, and the whole feed-forward layer runs again
+        full         only the block's input is saved
     """
 
     def __init__(self, architecture: Architecture, layer: int) -> None:
@@ -44,49 +49,56 @@ class Block(nn.Module):
         self.mixer_norm = norm(architecture)
         self.mlp_norm = norm(architecture)
         self.mixer = find_mixer(architecture.layer_mixers[layer])(architecture, layer)
-        self.mlp = GatedFeedForward(architecture)
+        self.mlp = find_feed_forward(architecture.feed_forward)(architecture, layer)
         self.mixer_conv = ShortConv(architecture) if architecture.short_conv else None
         self.mlp_conv = ShortConv(architecture) if architecture.short_conv else None
-        self.recompute = "none"
-        for last_layer in (getattr(self.mixer, "out", None), self.mlp.down):
+        for last_layer in (getattr(self.mixer, "out", None), getattr(self.mlp, "down", None)):
             start_with_std(last_layer, architecture.output_std)
+        self.recompute = "none"
+        self.fp8: Residual | None = None  # an FP8 run sets it
+        self._plain = Residual()
+        self._decoding = DecodingResidual(architecture.backend)
+        self._compiled: Callable | None = None
 
-    def forward(self, x: Tensor, layout: Layout, state: State | None, want_state: bool) -> tuple[Tensor, State | None]:
-        if self.recompute == "none" or not torch.is_grad_enabled():
-            return self._both(x, layout, state, want_state)
-        if self.recompute == "full":
-            return _keep_input(self._both, x, layout, state, want_state)
-        keep_for_mlp = _keep_input if self.recompute == "mlp" else _keep_products
+    def forward(self, x: Tensor, layout: Layout, state: State | None, want_state: bool) -> BlockOutput:
+        """Returns the residual stream `[N, d]`, the next state if it is wanted, and what the `mlp` reports."""
+        if layout.in_slots:
+            return self._branches(x, layout, state, want_state, "none")
+        return (self._compiled or Block._with_recomputation)(self, x, layout, state, want_state)
+
+    def compile_whole(self, backend: Any) -> None:
+        """Compiles the block as one graph, for any number of tokens. Blocks of one kind share the compilation."""
+        self._compiled = torch.compile(Block._with_recomputation, dynamic=True, fullgraph=True, backend=backend)
+
+    def _with_recomputation(self, x: Tensor, layout: Layout, state: State | None, want_state: bool) -> BlockOutput:
+        level = self.recompute if torch.is_grad_enabled() else "none"
+        if level == "full":
+            return self._residual(layout).saving_inputs(self._branches, x, layout, state, want_state, "none")
+        return self._branches(x, layout, state, want_state, level)
+
+    def _branches(self, x: Tensor, layout: Layout, state: State | None, want_state: bool, level: str) -> BlockOutput:
+        residual = self._residual(layout)
         old = self.parts_of(state)
-        x, mixer_state, mixer_tail = _keep_products(self.mix, x, layout, old.mixer, old.mixer_tail, want_state)
-        x, mlp_tail = keep_for_mlp(self._feed_forward, x, layout, old.mlp_tail, want_state)
-        return x, StateParts(mixer_state, mixer_tail, mlp_tail).joined()
+        x, mixer_state, mixer_tail = residual.recomputing(
+            self.mixer, level, self._mix, x, layout, old.mixer, old.mixer_tail, want_state
+        )
+        x, auxiliary, mlp_tail = residual.recomputing(
+            self.mlp, level, self._feed_forward, x, layout, old.mlp_tail, want_state
+        )
+        return x, StateParts(mixer_state, mixer_tail, mlp_tail).joined(), auxiliary
 
-    def _both(self, x: Tensor, layout: Layout, state: State | None, want_state: bool) -> tuple[Tensor, State | None]:
-        old = self.parts_of(state)
-        x, mixer_state, mixer_tail = self.mix(x, layout, old.mixer, old.mixer_tail, want_state)
-        x, mlp_tail = self._feed_forward(x, layout, old.mlp_tail, want_state)
-        return x, StateParts(mixer_state, mixer_tail, mlp_tail).joined()
+    def _mix(self, x: Tensor, layout: Layout, state: State | None, tail: Tensor | None, want_state: bool) -> tuple:
+        branch = Branch(self.mixer_norm, self.mixer_conv, self.mixer)
+        return self._residual(layout).add(branch, x, layout, tail, want_state, state, want_state)
 
-    def mix(
-        self, x: Tensor, layout: Layout, state: State | None, tail: Tensor | None, want_state: bool
-    ) -> tuple[Tensor, State | None, Tensor | None]:
-        """The first sublayer. Returns the residual stream, the mixer's state and the convolution's tail."""
-        if self.mixer_conv is None:
-            normed = self.mixer_norm(x)
-        else:
-            normed, tail = self.mixer_conv(x, self.mixer_norm.weight, layout, tail, want_state)
-        mixed, state = self.mixer(normed, layout, state, want_state)
-        return x + mixed, state, tail
+    def _feed_forward(self, x: Tensor, layout: Layout, tail: Tensor | None, want_state: bool) -> tuple:
+        branch = Branch(self.mlp_norm, self.mlp_conv, self.mlp)
+        return self._residual(layout).add(branch, x, layout, tail, want_state)
 
-    def _feed_forward(
-        self, x: Tensor, layout: Layout, tail: Tensor | None, want_state: bool
-    ) -> tuple[Tensor, Tensor | None]:
-        if self.mlp_conv is None:
-            normed = self.mlp_norm(x)
-        else:
-            normed, tail = self.mlp_conv(x, self.mlp_norm.weight, layout, tail, want_state)
-        return x + self.mlp(normed), tail
+    def _residual(self, layout: Layout) -> Residual:
+        if layout.in_slots:
+            return self._decoding
+        return self.fp8 if self.fp8 is not None and self.training else self._plain
 
     def parts_of(self, state: State | None) -> StateParts:
         if state is None or self.mixer_conv is None:
@@ -94,7 +106,7 @@ class Block(nn.Module):
         return StateParts(state[:-2] or None, mixer_tail=state[-2], mlp_tail=state[-1])
 
     def empty_state(self, documents: int, device: torch.device) -> State:
-        """The state before any token, if the mixer's has a fixed size."""
+        """Returns the state before any token. The mixer's state must have a fixed size."""
         tails = [conv.empty_tail(documents, device) for conv in self._convs()]
         return (*self.mixer.empty_state(documents, device), *tails)
 
@@ -103,7 +115,7 @@ class Block(nn.Module):
         return (*self.mixer.empty_slots(rows, capacity, device), *tails)
 
     def fill_slot(self, slot: State, state: State | None, length: int) -> None:
-        """As `Mixer.fill_slot`."""
+        """Copies one document's state after `length` tokens, or None after 0, into one row of `empty_slots`."""
         own, given = self.parts_of(slot), self.parts_of(state)
         self.mixer.fill_slot(own.mixer or (), given.mixer, length)
         for tail, source in ((own.mixer_tail, given.mixer_tail), (own.mlp_tail, given.mlp_tail)):
@@ -111,12 +123,12 @@ class Block(nn.Module):
                 tail.copy_(torch.zeros_like(tail) if source is None else source)
 
     def enter_slice(self, state: State, layout: Layout) -> State:
-        """From the state of each row where a segment begins, to what `forward` takes."""
+        """Converts the state of each row at the start of a segment into what `forward` takes."""
         own = len(state) - len(self._convs())
         return (*self.mixer.enter_slice(state[:own], layout), *to_documents(state[own:], layout))
 
     def leave_slice(self, state: State, layout: Layout) -> State:
-        """From what `forward` gave for a segment, to the state of each row."""
+        """Converts the state that `forward` gave for a segment into one for each row."""
         own = len(state) - len(self._convs())
         return (*self.mixer.leave_slice(state[:own], layout), *to_rows(state[own:], layout))
 
@@ -125,25 +137,3 @@ class Block(nn.Module):
 
     def _convs(self) -> list[ShortConv]:
         return [conv for conv in (self.mixer_conv, self.mlp_conv) if conv is not None]
-
-
-def _save_products(_: Any, op: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
-    """Keeps the results of PyTorch's matrix products and attention, and of every op that a library has registered.
-
-    The norm with its convolution is such an op, but as cheap as a norm.
-    """
-    namespace, _, name = op.name().partition("::")
-    costly = namespace not in ("aten", "prims", "prim") or name in ("mm", "addmm") or "attention" in name
-    return CheckpointPolicy.MUST_SAVE if costly and name != "norm_conv" else CheckpointPolicy.PREFER_RECOMPUTE
-
-
-_PRODUCTS: Any = functools.partial(create_selective_checkpoint_contexts, _save_products)
-_PRODUCTS.cache_hash = "products"  # without one, torch.compile would not cache a graph that uses it
-
-
-def _keep_input(function: Callable, *args: Any) -> Any:
-    return checkpoint(function, *args, use_reentrant=False)
-
-
-def _keep_products(function: Callable, *args: Any) -> Any:
-    return checkpoint(function, *args, use_reentrant=False, context_fn=_PRODUCTS)

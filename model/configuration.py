@@ -6,30 +6,32 @@ from typing import Any
 from transformers import PreTrainedConfig
 
 from .architecture import Architecture
-from .registry import find_mixer
-from .stack import check_architecture
+from .registry import find_feed_forward, find_mixer
+from .stack import check_architecture, with_all_options
 
-FORMAT_VERSION = 3  # of a saved model: the meaning of these options, and the names and shapes of the weights
+FORMAT_VERSION = 4  # of a saved model: the meaning of these options, and the names and shapes of the weights
 OPTIONS = [option.name for option in fields(Architecture)]
-# The version that added each. A model is saved as the earliest that has all it uses, which more releases read.
+# The version that added each option. A model is saved in the earliest one that describes it, which more releases read.
 ADDED_OPTIONS = {
     **dict.fromkeys(("short_conv", "window", "queries_per_key", "qk_norm", "softmax_gate", "rotary_fraction"), 2),
     **dict.fromkeys(("embedding_std", "output_std"), 2),
     **dict.fromkeys(("softmax_head_size", "state_heads", "state_key_heads", "state_key_size", "state_value_size"), 3),
+    **dict.fromkeys(("feed_forward", "options"), 4),
 }
 
 
 def stated_options(architecture: Architecture) -> dict[str, Any]:
-    """The options that a reader must know: those of version 1, and the added ones that are in use."""
-    unused = {name for name in ADDED_OPTIONS if getattr(architecture, name) == getattr(Architecture, name)}
+    """Returns the options that a reader must know: those of version 1, and the added ones that are in use."""
+    defaults = Architecture()
+    unused = {name for name in ADDED_OPTIONS if getattr(architecture, name) == getattr(defaults, name)}
     return {name: value for name, value in asdict(architecture).items() if name not in unused}
 
 
 def least_version(architecture: Architecture) -> int:
-    """The earliest format that describes this model."""
+    """Returns the earliest version of the format that describes this model."""
     of_options = [ADDED_OPTIONS.get(name, 1) for name in stated_options(architecture)]
-    of_mixers = [find_mixer(name).format_version for name in architecture.mixers]
-    return max(of_options + of_mixers)
+    classes = [*map(find_mixer, architecture.mixers), find_feed_forward(architecture.feed_forward)]
+    return max(of_options + [component.format_version for component in classes])
 
 
 class TnlConfig(PreTrainedConfig):
@@ -46,11 +48,12 @@ class TnlConfig(PreTrainedConfig):
             )
         architecture = Architecture(**{name: options[name] for name in OPTIONS if name in options})
         check_architecture(architecture)
+        architecture = with_all_options(architecture)
         super().__init__(format_version=least_version(architecture), **options | asdict(architecture))
         self.use_cache = use_cache  # the base class would drop it
 
     def to_dict(self) -> dict[str, Any]:
-        """As in transformers, with the version of the options as they are now: `from_pretrained` may have set some."""
+        """Computes the format version again, because `from_pretrained` may have changed options."""
         return super().to_dict() | {"format_version": least_version(self.architecture)}
 
     @property

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..kernels.dense.glu import glu, glu_linear
 from .architecture import Architecture
 
 
@@ -29,24 +28,6 @@ class Constant(nn.Module):
         return self.bits.view(torch.float64)
 
 
-class GatedFeedForward(nn.Module):
-    """`(f(x W1) * (x W2)) W3`. SGLU has no activation f; LLaMA's SwiGLU has SiLU."""
-
-    def __init__(self, architecture: Architecture) -> None:
-        super().__init__()
-        self.silu = architecture.glu_activation == "silu"
-        self.backend = architecture.backend
-        self.up = stacked_linear(architecture.hidden_size, [architecture.intermediate_size] * 2)
-        self.down = linear(architecture.intermediate_size, architecture.hidden_size)
-
-    def forward(self, x: Tensor) -> Tensor:
-        halves = self.up(x)
-        # The fused op reads the weight itself, which an adapter or autocast around `down` would not expect.
-        if torch.compiler.is_compiling() and type(self.down) is nn.Linear and halves.dtype == self.down.weight.dtype:
-            return glu_linear(halves, self.down.weight, self.silu, self.backend)
-        return self.down(glu(halves, self.silu))
-
-
 def linear(inputs: int, outputs: int) -> nn.Linear:
     return nn.Linear(inputs, outputs, bias=False)
 
@@ -56,6 +37,11 @@ def stacked_linear(inputs: int, outputs: Sequence[int]) -> nn.Linear:
     layer: Any = linear(inputs, sum(outputs))
     layer.stacked = tuple(outputs)
     return layer
+
+
+def linear_flops(module: nn.Module) -> int:
+    """Returns the FLOPs of passing one token through every linear layer in a module."""
+    return sum(2 * layer.in_features * layer.out_features for layer in module.modules() if isinstance(layer, nn.Linear))
 
 
 def start_with_std(layer: Any, std: float | None) -> None:

@@ -1,6 +1,7 @@
 """The language model, as transformers expects it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from ..kernels.dense.cross_entropy import IGNORE, linear_cross_entropy
 from .arguments import find_documents, given_cache, kept_columns, kept_layers, only_pads, refuse_impossible
 from .base import TnlPreTrainedModel
 from .block import Block
+from .component import OptimizerRole
 from .configuration import TnlConfig
 from .decoding.cache import TnlCache
 from .decoding.generation import CACHE, TnlGenerationMixin
@@ -18,13 +20,29 @@ from .decoding.padding import ban_padding, lift_padding_ban
 from .decoding.prefill import read_in_chunks
 from .decoding.static_cache import TnlStaticCache
 from .decoding.step import advance
-from .layers import linear, norm, start_with_std
+from .feed_forward import Auxiliary
+from .layers import linear, linear_flops, norm, start_with_std, widened
 from .layout import Layout, as_rows, last_documents, lay_out, real_tokens
-from .mixer import OptimizerRole
 from .parameters import optimizer_roles
 from .stack import has_fixed_state
 
 PREFILL_CHUNK = 8192  # columns of a prompt in one pass
+
+
+@dataclass
+class BodyOutputWithAuxiliary(BaseModelOutputWithPast):
+    """The body's output in training, if its feed-forward layers report anything."""
+
+    aux_loss: Tensor | None = None  # the sum of the layers' auxiliary losses
+    metrics: dict[str, Tensor] | None = None  # named as `name/layer`
+
+
+@dataclass
+class CausalLMOutputWithAuxiliary(CausalLMOutputWithPast):
+    """The language model's output in training, with the body's `aux_loss` and `metrics`."""
+
+    aux_loss: Tensor | None = None
+    metrics: dict[str, Tensor] | None = None
 
 
 # Both classes are in one file because `save_pretrained` copies only the loaded one's, and the config names both.
@@ -90,12 +108,14 @@ class TnlModel(TnlPreTrainedModel):
         if output_hidden_states is None or output_hidden_states is False:
             output_hidden_states = self.config.output_hidden_states or False
         wanted = kept_layers(output_hidden_states, count=len(self.layers) + 1)
-        hidden_states, states = [], []
+        hidden_states, states, reports = [], [], {}
         for layer, block in enumerate(self.layers):
             hidden_states.append(as_rows(x, shape, real) if layer in wanted else None)
             incoming = cache.states[layer] if cache is not None and cache.states else None
-            x, state = block(x, layout, incoming, want_state=cache is not None)
+            x, state, auxiliary = block(x, layout, incoming, want_state=cache is not None)
             states.append(state)
+            if auxiliary is not None and self.training:
+                reports[layer] = auxiliary
         last = as_rows(self.norm(x), shape, real)
         if len(self.layers) not in wanted:
             hidden_states.append(None)
@@ -108,7 +128,8 @@ class TnlModel(TnlPreTrainedModel):
                 cache.reorder_cache(last_documents(packing, real_tokens(last, real)))
             if position_ids is not None and whole_rows:
                 cache.note_positions(position_ids.expand(shape[:2]), real_tokens(last, real))
-        output = BaseModelOutputWithPast(last, cache, tuple(hidden_states) if wanted else None)
+        fields = (last, cache, tuple(hidden_states) if wanted else None)
+        output = BodyOutputWithAuxiliary(*fields, **_combined(reports)) if reports else BaseModelOutputWithPast(*fields)
         return self._as_asked(output, return_dict)
 
     def prepare(self, layout: Layout) -> Layout:
@@ -138,6 +159,7 @@ class TnlModel(TnlPreTrainedModel):
 class TnlForCausalLM(TnlPreTrainedModel, TnlGenerationMixin):
     _tied_weights_keys = {"lm_head.weight": "model.embed_tokens.weight"}
     z_loss = 0.0  # as `linear_cross_entropy` takes it, for the loss of `targets`
+    fp8_head_loss: Callable[..., Tensor] | None = None  # an FP8 run sets it
 
     def __init__(self, config: TnlConfig) -> None:
         super().__init__(config)
@@ -169,6 +191,7 @@ class TnlForCausalLM(TnlPreTrainedModel, TnlGenerationMixin):
 
         Args:
             targets: `[B, T]`, the token after each input, or -100. Gives the loss alone and never holds all logits.
+                Unlike the loss of `labels`, it does not include the auxiliary loss, which is `aux_loss` in the output.
             cu_seqlens: document boundaries over the `B * T` flattened tokens, with one at the start of each row.
             layout: replaces `cu_seqlens` when the input is a slice of longer sequences.
             prefill_chunk: with a cache and `logits_to_keep=1`, the most columns that pass through the layers at once.
@@ -211,7 +234,16 @@ class TnlForCausalLM(TnlPreTrainedModel, TnlGenerationMixin):
             if labels is not None:
                 loss = self.loss_function(logits, labels, logits.shape[-1], **kwargs)
         hidden_states = None if output_hidden_states is False else body.hidden_states
-        return self._as_asked(CausalLMOutputWithPast(loss, logits, body.get(CACHE), hidden_states), return_dict)
+        if not isinstance(body, BodyOutputWithAuxiliary):
+            return self._as_asked(CausalLMOutputWithPast(loss, logits, body.get(CACHE), hidden_states), return_dict)
+        if targets is None and labels is not None and loss is not None and body.aux_loss is not None:
+            # transformers' Trainer adds up the losses of a step's micro-batches, so each gives its share of the step.
+            in_step = kwargs.get("num_items_in_batch")
+            loss = loss + body.aux_loss * (1 if in_step is None else (labels[..., 1:] != IGNORE).sum() / in_step)
+        output = CausalLMOutputWithAuxiliary(
+            loss, logits, body.get(CACHE), hidden_states, aux_loss=body.aux_loss, metrics=body.metrics
+        )
+        return self._as_asked(output, return_dict)
 
     def resize_token_embeddings(self, new_num_tokens: int | None = None, *args: Any, **kwargs: Any) -> nn.Embedding:
         """As in transformers. `generate` may then give the first `new_num_tokens` ids, also those that were padding."""
@@ -223,7 +255,9 @@ class TnlForCausalLM(TnlPreTrainedModel, TnlGenerationMixin):
         return embedding
 
     def head_loss(self, x: Tensor, targets: Tensor) -> Tensor:
-        """The mean cross-entropy of the head's logits for `[N, d]`."""
+        """Returns the mean cross-entropy of the head's logits for the hidden states `[N, d]`."""
+        if self.fp8_head_loss is not None and self.training:
+            return self.fp8_head_loss(x, self.lm_head.weight, targets, z_loss=self.z_loss)
         if x.is_cpu and not torch.compiler.is_compiling():  # on a GPU the host would wait to learn how many count
             counts = targets != IGNORE
             x, targets = x[counts], targets[counts]
@@ -238,15 +272,29 @@ class TnlForCausalLM(TnlPreTrainedModel, TnlGenerationMixin):
             block.recompute = level
 
     def compile_blocks(self, backend: Any = "inductor") -> None:
-        """Compiles each block. Those of one kind share one compilation, which serves any number of tokens."""
         for block in self.model.layers:
-            block.forward = torch.compile(block.forward, dynamic=True, fullgraph=True, backend=backend)
+            block.compile_whole(backend)
 
     def kernel_names(self, device: torch.device, dtype: torch.dtype) -> list[str]:
         return sorted({name for block in self.model.layers for name in block.kernel_names(device, dtype)})
 
     def flops_per_token(self, context: float) -> float:
-        """The FLOPs of a training step without recomputation, when a token has `context` tokens before it."""
-        weights = sum(m.in_features * m.out_features for m in self.modules() if isinstance(m, nn.Linear))
-        forward = 2 * weights + sum(block.mixer.flops_per_token(context) for block in self.model.layers)
+        """Returns the FLOPs of both passes without recomputation, for a token with `context` tokens before it."""
+        forward = linear_flops(self.lm_head) + sum(
+            linear_flops(block.mixer) + block.mixer.flops_per_token(context) + block.mlp.flops_per_token()
+            for block in self.model.layers
+        )
         return 3 * forward  # the backward pass has twice as many
+
+
+def _combined(reports: dict[int, Auxiliary]) -> dict[str, Any]:
+    """Adds up the layers' auxiliary losses, and names their metrics by layer."""
+    losses = [widened(report.loss) for report in reports.values() if report.loss is not None]
+    metrics = {
+        f"{name}/{layer}": value.detach()
+        for layer, report in reports.items()
+        for name, value in (report.metrics or {}).items()
+    }
+    if any(value.ndim for value in (*losses, *metrics.values())):
+        raise ValueError("A feed-forward layer's auxiliary loss and metrics must be scalars. Take their mean.")
+    return {"aux_loss": torch.stack(losses).sum() if losses else None, "metrics": metrics}

@@ -6,8 +6,8 @@ from typing import Any
 from torch import nn
 from transformers import initialization as init
 
+from .component import Component, OptimizerRole
 from .layers import Constant
-from .mixer import Mixer, OptimizerRole
 from .parts.short_conv import ShortConv
 
 
@@ -23,7 +23,7 @@ def initialise(module: nn.Module, std: float) -> None:
         init.normal_(module.taps, std=module.initial_std)
     elif isinstance(module, Constant):
         module.reset_parameters()
-    elif isinstance(module, Mixer):
+    elif isinstance(module, Component):
         for name, value in module.initial_values().items():
             init.copy_(attrgetter(name)(module), value)
 
@@ -38,7 +38,7 @@ def optimizer_roles(model: nn.Module, blocks: nn.Module) -> dict[nn.Parameter, O
         if isinstance(module, nn.Linear):
             roles[module.get_parameter("weight")] = OptimizerRole.MATRIX
     for module in blocks.modules():
-        if isinstance(module, Mixer):
+        if isinstance(module, Component):
             roles |= {module.get_parameter(name): role for name, role in module.optimizer_roles().items()}
     return roles
 

@@ -1,39 +1,40 @@
-"""From a name in `model.mixers` to its class. An export carries a table of its own mixers in the place of this file."""
+"""Finds the class that a name in the config stands for. An export replaces this file with a table of its classes."""
 
 import importlib
 import pkgutil
 from pathlib import Path
+from typing import TypeVar
 
 from ..common.errors import ConfigError
+from ..common.plugins import import_class
+from .feed_forward import FeedForward
 from .mixer import Mixer
+
+T = TypeVar("T")
 
 
 def find_mixer(name: str) -> type[Mixer]:
-    """The class in the file of that name in `mixers/`, or the one that a dotted name leads to."""
-    if name in built_in_mixers():
-        module = importlib.import_module(f".mixers.{name}", __package__)
-        [found] = (value for value in vars(module).values() if _is_mixer(value) and value.__module__ == module.__name__)
-        return found
-    if "." not in name or not all(part.isidentifier() for part in name.split(".")):
+    return _find(name, Mixer, folder="mixers", key="model.mixers")
+
+
+def find_feed_forward(name: str) -> type[FeedForward]:
+    return _find(name, FeedForward, folder="feed_forwards", key="model.feed_forward")
+
+
+def built_in(folder: str) -> list[str]:
+    """Returns the names of tnl's own `mixers` or `feed_forwards`."""
+    return [module.name for module in pkgutil.iter_modules([str(Path(__file__).with_name(folder))])]
+
+
+def _find(name: str, base: type[T], folder: str, key: str) -> type[T]:
+    """Returns the class that is defined in the file of that name in `folder`, or the one at an import path."""
+    if "." in name:
+        return import_class(name, base, key)
+    if name not in built_in(folder):
         raise ConfigError(
-            f"model.mixers must list one or more of {', '.join(built_in_mixers())}, or a class of your own "
-            f"as my_package.MyMixer, not {name!r}."
+            f"{key} takes {', '.join(built_in(folder))}, or a class of your own as my_package.MyClass, not {name!r}."
         )
-    module_name, _, class_name = name.rpartition(".")
-    try:
-        found = getattr(importlib.import_module(module_name), class_name)
-    except (ImportError, AttributeError) as error:
-        raise ConfigError(
-            f"The mixer {name} cannot be imported: {error}. Install its package, or add its folder to PYTHONPATH."
-        ) from None
-    if not _is_mixer(found):
-        raise ConfigError(f"{name} in model.mixers is no mixer. Make it a subclass of tnl.model.mixer.Mixer.")
+    module = importlib.import_module(f".{folder}.{name}", __package__)
+    classes = (value for value in vars(module).values() if isinstance(value, type) and issubclass(value, base))
+    [found] = (value for value in classes if value.__module__ == module.__name__)
     return found
-
-
-def built_in_mixers() -> list[str]:
-    return [module.name for module in pkgutil.iter_modules([str(Path(__file__).with_name("mixers"))])]
-
-
-def _is_mixer(value: object) -> bool:
-    return isinstance(value, type) and issubclass(value, Mixer)

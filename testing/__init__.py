@@ -2,4 +2,4 @@
 
 import pytest
 
-pytest.register_assert_rewrite("tnl.testing.mixers")
+pytest.register_assert_rewrite("tnl.testing.mixers", "tnl.testing.feed_forwards")

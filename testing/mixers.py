@@ -122,8 +122,7 @@ class MixerTests:
         expected = gradients(model, model(ids, targets=ids).loss)
         model.set_recompute("elementwise")
         torch.compiler.reset()
-        last = model.model.layers[-1]
-        last.forward = torch.compile(last.forward, dynamic=True, fullgraph=True, backend="aot_eager")
+        model.model.layers[-1].compile_whole(backend="aot_eager")
         assert worst_error(gradients(model, model(ids, targets=ids).loss), expected) < BOUND
 
     def test_it_runs_in_bf16(self, model: TnlForCausalLM) -> None:

@@ -2,7 +2,7 @@
 
 As a script, it compiles the largest shapes and prints the most shared memory that each kernel needs.
 
-usage: ahead_of_time.py CAPABILITY
+usage: ahead_of_time.py CAPABILITY [--quick]    --quick stops at LLVM IR
 """
 
 import json
@@ -13,7 +13,9 @@ from unittest import mock
 
 import torch
 import triton
+from triton import knobs
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia import compiler
 from triton.compiler import ASTSource
 from triton.runtime import jit
 
@@ -81,6 +83,14 @@ def compile_launches(launch, capability):
     with recording_launches(capability) as launches:
         launch()
     return [recorded.compile() for recorded in launches]
+
+
+def stop_at_llvm_ir():
+    """Skips LLVM's optimiser and ptxas. Triton has lowered the kernel and allocated its memory before they run."""
+    compiler.llvm.optimize_module = lambda *_: None
+    compiler.CUDABackend.make_ptx = lambda self, source, metadata, *_: metadata.update(name="unfinished") or ""
+    compiler.CUDABackend.make_cubin = lambda *_: b""
+    knobs.cache.dir += "-unfinished"  # so that no real run loads these
 
 
 def forward_and_backward(K, V, dtype, silu=False, states=False, per_token=False):
@@ -159,5 +169,7 @@ LAUNCHES = {
 
 if __name__ == "__main__":
     capability = int(sys.argv[1])
+    if "--quick" in sys.argv:
+        stop_at_llvm_ir()
     kernels = [kernel for launch in LAUNCHES[capability] for kernel in compile_launches(launch, capability)]
-    print(json.dumps({k.name: k.metadata.shared for k in sorted(kernels, key=lambda k: k.metadata.shared)}))
+    print(json.dumps({k.src.name: k.metadata.shared for k in sorted(kernels, key=lambda k: k.metadata.shared)}))

@@ -13,10 +13,8 @@ from itertools import groupby
 from unittest import mock
 
 import torch
-from ahead_of_time import recording_launches
+from ahead_of_time import recording_launches, stop_at_llvm_ir
 from torch.utils._python_dispatch import TorchDispatchMode
-from triton import knobs
-from triton.backends.nvidia import compiler
 
 from tnl.configs.catalogue import families
 from tnl.configs.presets import preset_config
@@ -128,14 +126,6 @@ def covering(launches):
         chosen.append(max(launches, key=lambda launch: len(traits(launch) & missing)))
         missing -= traits(chosen[-1])
     return chosen
-
-
-def stop_at_llvm_ir():
-    """Skips LLVM's optimiser and ptxas. Triton has lowered the kernel and allocated its memory before they run."""
-    compiler.llvm.optimize_module = lambda *_: None
-    compiler.CUDABackend.make_ptx = lambda self, source, metadata, *_: metadata.update(name="unfinished") or ""
-    compiler.CUDABackend.make_cubin = lambda *_: b""
-    knobs.cache.dir += "-unfinished"  # so that no real run loads these
 
 
 def report(launch):

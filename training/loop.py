@@ -137,7 +137,7 @@ def _take_step(trainer: Trainer, stopwatch: Stopwatch) -> dict[str, Any]:
 
     metrics: dict[str, Any] = {"step": step, "loss": result.loss, "lr": lr, "grad_norm": result.grad_norm}
     metrics["tokens"] = trainer.tokens
-    metrics |= stopwatch.lap(batches)
+    metrics |= stopwatch.lap(batches) | engine.layer_metrics
     metrics |= trainer.health.flags(step, result)
     if trainer.engine.saturated is not None:
         metrics |= trainer.health.saturation(step, trainer.engine.saturated)

@@ -12,7 +12,7 @@ from ...kernels.graphs import Graphs
 from ...model.decoding.slots import Slots
 from ...model.decoding.step import advance
 from ...model.modeling import TnlForCausalLM
-from ...model.stack import mixers_of
+from ...model.stack import components_of
 from ..requests import Sampling
 from ..state import TextState
 from .sampler import Needs, Sampler, Scores
@@ -51,7 +51,7 @@ class Decoder:
         self.model = model
         self.slots = Slots.empty(model.model.layers, rows, capacity, device)
         self.sampler = Sampler(rows, vocab_size, model.generation_config.suppress_tokens or [], device)
-        can_replay = all(mixer.can_replay(architecture) for mixer in mixers_of(architecture).values())
+        can_replay = all(layer.can_replay(architecture) for layer in components_of(architecture).values())
         self.graphs = Graphs(device) if device.type == "cuda" and can_replay else None
         self._tokens = torch.zeros(rows, dtype=torch.int64, device=device)  # each slot's next input
         self._logits = torch.zeros(rows, vocab_size, device=device)

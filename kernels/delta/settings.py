@@ -121,9 +121,3 @@ def empty_kept(k: Tensor, v: Tensor, cu_seqlens: Tensor, want_gradients: bool) -
         U=v.new_empty((total, H, V) if want_gradients else (0,), dtype=operand),
         states=v.new_empty((slots, H, V, K) if want_gradients else (0,), dtype=operand),
     )
-
-
-def kept_per_token(K: int, V: int) -> int:
-    """How many bf16 values `Kept` holds for each token and head, on a Hopper card."""
-    C = choose_settings(K, V, torch.bfloat16, HOPPER_SHARED_BYTES).chunk
-    return 2 * GATE_ROWS + 2 * C + V + K * V // C

@@ -29,10 +29,13 @@ def lrpe_qkv(
 class _Lrpe(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, qkv: Tensor, positions: Tensor, frequencies: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        from .lrpe_triton import forward
-
         ctx.save_for_backward(positions, frequencies)
-        q, k = forward(qkv, positions, frequencies)
+        B, T, heads, D = qkv.shape
+        q, k = (qkv.new_empty(B, T, heads // 3, 2 * D) for _ in range(2))
+        if not qkv.is_meta:
+            from .lrpe_triton import forward
+
+            forward(qkv, positions, frequencies, q, k)
         return q, k, qkv.chunk(3, 2)[2].clone()  # a view would keep all of qkv
 
     @staticmethod

@@ -48,17 +48,15 @@ def lrpe_backward_kernel(
         tl.store(D_QKV + at + part * H * D, dx.to(D_QKV.dtype.element_ty), inside)
 
 
-def forward(qkv: Tensor, positions: Tensor, frequencies: Tensor) -> tuple[Tensor, Tensor]:
+def forward(qkv: Tensor, positions: Tensor, frequencies: Tensor, q: Tensor, k: Tensor) -> None:
+    """Fills q and k."""
     B, T, heads, D = qkv.shape
     H = heads // 3
-    q = qkv.new_empty(B, T, H, 2 * D)
-    k = qkv.new_empty(B, T, H, 2 * D)
     with on_device_of(qkv):
         lrpe_kernel[(tile_count(B * T, ROWS) * H,)](
             QKV=qkv, POSITIONS=positions, FREQUENCIES=frequencies, Q=q, K=k,
             total=B * T, H=H, D=D, BD=next_power_of_2(D), ROWS=ROWS, num_warps=8,
         )  # fmt: skip
-    return q, k
 
 
 def backward(dq: Tensor, dk: Tensor, dv: Tensor, positions: Tensor, frequencies: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 from transformers import PreTrainedConfig
 
 from ..architecture import Architecture
-from .links import Link, renamed
+from .links import Link, model_links, renamed
 
 # Options that have the same name in their configs.
 SHARED_OPTIONS = ("vocab_size", "hidden_size", "num_attention_heads", "tie_word_embeddings", "initializer_range")
@@ -45,17 +45,8 @@ class ForeignModel:
         return stored
 
     def links(self, architecture: Architecture) -> list[Link]:
-        """For all tensors."""
-        links = [renamed(name, name) for name in ("model.embed_tokens.weight", "lm_head.weight")]
-        links.append(self.norm_link("model.norm.weight", "model.norm.weight"))
-        for layer, mixer in enumerate(architecture.layer_mixers):
-            block = [
-                self.norm_link("mixer_norm.weight", "input_layernorm.weight"),
-                self.norm_link("mlp_norm.weight", "post_attention_layernorm.weight"),
-                *self.block_links(architecture, mixer),
-            ]
-            links += [link.within(f"model.layers.{layer}.") for link in block]
-        return links
+        """Returns the links of all tensors."""
+        return model_links([self.block_links(architecture, name) for name in architecture.layer_mixers], self.norm_link)
 
 
 def idle_layers(architecture: Architecture) -> int:

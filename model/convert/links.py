@@ -30,6 +30,25 @@ def halves(ours: str, first: str, second: str) -> Link:
     return Link([ours], [first, second], to_theirs=lambda x: x.chunk(2), to_ours=lambda *both: [torch.cat(both)])
 
 
+SWIGLU_LINKS = [
+    halves("mlp.up.weight", "mlp.gate_proj.weight", "mlp.up_proj.weight"),
+    renamed("mlp.down.weight", "mlp.down_proj.weight"),
+]
+
+
+def model_links(blocks: Sequence[Sequence[Link]], norm_link: Callable[[str, str], Link] = renamed) -> list[Link]:
+    """Returns the links of a whole model in transformers' usual layout, from those of each block's two layers."""
+    links = [renamed(name, name) for name in ("model.embed_tokens.weight", "lm_head.weight")]
+    links.append(norm_link("model.norm.weight", "model.norm.weight"))
+    norms = [
+        norm_link("mixer_norm.weight", "input_layernorm.weight"),
+        norm_link("mlp_norm.weight", "post_attention_layernorm.weight"),
+    ]
+    for layer, block in enumerate(blocks):
+        links += [link.within(f"model.layers.{layer}.") for link in (*norms, *block)]
+    return links
+
+
 def conv1d_weight(taps: Tensor) -> Tensor:
     """From our `[taps, channels]`, the newest token first, to the weight of an `nn.Conv1d`."""
     return taps.flip(0).T[:, None]
@@ -47,6 +66,15 @@ def their_weights(links: list[Link], weights: Mapping[str, Tensor]) -> dict[str,
         for name, x in zip(link.theirs, link.to_theirs(*ours), strict=True):
             converted[name] = x if x is ours[0] else x.clone(memory_format=torch.contiguous_format)
     return converted
+
+
+def our_weights(links: list[Link], weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Converts their tensors into ours."""
+    return {
+        name: x
+        for link in links
+        for name, x in zip(link.ours, link.to_ours(*(weights[part] for part in link.theirs)), strict=True)
+    }
 
 
 def linked_sources(links: list[Link], shapes: Shapes) -> dict[str, Source]:

@@ -1,5 +1,7 @@
 """The LLaMA presets as transformers' own `LlamaForCausalLM`."""
 
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor
 from transformers import LlamaConfig
@@ -7,23 +9,16 @@ from transformers import LlamaConfig
 from ..architecture import Architecture
 from ..mixers.softmax import SoftmaxAttention
 from ..stack import mixers_of
-from .sources import Shapes, Source, stacked
+from .foreign import SHARED_OPTIONS, require
+from .links import SWIGLU_LINKS, Link, linked_sources, model_links, our_weights, renamed, their_weights
+from .sources import Shapes, Source
 
-# Our weight in a block, and those of LLaMA's that it stacks.
-BLOCK_WEIGHTS = {
-    "mixer_norm": ["input_layernorm"],
-    "mixer.qkv": ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"],
-    "mixer.out": ["self_attn.o_proj"],
-    "mlp_norm": ["post_attention_layernorm"],
-    "mlp.up": ["mlp.gate_proj", "mlp.up_proj"],
-    "mlp.down": ["mlp.down_proj"],
-}
-SHARED_OPTIONS = (
-    "vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size", "tie_word_embeddings",
-    "initializer_range",
+HEAD = "lm_head.weight"
+SAME_NAMES = (*SHARED_OPTIONS, "num_hidden_layers", "intermediate_size")
+# Our options that LLaMA cannot express, unless they have their defaults.
+LACKING_OPTIONS = (
+    "feed_forward", "short_conv", "window", "qk_norm", "softmax_gate", "rotary_fraction", "softmax_head_size",
 )  # fmt: skip
-# Ours, which that layout has not.
-LACKING_OPTIONS = ("short_conv", "window", "qk_norm", "softmax_gate", "rotary_fraction", "softmax_head_size")
 
 
 def is_llama(architecture: Architecture) -> bool:
@@ -38,24 +33,11 @@ def is_llama(architecture: Architecture) -> bool:
 
 def llama_config(architecture: Architecture) -> LlamaConfig:
     return LlamaConfig(
-        **{name: getattr(architecture, name) for name in SHARED_OPTIONS},
+        **{name: getattr(architecture, name) for name in SAME_NAMES},
         num_key_value_heads=architecture.num_attention_heads // architecture.queries_per_key,
         rms_norm_eps=architecture.norm_eps,
         rope_parameters={"rope_type": "default", "rope_theta": architecture.rope_base},
     )
-
-
-def to_llama_weights(weights: dict[str, Tensor]) -> dict[str, Tensor]:
-    converted: dict[str, Tensor] = {}
-    for name, weight in weights.items():
-        parts = _llama_parts(name, tuple(weight.shape))
-        if len(parts) == 1:
-            converted |= dict.fromkeys(parts, weight)
-        else:  # copies, because safetensors refuses tensors that share their storage
-            converted |= {
-                part: x.clone() for part, x in zip(parts, weight.split([shape[0] for shape in parts.values()]))
-            }
-    return converted
 
 
 def llama_architecture(config: LlamaConfig) -> Architecture:
@@ -67,13 +49,11 @@ def llama_architecture(config: LlamaConfig) -> Architecture:
         "mlp_bias": False,
         "rope_parameters": {"rope_type": "default", "rope_theta": config.rope_parameters["rope_theta"]},
     }
-    for name, value in fixed.items():
-        if getattr(config, name) != value:
-            raise ValueError(f"our LLaMA has {name}={value}, and this one has {getattr(config, name)}")
+    require("LLaMA", found={name: getattr(config, name) for name in fixed}, needed=fixed)
     if config.num_key_value_heads < 1 or config.num_attention_heads % config.num_key_value_heads:
         raise ValueError(f"its num_key_value_heads={config.num_key_value_heads} must divide its num_attention_heads")
     return Architecture(
-        **{name: getattr(config, name) for name in SHARED_OPTIONS},
+        **{name: getattr(config, name) for name in SAME_NAMES},
         mixers=["softmax"],
         lrpe_layers=[],
         norm="rms",
@@ -85,29 +65,31 @@ def llama_architecture(config: LlamaConfig) -> Architecture:
     )
 
 
+def to_llama_weights(weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    return their_weights(_links(_layer_count(weights)), weights)
+
+
 def from_llama_weights(weights: dict[str, Tensor], layers: int) -> dict[str, Tensor]:
-    names = [name for name in weights if not name.startswith("model.layers.")]
-    names += [f"model.layers.{layer}.{module}.weight" for layer in range(layers) for module in BLOCK_WEIGHTS]
-    return {name: torch.cat([weights[part] for part in _llama_names(name)]) for name in names}
+    """A head that is tied to the embedding may be absent, and then stays so."""
+    return our_weights([link for link in _links(layers) if link.theirs != [HEAD] or HEAD in weights], weights)
 
 
 def llama_sources(shapes: Shapes) -> dict[str, Source]:
-    """Where a LLaMA's files hold each of our tensors."""
-    return {name: stacked(_llama_parts(name, shape)) for name, shape in shapes.items()}
+    """Returns where a LLaMA's files hold each of our tensors."""
+    return linked_sources(_links(_layer_count(shapes)), shapes)
 
 
-def _llama_parts(name: str, shape: tuple[int, ...]) -> Shapes:
-    """The names and shapes of LLaMA's tensors that one of ours stacks."""
-    names = _llama_names(name)
-    rows = [shape[0] // len(names)] * len(names)
-    if name.endswith("qkv.weight"):  # q is square, and grouped queries leave k and v fewer rows
-        key_rows = (shape[0] - shape[1]) // 2
-        rows = [shape[1], key_rows, key_rows]
-    return {part: (count, *shape[1:]) for part, count in zip(names, rows)}
+def _links(layers: int) -> list[Link]:
+    projections = [f"self_attn.{part}_proj.weight" for part in "qkv"]
+    qkv = Link(["mixer.qkv.weight"], projections, to_theirs=_split_qkv, to_ours=lambda *parts: [torch.cat(parts)])
+    return model_links([[qkv, renamed("mixer.out.weight", "self_attn.o_proj.weight"), *SWIGLU_LINKS]] * layers)
 
 
-def _llama_names(name: str) -> list[str]:
-    if not name.startswith("model.layers."):
-        return [name]
-    _, _, layer, module = name.removesuffix(".weight").split(".", 3)
-    return [f"model.layers.{layer}.{part}.weight" for part in BLOCK_WEIGHTS[module]]
+def _split_qkv(qkv: Tensor) -> list[Tensor]:
+    """The matrix of q is square. With grouped queries, those of k and v have fewer rows."""
+    q, kv = qkv.tensor_split([qkv.shape[1]])
+    return [q, *kv.chunk(2)]
+
+
+def _layer_count(names: Iterable[str]) -> int:
+    return sum(name.endswith("mixer.qkv.weight") for name in names)

@@ -11,7 +11,7 @@ from ..mixers.delta import GatedDeltaNet
 from ..mixers.softmax import head_size, rotary_size
 from ..parts.gated_state import TAPS
 from .foreign import LINEAR, SOFTMAX, ForeignModel, block_options, own_layer_types, require, shared_options, stated_size
-from .links import Link, conv1d_taps, conv1d_weight, halves, renamed
+from .links import SWIGLU_LINKS, Link, conv1d_taps, conv1d_weight, halves, renamed
 
 MIXERS = {LINEAR: "delta", SOFTMAX: "softmax"}
 OTHER_PARTS = ("model.visual.", "mtp.")  # of a released model: its vision tower, and its head for further tokens
@@ -96,11 +96,7 @@ class Qwen35(ForeignModel):
         return Link([ours], [theirs], to_theirs=lambda x: [x.float() - 1], to_ours=lambda x: [x.float() + 1])
 
     def block_links(self, architecture: Architecture, mixer: str) -> list[Link]:
-        return [
-            *(_delta_links() if mixer == "delta" else _softmax_links(architecture)),
-            halves("mlp.up.weight", "mlp.gate_proj.weight", "mlp.up_proj.weight"),
-            renamed("mlp.down.weight", "mlp.down_proj.weight"),
-        ]
+        return [*(_delta_links() if mixer == "delta" else _softmax_links(architecture)), *SWIGLU_LINKS]
 
 
 def _softmax_interval(layer_types: list[str]) -> int | None:

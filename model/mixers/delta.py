@@ -5,7 +5,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...kernels.backend import BACKEND_NAMES, resolve_backend
-from ...kernels.delta.settings import kept_per_token
 from ...kernels.delta.step import delta_rule_step
 from ...kernels.delta_rule import gated_delta_rule
 from ..architecture import Architecture
@@ -76,10 +75,6 @@ class GatedDeltaNet(GatedState):
     def flops_per_token(self, context: float) -> float:
         H, _, K, V = self.heads
         return 6 * H * K * V  # a key reads the state and writes it, and a query reads it
-
-    def kept_channels(self) -> int:
-        H, _, K, V = self.heads
-        return self.qkv.out_features + H * kept_per_token(K, V)
 
     def kernel_name(self, device: torch.device, dtype: torch.dtype) -> str:
         return f"Gated delta rule ({BACKEND_NAMES[resolve_backend(self.backend, device, dtype)]})"

@@ -10,7 +10,7 @@ from ...kernels.lightning.step import attention_step
 from ..architecture import Architecture
 from ..layers import linear, stacked_linear, widened
 from ..layout import Layout
-from ..mixer import KeptSteps, OptimizerRole, State
+from ..mixer import OptimizerRole, State
 from ..parts.gated_state import check_state_size
 from ..parts.sublayer import FusedMixer, Sublayer
 
@@ -28,8 +28,6 @@ class GatedLinearAttention(FusedMixer):
     card_title = "A gated linear attention language model"
     card_tag = "linear-attention"
     own_keys = ("state_heads", "state_key_size", "state_value_size")
-    has_activation = False
-    kept_steps = KeptSteps(eager=3)
 
     def __init__(self, architecture: Architecture, layer: int) -> None:
         super().__init__()

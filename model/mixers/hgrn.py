@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from ..architecture import Architecture
 from ..layers import Constant, linear, stacked_linear, widened
 from ..layout import Layout
-from ..mixer import KeptSteps, State
+from ..mixer import State
 from ..parts.channel_scan import ChannelScan, at_ends
 from ..parts.sublayer import FusedMixer, Sublayer
 
@@ -18,8 +18,6 @@ class Hgrn(ChannelScan, FusedMixer):
     The forget gate f has a learned lower bound in each channel. Layer l of L keeps it between l / L and (l + 1) / L,
     so it rises with depth whatever is learned.
     """
-
-    kept_steps = KeptSteps(eager=9, compiled=1)
 
     def __init__(self, architecture: Architecture, layer: int) -> None:
         super().__init__(architecture)
@@ -51,7 +49,3 @@ class Hgrn(ChannelScan, FusedMixer):
 
     def flops_per_token(self, context: float) -> float:
         return 2 * self.out.in_features
-
-    def kept_channels(self) -> int:
-        """The second half of h, which is in fp32."""
-        return self.out.in_features

@@ -12,7 +12,7 @@ from ...kernels.short_conv.silu_conv import silu_conv
 from ..architecture import Architecture
 from ..layers import linear, stacked_linear, widened
 from ..layout import Layout
-from ..mixer import KeptSteps, OptimizerRole, State
+from ..mixer import OptimizerRole, State
 from ..parts.gated_state import first_step_bias
 from ..parts.short_conv import TAPS, conv_over, first_taps
 from ..parts.sublayer import FusedMixer, Sublayer
@@ -32,8 +32,6 @@ class Mamba(FusedMixer):
     card_title = "A Mamba language model"
     card_tag = "mamba"
     own_keys = ("state_key_size",)
-    has_activation = False
-    kept_steps = KeptSteps(eager=7)
 
     def __init__(self, architecture: Architecture, layer: int) -> None:
         super().__init__()
@@ -119,11 +117,6 @@ class Mamba(FusedMixer):
 
     def flops_per_token(self, context: float) -> float:
         return 6 * math.prod(self.state_shape)
-
-    def kept_channels(self) -> int:
-        """u, the outputs beyond the model's width, and a state in fp32 for every 32 tokens."""
-        channels, N = self.state_shape
-        return 2 * channels - self.out.out_features + channels * N // 16
 
     def kernel_name(self, device: torch.device, dtype: torch.dtype) -> str:
         return f"Selective scan ({BACKEND_NAMES[resolve_backend(self.backend, device, dtype)]})"

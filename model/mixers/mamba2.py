@@ -9,7 +9,6 @@ from ...kernels.backend import BACKEND_NAMES, resolve_backend
 from ...kernels.lightning.step import attention_step
 from ..architecture import Architecture
 from ..layout import Layout
-from ..mixer import KeptSteps
 from ..parts.gated_state import GatedState, Heads, Tokens
 
 EXPANSION = 2  # by default, the values are this much wider than the model
@@ -24,7 +23,6 @@ class Mamba2(GatedState):
     CONTROLS = 1
     card_title = "A Mamba-2 language model"
     card_tag = "mamba2"
-    kept_steps = KeptSteps(eager=15)
 
     def __init__(self, architecture: Architecture, layer: int) -> None:
         super().__init__(architecture, layer)
@@ -76,10 +74,6 @@ class Mamba2(GatedState):
     def flops_per_token(self, context: float) -> float:
         H, _, K, V = self.heads
         return 4 * H * K * V
-
-    def kept_channels(self) -> int:
-        """The convolution's results, and the part of the attention's outputs beyond the model's width."""
-        return self.qkv.out_features + max(0, self.out.in_features - self.out.out_features)
 
     def kernel_name(self, device: torch.device, dtype: torch.dtype) -> str:
         backend = BACKEND_NAMES[resolve_backend(self.backend, device, dtype)]

@@ -8,7 +8,7 @@ from ...kernels.short_conv.reference import apply_taps
 from ..architecture import Architecture
 from ..layers import linear, widened
 from ..layout import Layout
-from ..mixer import KeptSteps, OptimizerRole, State
+from ..mixer import OptimizerRole, State
 from ..parts.channel_scan import ChannelScan, at_ends, previous
 from ..parts.short_conv import TAPS, conv_over, first_taps
 from ..parts.sublayer import FusedMixer, Sublayer
@@ -28,8 +28,6 @@ class RgLru(ChannelScan, FusedMixer):
     format_version = 3
     card_title = "A Griffin language model"
     card_tag = "griffin"
-    has_activation = False
-    kept_steps = KeptSteps(eager=24)
 
     def __init__(self, architecture: Architecture, layer: int) -> None:
         super().__init__(architecture)
@@ -91,7 +89,3 @@ class RgLru(ChannelScan, FusedMixer):
 
     def flops_per_token(self, context: float) -> float:
         return (4 * self.head_size + 2) * self.out.in_features
-
-    def kept_channels(self) -> int:
-        """The second half of h, which is in fp32."""
-        return self.out.in_features

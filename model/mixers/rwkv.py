@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from ..architecture import Architecture
 from ..layers import linear, widened
 from ..layout import Layout
-from ..mixer import KeptSteps, OptimizerRole, State
+from ..mixer import OptimizerRole, State
 from ..parts.channel_scan import ChannelScan, at_ends, previous
 
 SOFTNESS = 4  # of the running maximum. Its scan sums exp(k / SOFTNESS), which has to stay within fp32,
@@ -29,7 +29,6 @@ class Rwkv(ChannelScan):
     format_version = 3
     card_title = "A language model with RWKV-4's time mixing"
     card_tag = "rwkv"
-    kept_steps = KeptSteps(eager=19, compiled=8)
 
     def __init__(self, architecture: Architecture, layer: int) -> None:
         super().__init__(architecture)
@@ -105,7 +104,3 @@ class Rwkv(ChannelScan):
 
     def flops_per_token(self, context: float) -> float:
         return 6 * self.out.in_features
-
-    def kept_channels(self) -> int:
-        """Three scans in fp32, less the output."""
-        return 5 * self.out.in_features

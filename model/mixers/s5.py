@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from ..architecture import Architecture
 from ..layers import Constant, cos_sin, linear, start_with_std, widened
 from ..layout import Layout
-from ..mixer import KeptSteps, State
+from ..mixer import State
 from ..parts.channel_scan import ChannelScan, at_ends
 from ..parts.gated_state import FIRST_STEPS
 
@@ -29,7 +29,6 @@ class S5(ChannelScan):
     format_version = 3
     card_title = "An S5 language model"
     card_tag = "state-space-model"
-    kept_steps = KeptSteps(eager=4, compiled=2)
 
     def __init__(self, architecture: Architecture, layer: int) -> None:
         super().__init__(architecture)
@@ -87,10 +86,6 @@ class S5(ChannelScan):
 
     def flops_per_token(self, context: float) -> float:
         return 11 * self.write.out_features
-
-    def kept_channels(self) -> int:
-        """The second half of g, which is in fp32."""
-        return self.write.out_features
 
 
 def _times(z: Tensor, real: Tensor, imaginary: Tensor) -> Tensor:

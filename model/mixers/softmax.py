@@ -57,7 +57,6 @@ class SoftmaxAttention(FusedMixer):
         "rope_base", "softmax_kernel", "window", "queries_per_key", "qk_norm", "softmax_gate", "rotary_fraction",
         "softmax_head_size",
     )  # fmt: skip
-    has_activation = False
 
     def __init__(self, architecture: Architecture, layer: int) -> None:
         super().__init__()
@@ -74,7 +73,6 @@ class SoftmaxAttention(FusedMixer):
         self.qkv = stacked_linear(d, [width, key_width, key_width])
         self.out = linear(width, d)
         self.gate = linear(d, width) if architecture.softmax_gate else None
-        self.has_output_gate = architecture.softmax_gate
         self.gain_offset = nn.Parameter(torch.zeros(2, self.head_size)) if architecture.qk_norm else None  # of q and k
         self.frequencies = Constant(rotary_frequencies(architecture))
         self.has_llama_heads = key_width == width and architecture.rotary_fraction == 1 and not architecture.qk_norm
@@ -123,7 +121,8 @@ class SoftmaxAttention(FusedMixer):
     def _attend_within_pass(self, q: Tensor, k: Tensor, v: Tensor, layout: Layout) -> Tensor:
         """For documents that begin in this pass. LLaMA's kernels serve wherever they compute the same."""
         is_llamas = self.window is None and self.key_heads == self.heads
-        if is_llamas or (layout.equal and (self.window is None or layout.longest <= self.window)):
+        fits_window = layout.equal and (self.window is None or layout.longest <= self.window)
+        if (is_llamas or fits_window) and not q.is_meta:  # on the meta device, PyTorch's attention saves all scores
             return softmax_attention(q, k, v, layout.cu_seqlens, layout.longest, layout.equal, self.kernel)
         own = Bounds(layout.cu_seqlens, layout.longest)
         return window_attention(q, k, v, queries=own, keys=own, window=self.window)
@@ -245,9 +244,6 @@ class SoftmaxAttention(FusedMixer):
         if self.window is not None and 2 * context > self.window:  # the mean over a document of 2 `context` tokens
             context = self.window - self.window**2 / (4 * context)
         return 4 * context * self.heads * self.head_size
-
-    def kept_channels(self) -> int:
-        return 0 if self.gain_offset is None else self.qkv.out_features  # both before and after the norm
 
     def kernel_name(self, device: torch.device, dtype: torch.dtype) -> str:
         for_rows = softmax_kernel_name(self.kernel, device)

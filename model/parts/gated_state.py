@@ -52,7 +52,6 @@ class GatedState(FusedMixer):
     format_version = 3
     card_tag = "linear-attention"
     own_keys: ClassVar[tuple[str, ...]] = ("state_heads", "state_key_size", "state_value_size")
-    has_activation = False
 
     def __init__(self, architecture: Architecture, layer: int) -> None:
         super().__init__()

@@ -1,17 +1,21 @@
-"""The seam through which a mixer multiplies, so that one `mix_fused` serves every precision."""
+"""The interface through which a mixer or a feed-forward layer runs its large matmuls, in any precision."""
 
+import torch
 from torch import Tensor, nn
 
+from ...kernels.dense.glu import glu, glu_linear
+from ..component import Component
+from ..feed_forward import Auxiliary, FeedForward
 from ..layout import Layout
 from ..mixer import Mixer, State
 
 
 class Sublayer:
-    """One pass through a mixer, from its normalised input to its output.
+    """One pass through a mixer or a feed-forward layer, from its normalised input to its output.
 
-    This class calls the layers as they are. In FP8 training and in decoding, a subclass fuses each method with the norm
-    before it or the residual sum after it. So a mixer calls `project` once, and returns what an output method gives,
-    unchanged.
+    This class calls the linear layers as they are. In FP8 training and in decoding, a subclass fuses each matmul with
+    the norm before it or the residual sum after it. A layer must therefore call `project` once and return the result of
+    an output method unchanged, or else return the result of `glu` unchanged.
     """
 
     can_apply_silu = False
@@ -20,31 +24,39 @@ class Sublayer:
         self._x = x
 
     def project(self, *layers: nn.Linear, silu: bool = False) -> list[Tensor]:
-        """Each layer's result for the normalised input. With `can_apply_silu`, `silu` passes the first through it."""
+        """Applies each layer to the normalised input. If `can_apply_silu`, `silu` applies SiLU to the first result."""
         results = [layer(self._x) for layer in layers]
-        self._dtype = results[0].dtype  # under autocast, not that of x
+        self._dtype = results[0].dtype  # under autocast, this is not the dtype of x
         return results
 
     def output(self, y: Tensor, layer: nn.Linear) -> Tensor:
-        """`layer(y)`."""
+        """Computes `layer(y)`."""
         return layer(y)
 
     def gated_output(self, y: Tensor, gate: Tensor, norm: nn.RMSNorm, layer: nn.Linear) -> Tensor:
-        """`layer(norm(y) * sigmoid(gate))`."""
+        """Computes `layer(norm(y) * sigmoid(gate))`."""
         return layer((norm(y) * gate.sigmoid()).to(self._dtype))
+
+    def glu(self, up: nn.Linear, down: nn.Linear, silu: bool, backend: str = "auto") -> Tensor:
+        """Computes `down(f(a) * b)`, where `[a, b]` is `up` of the normalised input, and f is SiLU or the identity."""
+        halves = up(self._x)
+        # The fused op reads the weight itself, which would bypass an adapter or autocast around `down`.
+        if torch.compiler.is_compiling() and type(down) is nn.Linear and halves.dtype == down.weight.dtype:
+            return glu_linear(halves, down.weight, silu, backend)
+        return down(glu(halves, silu))
 
 
 class FusedMixer(Mixer):
-    """A mixer whose first and last products go through a `Sublayer`, and so run in FP8 if the training does."""
+    """A mixer whose first and last matmuls go through a `Sublayer`, and so run in FP8 if the training does."""
 
     def mix_fused(
         self, sublayer: Sublayer, layout: Layout, state: State | None, want_state: bool
     ) -> tuple[Tensor, State | None]:
-        """As `mix`, with the input behind `sublayer.project`."""
+        """Does the work of `mix`, and reads its input through `sublayer.project`."""
         raise NotImplementedError
 
     def step_fused(self, sublayer: Sublayer, layout: Layout, state: State) -> tuple[Tensor, State | None]:
-        """Likewise for `step`."""
+        """Does the work of `step`, and reads its input through `sublayer.project`."""
         return self.mix_fused(sublayer, layout, state, want_state=True)
 
     def mix(self, x: Tensor, layout: Layout, state: State | None, want_state: bool) -> tuple[Tensor, State | None]:
@@ -55,6 +67,21 @@ class FusedMixer(Mixer):
             return super().step(x, layout, state)
         return self.step_fused(Sublayer(x), layout, state)
 
-    def steps_through_sublayer(self) -> bool:
-        """Whether `step_fused` is all of a step: a subclass may have put something around it."""
-        return all(getattr(type(self), name) is getattr(FusedMixer, name) for name in ("forward", "mix", "step"))
+
+class FusedFeedForward(FeedForward):
+    """A feed-forward layer whose large matmuls go through a `Sublayer`, and so run in FP8 if the training does."""
+
+    def forward_fused(self, sublayer: Sublayer, layout: Layout) -> tuple[Tensor, Auxiliary | None]:
+        """Does the work of `forward`, and reads its input through `sublayer.project` or `sublayer.glu`."""
+        raise NotImplementedError
+
+    def forward(self, x: Tensor, layout: Layout) -> tuple[Tensor, Auxiliary | None]:
+        return self.forward_fused(Sublayer(x), layout)
+
+
+def is_fused(layer: Component, decoding: bool = False) -> bool:
+    """Returns whether a layer's fused method is all that it computes. A subclass may have put more around it."""
+    if isinstance(layer, FusedMixer):
+        methods = ("forward", "mix", "step") if decoding else ("forward", "mix")
+        return all(getattr(type(layer), name) is getattr(FusedMixer, name) for name in methods)
+    return type(layer).forward is FusedFeedForward.forward

@@ -107,10 +107,10 @@ def test_an_experiment_sets_the_model_and_the_command_line_overrides_it():
         ("model.mixers=[]", "one or more"),
         (
             "model.mixers=[mambo]",
-            "one or more of delta, gla, hgrn, linear, .*, softmax, tnn, or a class of your own",
+            "takes delta, gla, hgrn, linear, .*, softmax, tnn, or a class of your own",
         ),
         ("model.mixers=[no_such_package.Mixer]", "cannot be imported.*PYTHONPATH"),
-        ("model.mixers=[pathlib.Path]", "Make it a subclass of tnl.model.mixer.Mixer"),
+        ("model.mixers=[pathlib.Path]", "must be a subclass of tnl.model.mixer.Mixer"),
         ("model.linear_kernel=lightning1 train.segment_len=64", "Set model.linear_kernel=lightning2"),
         ("train.steps=true", "train.steps is no switch"),
         ("model=llama_tiny model.softmax_kernel=cudnn", "Set data.reset_documents=false"),

@@ -137,4 +137,4 @@ def test_any_other_is_saved_in_a_format_that_earlier_releases_refuse(options):
 
 def test_a_newer_format_is_refused():
     with pytest.raises(ValueError, match="Upgrade tnl"):
-        TnlConfig(format_version=4)
+        TnlConfig(format_version=5)

@@ -17,25 +17,26 @@ def refuse_named_code(settings: dict[str, Any], folder: Path) -> None:
         if isinstance(value, dict):
             refuse_named_code(value, folder)
     mixers = settings.get("mixers")
-    for mixer in mixers if isinstance(mixers, list | tuple) else ():
+    for mixer in (*(mixers if isinstance(mixers, list | tuple) else ()), settings.get("feed_forward")):
         *module, _ = str(mixer).split(".")
         if "__main__" in module[1:] or any(path.is_relative_to(folder.resolve()) for path in _locations(module)):
             raise RunError(
-                f"The mixer {mixer} would run a program, or code inside {folder}. If you trust that code, move it out "
+                f"The class {mixer} would run a program, or code inside {folder}. If you trust that code, move it out "
                 "of the model's folder and install it."
             )
 
 
-def check_mixer_code(mixers: list[str], folder: Path) -> None:
-    """Refuses an export whose copy of a user's mixer differs from the installed one, which tnl would run instead."""
+def check_mixer_code(mixers: list[str], feed_forward: str, folder: Path) -> None:
+    """Refuses an export whose copy of a user's layer differs from the installed one, which tnl would run instead."""
     carried = {path.name: path for path in folder.glob("user_*.py")}
-    if not carried or not any("." in mixer for mixer in mixers):
+    own = [name for name in (*mixers, feed_forward) if "." in name]
+    if not carried or not own:
         return
-    installed = standalone_files(mixers=mixers)
+    installed = standalone_files(mixers=mixers, feed_forward=feed_forward)
     for name, path in sorted(carried.items()):
         if name not in installed or _statements(path.read_text(encoding="utf-8")) != _statements(installed[name]):
             raise RunError(
-                f"The installed code of {', '.join(mixer for mixer in mixers if '.' in mixer)} is not the code that "
+                f"The installed code of {', '.join(own)} is not the code that "
                 f"{folder} was exported with, which is in {name}. Install that version or, to run the new code on "
                 "these weights, delete the folder's user_*.py."
             )

@@ -44,7 +44,8 @@ def read_config(folder: Path | str) -> dict[str, Any]:
 def verify_folder(folder: Path, is_partial: bool = False) -> None:
     """Refuses a model's folder whose files have changed since its export, or whose mixer's code has."""
     verify_export(folder, is_partial)
-    check_mixer_code(read_config(folder).get("mixers", []), folder)
+    settings = read_config(folder)
+    check_mixer_code(settings.get("mixers", []), settings.get("feed_forward", "glu"), folder)
 
 
 def folder_architecture(folder: Path) -> Architecture:

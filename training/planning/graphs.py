@@ -3,7 +3,7 @@
 from ...common.errors import ConfigError
 from ...configs.schema import Config
 from ...kernels.backend import resolve_backend
-from ...model.stack import mixers_of
+from ...model.stack import components_of
 from ..hardware import DTYPES
 from ..world import World
 from ..zero import sums_locally
@@ -46,7 +46,7 @@ def _obstacle(config: Config, world: World) -> str | None:
         return "the sequences pass in slices"
     if resolve_backend(config.model.backend, world.device, DTYPES[train.precision]) == "torch":
         return "the PyTorch kernels make the host wait"
-    for name, mixer in mixers_of(config.model).items():
-        if not mixer.can_replay(config.model):
-            return f"the mixer {name} does not say that it can be replayed"
+    for name, component in components_of(config.model).items():
+        if not component.can_replay(config.model):
+            return f"the layer {name} does not say that it can be replayed"
     return None

@@ -11,7 +11,7 @@ from ...configs.counts import with_counts
 from ...configs.schema import RECOMPUTE_LEVELS, Config, Optimizer, Parallel, Train
 from ...kernels.backend import resolve_backend
 from ...model.architecture import Architecture
-from ...model.stack import check_device, mixers_of
+from ...model.stack import check_device, components_of, with_all_options
 from ..feeding.text import tokenizer_size
 from ..hardware import DTYPES
 from ..start.branch import with_parent
@@ -47,7 +47,7 @@ def resolve(asked: Config, world: World, vocabulary: int | None = None, start: S
     model = with_vocabulary(config.model, tokenizer_size(config.data) if vocabulary is None else vocabulary)
     config = replace(
         config,
-        model=model,
+        model=with_all_options(model),
         train=with_recomputation(train, model, config.parallel, world, dry=config.run.dry),
         optimizer=_with_matrices(_with_learning_rate(config, start), start),
     )
@@ -133,5 +133,5 @@ def _as_on_a_gpu(config: Config) -> Train:
 
 def _should_compile(precision: str, model: Architecture, parallel: Parallel) -> bool:
     """In FP8 the sublayers are fused already, and only a mixer's own steps are left to compile."""
-    gains = precision != "fp8" or any(mixer.gains_from_compiling(model) for mixer in mixers_of(model).values())
+    gains = precision != "fp8" or any(layer.gains_from_compiling(model) for layer in components_of(model).values())
     return gains and can_compile(parallel)

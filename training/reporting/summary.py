@@ -6,6 +6,7 @@ from ...configs.schema import OPTIMIZERS, RECOMPUTE_LEVELS, STANDARD_LIBRARY, Co
 from ...data.sampling.recall import RecallTask
 from ...kernels.backend import BACKEND_NAMES, resolve_backend, triton_obstacle
 from ...model.modeling import TnlForCausalLM
+from ...model.parts.sublayer import is_fused
 from ...model.stack import has_fixed_state
 from ..feeding.chat import packed_sources
 from ..feeding.feed import Feed
@@ -16,7 +17,6 @@ from ..planning.memory import budget_gib, meta_model, peak_gib
 from ..planning.plan import plans_for_a_gpu
 from ..planning.precision import misfit_widths
 from ..start.finding import Start
-from ..step.fp8 import is_fused
 from ..world import World
 
 LABEL_WIDTH = 10
@@ -142,7 +142,8 @@ def _kernels(model: TnlForCausalLM, config: Config, world: World) -> str:
 
 def _fp8_sublayers(model: TnlForCausalLM, config: Config, world: World) -> str:
     backend = BACKEND_NAMES[resolve_backend(config.model.backend, world.device, DTYPES["fp8"])]
-    others = sorted({type(block.mixer).__name__ for block in model.model.layers if not is_fused(block.mixer)})
+    layers = [layer for block in model.model.layers for layer in (block.mixer, block.mlp)]
+    others = sorted({type(layer).__name__ for layer in layers if not is_fused(layer)})
     return f"FP8 sublayers ({backend})" + (f" beside {' and '.join(others)} in bf16" if others else "")
 
 

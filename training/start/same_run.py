@@ -8,6 +8,7 @@ from ...common.errors import RunError
 from ...common.options import OnResume
 from ...configs.keys import RUN_KEYS
 from ...configs.schema import Config
+from ...model.stack import changed_options
 from ..feeding.text import Supply
 from ..hardware import DTYPES
 from .earlier_targets import has_earlier_targets
@@ -66,6 +67,8 @@ def _changes(saved: Manifest, config: Config, keys: list[str]) -> list[str]:
         section, name = key.split(".")
         then: Any = saved.config[section][name]
         now = getattr(getattr(config, section), name)
-        if then != now:
+        if key == "model.options":
+            changes += changed_options(then, config.model)
+        elif then != now:
             changes.append(f"{key} was {then} and is now {now}")
     return changes

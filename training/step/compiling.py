@@ -10,6 +10,7 @@ from torch._functorch import config as functorch_config
 
 from ...configs.schema import Train
 from ...model.modeling import TnlForCausalLM
+from ...model.stack import components_of
 
 MOST_GRAPHS = 32  # of `Block.forward`: each kind of block has one, and in segments several
 
@@ -63,7 +64,7 @@ def _cache_whole_graphs(model: TnlForCausalLM) -> None:
     """
     package = Path(__file__).parents[2]
     sources = {*package.glob("kernels/**/*.py"), *package.glob("model/**/*.py")}
-    sources |= {Path(inspect.getfile(type(block.mixer))) for block in model.model.layers}
+    sources |= {Path(inspect.getfile(layer)) for layer in components_of(model.config.architecture).values()}
     code = b"".join(path.read_bytes() for path in sorted(sources) if path.is_file())
     torch.compiler.config.cache_key_tag = f"tnl-{xxhash.xxh3_64_hexdigest(code)}"
     functorch_config.autograd_cache_allow_custom_autograd_functions = True

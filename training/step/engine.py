@@ -23,7 +23,7 @@ from .compiling import Compiler
 from .flops import FlopsByLength
 from .fp8 import use_fp8
 from .graph import GraphedPasses
-from .passes import Passes
+from .passes import Passes, Weights
 
 
 class StepResult(NamedTuple):
@@ -56,6 +56,7 @@ class Engine:
         self.model.z_loss = train.z_loss
         self.norms: dict[str, tuple[float, float]] | None = None  # after `with_norms`: of each weight and its gradient
         self.saturated: int | None = None  # in FP8: the last step's gradient values, on all ranks, that were too large
+        self.layer_metrics: dict[str, float] = {}  # the last step's means of what the feed-forward layers reported
         self._fp8 = None
         self.before_passes: Callable[[], None] = lambda: None  # `WorkClock` times a step through these two.
         self.after_passes: Callable[[], None] = lambda: None
@@ -77,9 +78,12 @@ class Engine:
         """
         loss = self.accumulate(batches, ends_step=True, masked=masked).to("cpu", non_blocking=True)
         saturated = self._take_saturated().to("cpu", non_blocking=True) if self._fp8 else None
+        names, sums = self._passes.take_metrics()
+        sums = None if sums is None else self.world.sum(sums).to("cpu", non_blocking=True)
         with record_function("update"):  # which waits for those copies
             grad_norm, self.norms = self.zero.update_with_norms(lr) if with_norms else (self.zero.update(lr), None)
         self.saturated = None if saturated is None else int(saturated)
+        self.layer_metrics = {} if sums is None else dict(zip(names, (sums / self.place.data_ranks).tolist()))
         return StepResult(loss.item(), grad_norm, skipped=not math.isfinite(grad_norm))
 
     def accumulate(self, batches: Sequence[Batch], ends_step: bool = False, masked: bool = False) -> Tensor:
@@ -94,7 +98,8 @@ class Engine:
         forward_and_backward = self._graph.backward if self._graph else self._passes.backward
         for number, (batch, weight) in enumerate(zip(batches, weights), start=1):
             with record_function(f"micro-batch {number}"):
-                total += forward_and_backward(batch, weight=weight, is_last=ends_step and number == len(batches))
+                shares = Weights(targets=weight, tokens=1 / len(batches))
+                total += forward_and_backward(batch, shares, is_last=ends_step and number == len(batches))
         self.after_passes()
         self.zero.wait_for_gradients()  # Collectives of two process groups must not be in flight at once.
         return self.world.sum(total) / self.place.data_ranks

@@ -1,4 +1,4 @@
-"""A micro-batch's forward and backward pass as a CUDA graph, which the host launches at once."""
+"""A micro-batch's forward and backward pass as a CUDA graph, which the CPU launches with one call."""
 
 from typing import NamedTuple
 
@@ -9,20 +9,20 @@ from torch import Tensor
 from ...data.sampling.stream import Batch
 from ...kernels.card import next_power_of_2
 from ..zero import Zero
-from .passes import Passes
+from .passes import Passes, Weights
 
 LEAST_BOUNDS = 32  # the length of the shortest padded cu_seqlens
 
 
 class _Recording(NamedTuple):
     graph: torch.cuda.CUDAGraph
-    inputs: Batch  # which it reads
-    weight: Tensor  # likewise
-    loss: Tensor  # which it writes
+    inputs: Batch  # the graph reads the inputs and the weights
+    weights: Weights
+    loss: Tensor  # the graph writes the loss
 
 
 class GraphedPasses:
-    """`Passes.backward`, recorded once and replayed. Both ways launch the same kernels, and give the same bits.
+    """Records `Passes.backward` once and replays it. A replay launches the same kernels and gives the same bits.
 
     There is one graph at a time. It is recorded again when the rows change shape, or hold more documents than it has
     room for. Fewer are padded with empty ones.
@@ -36,19 +36,20 @@ class GraphedPasses:
         self._recording: _Recording | None = None
         self.bytes = 0  # the most that a replay holds at once, which PyTorch's counters do not see
 
-    def backward(self, batch: Batch, weight: float, is_last: bool = False) -> Tensor:
-        """As `Passes.backward`. The next call overwrites the loss."""
+    def backward(self, batch: Batch, weights: Weights, is_last: bool = False) -> Tensor:
+        """Does the work of `Passes.backward`. The next call overwrites the loss that it returns."""
         if not self._packed:
             batch = batch._replace(cu_seqlens=batch.cu_seqlens[:1])  # nothing reads it
         recording = self._recording
         if recording is None or not _fits(batch, recording):
             del recording
-            loss = self._run_and_record(batch, weight)
+            loss = self._run_and_record(batch, weights)
             if is_last:
                 self._zero.send_now()
             return loss
         _copy(batch, recording.inputs)
-        recording.weight.fill_(weight)
+        for recorded, weight in zip(recording.weights, weights):
+            recorded.fill_(weight)
         recording.graph.replay()
         if is_last:
             self._zero.send_during_replay()
@@ -57,10 +58,10 @@ class GraphedPasses:
     def close(self) -> None:
         self._recording = None
 
-    def _run_and_record(self, batch: Batch, weight: float) -> Tensor:
-        """Runs the batch in the ordinary way, which also compiles all that it needs. Recording then runs nothing.
+    def _run_and_record(self, batch: Batch, weights: Weights) -> Tensor:
+        """Runs the batch eagerly, which compiles all that it needs, and then records it, which runs nothing.
 
-        Any replay may be a step's last pass, so that is what it records. This batch's own pass sends nothing.
+        Any replay may be a step's last pass, so the graph is recorded as one. The eager pass sends no gradients.
         """
         self.close()
         torch.cuda.empty_cache()  # the old graph's memory
@@ -68,15 +69,15 @@ class GraphedPasses:
         shaped = batch._replace(cu_seqlens=batch.cu_seqlens.new_empty(room))
         inputs = Batch(*(torch.empty_like(x, device=self._device) for x in shaped))
         _copy(batch, inputs)
-        factor = torch.full((), weight, device=self._device)
-        loss = self._passes.backward(inputs, factor)
+        factors = Weights(*(torch.full((), weight, device=self._device) for weight in weights))
+        loss = self._passes.backward(inputs, factors)
 
         graph = torch.cuda.CUDAGraph()
         torch.cuda.reset_peak_memory_stats(self._device)
         with torch.cuda.graph(graph, capture_error_mode="thread_local"):  # the loader's thread pins memory meanwhile
-            recorded_loss = self._passes.backward(inputs, factor, is_last=True)
+            recorded_loss = self._passes.backward(inputs, factors, is_last=True)
         self.bytes = torch.cuda.max_memory_allocated(self._device) - torch.cuda.memory_allocated(self._device)
-        self._recording = _Recording(graph, inputs, factor, recorded_loss)
+        self._recording = _Recording(graph, inputs, factors, recorded_loss)
         return loss
 
 
@@ -86,7 +87,7 @@ def _fits(batch: Batch, recording: _Recording) -> bool:
 
 
 def _copy(batch: Batch, inputs: Batch) -> None:
-    """Copies a batch to the graph's inputs without making the host wait."""
+    """Copies a batch to the graph's inputs without making the CPU wait."""
     room = len(inputs.cu_seqlens) - len(batch.cu_seqlens)
     bounds = F.pad(batch.cu_seqlens, (0, room), value=batch.input_ids.numel()).pin_memory()
     for source, target in zip(batch._replace(cu_seqlens=bounds), inputs):

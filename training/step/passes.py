@@ -1,7 +1,7 @@
 """The forward and backward passes of one micro-batch: whole, split between ranks, or one segment at a time."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,41 +19,63 @@ from .slices import Slice, cut
 Carry = list[State]  # for each layer, the state of each row at a cut
 
 
+class Weights(NamedTuple):
+    """A micro-batch's shares of the step on an average rank. They differ if micro-batches have unequal targets."""
+
+    targets: Any  # the weight of its cross-entropy, as a float or a scalar tensor
+    tokens: Any  # the weight of its auxiliary loss and its metrics
+
+
 class Passes:
-    """`packed`: a row's documents stay apart. `segment_len`: a longer row passes in segments of this length."""
+    """Runs the passes of micro-batches, and adds up what the model's layers report in them.
+
+    Args:
+        packed: whether a row's documents stay apart.
+        segment_len: a longer row passes in segments of this length.
+    """
 
     def __init__(self, zero: Zero, place: Place, packed: bool, segment_len: int | None) -> None:
         self._zero = zero
         self._place = place
         self._packed = packed
         self._segment_len = segment_len
+        self._metric_sums: dict[str, Tensor] = {}  # updated in place, so that a CUDA graph can replay the updates
 
-    def backward(self, batch: Batch, weight: float | Tensor, is_last: bool = False) -> Tensor:
-        """Runs both passes for `weight` times this rank's part of the mean loss, and returns that part.
+    def backward(self, batch: Batch, weights: Weights, is_last: bool = False) -> Tensor:
+        """Runs both passes, and returns this rank's part of the weighted cross-entropy.
 
-        `is_last`: the update follows, so each gradient can leave for the other ranks as soon as it is whole.
+        `is_last` says that the update follows, so each gradient can be sent to the other ranks once it is complete.
         """
         if self._is_segmented(batch):
-            return self._backward_in_segments(batch, weight, is_last)
-        loss, columns = self._loss(batch)
-        loss = loss * (weight * _share_of_targets(batch, columns))
+            return self._backward_in_segments(batch, weights, is_last)
+        output, columns = self._forward(batch)
+        loss, objective = self._weighted(output, batch, columns, weights)
         if is_last:
             self._zero.send_during_backward()
-        self._zero.backward(loss)
-        return loss.detach()
+        self._zero.backward(objective)
+        return loss
+
+    def take_metrics(self) -> tuple[list[str], Tensor | None]:
+        """Returns the names and this rank's weighted sums of the layers' metrics since the last call, if any."""
+        if not self._metric_sums:
+            return [], None
+        sums = torch.stack(list(self._metric_sums.values()))
+        torch._foreach_zero_(list(self._metric_sums.values()))
+        return list(self._metric_sums), sums
 
     def losses(self, batch: Batch) -> Iterator[tuple[Tensor, range]]:
-        """The mean loss of each run of columns that this rank handles."""
+        """Yields the mean cross-entropy of each range of columns that this rank handles."""
         if not self._is_segmented(batch):
-            yield self._loss(batch)
+            output, columns = self._forward(batch)
+            yield output.loss, columns
             return
         carry = self._empty_carry(batch)
         for columns in self._segments(batch):
-            loss, carry = self._segment(self._cut(batch, columns), carry, with_loss=True)
-            yield loss, columns
+            output, carry = self._segment(self._cut(batch, columns), carry, with_loss=True)
+            yield output.loss, columns
 
     def token_losses(self, batch: Batch) -> Tensor:
-        """The loss at each input of this rank's columns, and NaN at the others."""
+        """Returns the loss at each input of this rank's columns, and NaN at the others."""
         model = self._zero.model
         targets: list[Tensor] = []
         parts: list[Tensor] = []
@@ -61,7 +83,7 @@ class Passes:
         def note_targets(_model: Any, _arguments: Any, options: dict[str, Any]) -> None:
             targets.append(options["targets"])
 
-        def note_losses(_body: Any, _arguments: Any, output: Any) -> None:  # while ZeRO-3 has the head whole
+        def note_losses(_body: Any, _arguments: Any, output: Any) -> None:  # while ZeRO-3 has gathered the head
             x = output.last_hidden_state.flatten(0, 1)
             parts.append(token_losses(x, model.lm_head.weight, targets.pop().flatten(), model.config.backend))
 
@@ -74,8 +96,8 @@ class Passes:
                 losses[:, columns.start : columns.stop] = parts.pop().view(len(losses), -1)
         return losses
 
-    def _loss(self, batch: Batch) -> tuple[Tensor, range]:
-        """The mean loss of this rank's columns, which are all of them unless ranks share the rows."""
+    def _forward(self, batch: Batch) -> tuple[Any, range]:
+        """Returns the model's output for this rank's columns, which are all of them without sequence parallelism."""
         seq_len = batch.labels.shape[1]
         rank, ranks = self._place.sequence_rank, self._place.sequence_ranks
         columns = share(seq_len, rank, ranks)
@@ -87,9 +109,22 @@ class Passes:
         else:
             input_ids, targets, cu_seqlens = (x.to(self._place.device, non_blocking=True) for x in batch)
             output = self._zero.forward(input_ids, targets=targets, cu_seqlens=cu_seqlens if self._packed else None)
-        return output.loss, columns
+        return output, columns
 
-    def _backward_in_segments(self, batch: Batch, weight: float | Tensor, is_last: bool) -> Tensor:
+    def _weighted(self, output: Any, batch: Batch, columns: range, weights: Weights) -> tuple[Tensor, Tensor]:
+        """Returns these columns' parts of the step's cross-entropy and of its objective, and records their metrics."""
+        loss = output.loss * (weights.targets * _share_of_targets(batch, columns))
+        if "metrics" not in output:
+            return loss.detach(), loss
+        weight = weights.tokens * (len(columns) / batch.labels.shape[1])
+        aux_loss = {} if output.aux_loss is None else {"aux_loss": output.aux_loss.detach()}
+        for name, value in (aux_loss | output.metrics).items():
+            if name not in self._metric_sums:
+                self._metric_sums[name] = torch.zeros((), device=self._place.device)
+            self._metric_sums[name] += value.float() * weight
+        return loss.detach(), loss if output.aux_loss is None else loss + output.aux_loss * weight
+
+    def _backward_in_segments(self, batch: Batch, weights: Weights, is_last: bool) -> Tensor:
         """Finds the state at each cut, and then backpropagates through the segments from the last to the first.
 
         It is exact: a segment reaches later losses only through its last states, so `<S_out, dS>` stands for them.
@@ -98,30 +133,30 @@ class Passes:
         carries = [self._empty_carry(batch)]
         with torch.no_grad():
             for columns in segments[:-1]:
-                _, carry = self._segment(self._cut(batch, columns), carries[-1], with_loss=False)
-                carries.append(carry)
+                carries.append(self._segment(self._cut(batch, columns), carries[-1], with_loss=False)[1])
 
         total = torch.zeros((), device=self._place.device)
         gradients: list[Tensor | None] = []  # of the states that enter the following segment
         for columns in reversed(segments):
             incoming = [tuple(x.requires_grad_(x.is_floating_point()) for x in state) for state in carries.pop()]
-            loss, outgoing = self._segment(self._cut(batch, columns), incoming, with_loss=True)
-            loss = loss * (weight * _share_of_targets(batch, columns))
+            output, outgoing = self._segment(self._cut(batch, columns), incoming, with_loss=True)
+            loss, objective = self._weighted(output, batch, columns, weights)
+            del output  # it holds a state for every document of the segment
             if is_last and columns.start == 0:
                 self._zero.send_during_backward()
-            self._zero.backward(loss + later_losses(outgoing, gradients))
+            self._zero.backward(objective + later_losses(outgoing, gradients))
             gradients = [x.grad for state in incoming for x in state]
-            total += loss.detach()
+            total += loss
         return total
 
-    def _segment(self, part: Slice, carry: Carry, with_loss: bool) -> tuple[Tensor, Carry]:
-        """Runs one segment from the states that enter it. Returns its loss, if wanted, and the states that leave."""
+    def _segment(self, part: Slice, carry: Carry, with_loss: bool) -> tuple[Any, Carry]:
+        """Runs one segment from the states that enter it. Returns the model's output and the states that leave."""
         blocks = self._zero.model.model.layers
         cache = TnlCache()
         cache.states = [block.enter_slice(state, part.layout) for block, state in zip(blocks, carry)]
         wanted = {"targets": part.targets} if with_loss else {"logits_to_keep": 1}
-        loss = self._zero.forward(part.input_ids, layout=part.layout, past_key_values=cache, **wanted).loss
-        return loss, [block.leave_slice(state, part.layout) for block, state in zip(blocks, cache.states)]
+        output = self._zero.forward(part.input_ids, layout=part.layout, past_key_values=cache, **wanted)
+        return output, [block.leave_slice(state, part.layout) for block, state in zip(blocks, cache.states)]
 
     def _empty_carry(self, batch: Batch) -> Carry:
         rows = len(batch.labels)
@@ -140,13 +175,13 @@ class Passes:
 
 
 def _share_of_targets(batch: Batch, columns: range) -> float:
-    if len(columns) == batch.labels.shape[1]:  # and in a CUDA graph, the host could not read the labels
+    if len(columns) == batch.labels.shape[1]:  # in a CUDA graph, the CPU could not read the labels
         return 1.0
     is_target = batch.labels >= 0
     return int(is_target[:, columns.start : columns.stop].sum()) / max(1, int(is_target.sum()))
 
 
 def later_losses(outgoing: Carry, gradients: list[Any]) -> Tensor | float:
-    """`<S_out, dS>` over all layers. It is 0 for the last segment, which has no gradients to pass back."""
+    """Returns `<S_out, dS>` over all layers. It is 0 for the last segment, which has no gradients to pass back."""
     states = (x for state in outgoing for x in state)
     return sum((x * gradient).sum() for x, gradient in zip(states, gradients) if gradient is not None)

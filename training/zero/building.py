@@ -1,4 +1,4 @@
-"""Builds the model that a run trains. Under ZeRO-3 no rank ever holds more than its share and one mixer."""
+"""Builds the model that a run trains. Under ZeRO-3 no rank ever holds more than its share and one sublayer."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from ...model.base import TnlPreTrainedModel
+from ...model.component import Component
 from ...model.configuration import TnlConfig
-from ...model.mixer import Mixer
 from ...model.modeling import TnlForCausalLM
 from ..world import World
 from .library import start_deepspeed
@@ -49,7 +49,7 @@ def _whole_while_initialised(library: Any) -> Iterator[None]:
     initialise = TnlPreTrainedModel._init_weights
 
     def gather_and_initialise(self: TnlPreTrainedModel, module: nn.Module) -> None:
-        weights = list(module.parameters(recurse=isinstance(module, Mixer)))
+        weights = list(module.parameters(recurse=isinstance(module, Component)))
         with library.zero.GatheredParameters(weights, modifier_rank=0):
             initialise(self, module)
 

@@ -1,7 +1,6 @@
 """Lets ZeRO-3 free a block's gathered weights between its forward and its backward pass, also if it is compiled."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
@@ -21,7 +20,6 @@ def keep_no_views_of_weights(block: nn.Module) -> None:
 
     A view that autograd kept, such as a transposed matrix, would leave the whole model on every rank.
     """
-    forward: Callable = block.forward
     weights = list(block.parameters())
 
     def pack(x: Tensor) -> Tensor | _View:
@@ -31,11 +29,9 @@ def keep_no_views_of_weights(block: nn.Module) -> None:
                 return _View(weight, x.shape, x.stride(), offset // weight.itemsize)
         return x.detach()
 
-    def forward_without_views(*args: Any, **kwargs: Any) -> Any:
-        with saved_tensors_hooks(pack, _unpack):
-            return forward(*args, **kwargs)
-
-    block.forward = forward_without_views
+    hooks = saved_tensors_hooks(pack, _unpack)
+    block.register_forward_pre_hook(lambda *_: hooks.__enter__())
+    block.register_forward_hook(lambda *_: hooks.__exit__(), always_call=True)
 
 
 def _unpack(kept: Tensor | _View) -> Tensor:

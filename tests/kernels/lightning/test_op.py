@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from ahead_of_time import SHARED_BYTES
 from helpers import DEVICE, bounds, error, slow
 
 from tnl.kernels.attention import lightning_attention
@@ -241,14 +242,17 @@ lightning_attention(x, x, x, torch.tensor([{decay}]), cu_seqlens=torch.tensor([0
     assert message in result.stdout + result.stderr
 
 
-@pytest.mark.parametrize(("capability", "limit"), [slow(80, 166_912), (86, 101_376), slow(89, 101_376), (90, 232_448)])
-def test_the_launch_settings_fit_in_shared_memory(capability, limit):
+@pytest.mark.parametrize(
+    ("capability", "options"),
+    [(86, ["--quick"]), (90, ["--quick"]), *(slow(sm, []) for sm in (80, 86, 89, 90))],
+)
+def test_the_launch_settings_fit_in_shared_memory(capability, options):
     script = Path(__file__).parents[2] / "ahead_of_time.py"
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, script, str(capability)]
+    command = [sys.executable, script, str(capability), *options]
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     sizes = json.loads(result.stdout)
     largest = {"fold_kernel", "sweep_kernel", "chunk_backward_kernel", "left_product_kernel", "scan_kernel"}
     assert largest <= set(sizes) or capability == 89
-    assert 0 < max(sizes.values()) <= limit, sizes
+    assert 0 < max(sizes.values()) <= SHARED_BYTES[capability], sizes

@@ -13,11 +13,11 @@ from tnl.configs.load import compose
 from tnl.configs.schema import RECOMPUTE_LEVELS
 from tnl.model.convert.llama import from_llama_weights
 from tnl.model.layout import Layout
-from tnl.model.registry import built_in_mixers
+from tnl.model.registry import built_in
 from tnl.testing.mixers import MixerTests
 from tnl.training.huggingface.export import export
 from tnl.training.huggingface.pretrained import load_pretrained
-from tnl.training.planning.memory import _kept_channels
+from tnl.training.planning.activations import Mode, saved_bytes
 
 KINDS = [slow(kind) if kind in ("hybrid", "selective") else kind for kind in MODELS]  # these add no mixer
 
@@ -30,12 +30,13 @@ class TestEachFamily(MixerTests):
 
 def test_these_tests_cover_every_mixer():
     used = {name for overrides in MODELS.values() for name in compose(overrides).model.mixers}
-    assert used == set(built_in_mixers())
+    assert used == set(built_in("mixers"))
 
 
 @pytest.mark.parametrize("kind", MODELS)
 def test_the_memory_estimate_covers_what_an_eager_block_keeps_of_a_token(kind):
-    block = small_model(*MODELS[kind], "model.hidden_size=128").bfloat16().train().model.layers[1]
+    model = small_model(*MODELS[kind], "model.hidden_size=128").bfloat16().train()
+    block = model.model.layers[1]
 
     def kept_bytes(tokens):
         layout, kept = block.mixer.prepare(Layout.of_rows(1, tokens, None, torch.device("cpu"))), []
@@ -43,8 +44,8 @@ def test_the_memory_estimate_covers_what_an_eager_block_keeps_of_a_token(kind):
             block(torch.randn(tokens, 128).bfloat16().requires_grad_(), layout, None, False)
         return sum({storage.data_ptr(): storage.nbytes() for storage in kept}.values())
 
-    channels = (kept_bytes(256) - kept_bytes(128)) / 128 / 2
-    assert 0.9 * channels < _kept_channels(block, "eager")["none"]
+    less, more = (saved_bytes(model.config.architecture, 1, Mode("bf16", False), 1, n)["none"] for n in (128, 256))
+    assert 0.9 * (kept_bytes(256) - kept_bytes(128)) < more - less
 
 
 def test_one_compilation_serves_all_lengths_and_each_level_keeps_less(monkeypatch):

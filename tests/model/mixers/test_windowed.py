@@ -63,8 +63,8 @@ def test_each_sublayer_reads_its_normed_input_plus_a_convolution_of_that(norm):
 
     x = torch.randn(40, 64, dtype=torch.float64)
     middle = x + block.mixer(convolved(block.mixer_norm(x), block.mixer_conv.taps), layout, None, False)[0]
-    expected = middle + block.mlp(convolved(block.mlp_norm(middle), block.mlp_conv.taps))
-    actual, _ = block(x, layout, None, False)
+    expected = middle + block.mlp(convolved(block.mlp_norm(middle), block.mlp_conv.taps), layout)[0]
+    actual, *_ = block(x, layout, None, False)
     assert error(actual, expected) < 1e-12
     assert worst_error(*(gradients(block, y.square().sum()) for y in (actual, expected))) < 1e-12
 

@@ -17,10 +17,11 @@ from tnl.kernels.short_conv.reference import Conv
 from tnl.model.decoding.cache import TnlCache
 from tnl.model.layout import Layout
 from tnl.model.mixers.linear import LinearAttention
+from tnl.model.parts.sublayer import is_fused
 from tnl.training.huggingface.export import export
 from tnl.training.huggingface.pretrained import load_pretrained
-from tnl.training.planning.memory import _kept_in_fp8
-from tnl.training.step.fp8 import is_fused, use_fp8
+from tnl.training.planning.activations import Mode, saved_bytes
+from tnl.training.step.fp8 import use_fp8
 
 FAMILIES = {
     "tnl": ["model=tnl_tiny"],
@@ -215,8 +216,8 @@ def test_the_memory_estimate_counts_what_a_windowed_block_keeps_of_a_token(layer
             block(torch.randn(tokens, 256).bfloat16().requires_grad_(), layout, None, False)
         return sum({storage.data_ptr(): storage.nbytes() for storage in kept}.values())
 
-    estimate = _kept_in_fp8(block, 64)["none"] - _kept_in_fp8(block, 32)["none"]
-    assert estimate == pytest.approx(kept_bytes(64) - kept_bytes(32), rel=0.05)
+    less, more = (saved_bytes(wide.config.architecture, layer, Mode("fp8", False), 1, n)["none"] for n in (32, 64))
+    assert more - less == pytest.approx(kept_bytes(64) - kept_bytes(32), rel=0.05)
 
 
 def one_step(text, *overrides):

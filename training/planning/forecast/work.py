@@ -41,7 +41,8 @@ def work_of(config: Config, model: TnlForCausalLM, ranks: int) -> Work:
     # Segments before the last run once more, to find the states at the cuts.
     again = 1 - min((train.segment_len or train.seq_len) / train.seq_len, 1)
     again += train.recompute == "full"
-    mlp_again = sum(_flops(block.mlp.up) for block in blocks) if train.recompute == "mlp" else 0
+    # The last of a GLU's three matrices is not applied again.
+    mlp_again = sum(2 * block.mlp.flops_per_token() / 3 for block in blocks) if train.recompute == "mlp" else 0
     updated = UPDATE_SHARE / config.parallel.sharing_ranks(ranks)
     return Work(
         matmuls=tokens * (PASSES * fixed + again * in_blocks + mlp_again),
