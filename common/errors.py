@@ -13,5 +13,9 @@ class RunError(UserError, RuntimeError):
     """A run cannot start or go on, or a stored model cannot be used."""
 
 
+class Diverged(RunError):
+    """The gradients stay non-finite or the loss has diverged. This ends a run, but not the sweep that it is in."""
+
+
 class WriteError(UserError, OSError):
     """A file could not be written. What was there before is intact."""

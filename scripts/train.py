@@ -14,14 +14,13 @@ from hydra.types import RunMode
 from omegaconf import DictConfig
 
 from ..artifacts.run_files import FINISHED
-from ..common.errors import RunError
+from ..common.errors import Diverged, RunError
 from ..configs.catalogue import families, preset_names, sizes
 from ..configs.counts import displaced_by
 from ..configs.keys import all_keys
 from ..configs.load import checked, given_keys, launched_ranks, to_values, typed_overrides
 from ..configs.overrides import as_override, check_overrides, job_folder
 from ..configs.schema import Config
-from ..training.errors import Diverged
 from ..training.start.inheriting import inherit
 from .terminal.errors import plain_errors
 from .terminal.options import describe_keys

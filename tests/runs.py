@@ -45,7 +45,7 @@ def build(text, *overrides):
     mixture, held_out, _ = open_text(config.data, validating=True)
     world.connect(2)
     engine = Engine(config, world)
-    return engine, Loader(mixture.stream(0), config.train, engine.place), held_out["train"]
+    return engine, Loader(mixture.stream(0), config.train, engine.mesh), held_out["train"]
 
 
 def training_corpus(config):

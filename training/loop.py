@@ -11,21 +11,20 @@ from typing import Any
 import torch
 from torch.profiler import record_function
 
-from ..common.errors import ConfigError, RunError
+from ..common.errors import ConfigError, Diverged, RunError
 from ..configs.schema import Config
 from ..configs.unused import unused_settings
-from .errors import Diverged
-from .feeding.chat import check_feed
+from .feeding.dataset import check_dataset
 from .feeding.text import check_data_is_named, open_run_text
 from .planning.plan import resolve
-from .reporting.diagnostics import look_at_batch, norms_by_layer
+from .rank_status import RankStatus, all_gather_status
+from .reporting.diagnostics import batch_diagnostics, norms_by_layer
 from .reporting.metrics import Stopwatch, tracing
-from .reporting.stragglers import WorkClock, slowest_rank
+from .reporting.stragglers import RankTimer, slowest_rank
 from .reporting.summary import data_warnings, describe, memory_advice
-from .roll_call import Answer, roll_call
 from .saving.run_folder import RunFolder
 from .schedule import learning_rate
-from .start.branch import open_feed
+from .start.branch import open_dataset
 from .start.earlier_targets import warn_of_earlier_targets
 from .start.finding import find_start
 from .step.engine import Engine
@@ -57,10 +56,10 @@ def train(config: Config, score_tasks: TaskScorer | None = None) -> Path | None:
     text = open_run_text(resolved, trained_on=own.corpus if own else None)
     if own:
         warn_of_earlier_targets(own, resolved, text.mixture.fingerprint)
-    feed = open_feed(resolved, text.mixture, start)
-    check_feed(resolved, feed)
-    log.info("%s", describe(config, resolved, world, feed, start))
-    for warning in data_warnings(resolved, feed, start):
+    dataset = open_dataset(resolved, text.mixture, start)
+    check_dataset(resolved, dataset)
+    log.info("%s", describe(config, resolved, world, dataset, start))
+    for warning in data_warnings(resolved, dataset, start):
         log.warning("%s", warning)
     if resolved.run.dry:
         return None
@@ -68,8 +67,8 @@ def train(config: Config, score_tasks: TaskScorer | None = None) -> Path | None:
     world.connect(resolved.parallel.timeout_minutes)
     try:
         with Watchdog(world, resolved.parallel.timeout_minutes) as watchdog, ExitStack() as stack:
-            with watchdog.during("its start", patient=True):
-                trainer = stack.enter_context(open_trainer(resolved, config, world, text, feed, start))
+            with watchdog.during("its start", allow_slow=True):
+                trainer = stack.enter_context(open_trainer(resolved, config, world, text, dataset, start))
             with StopRequest(world, deadline) as stop:
                 _run(trainer, stop, watchdog, score_tasks)
     except torch.OutOfMemoryError as error:
@@ -85,13 +84,13 @@ def _run(trainer: Trainer, stop: StopRequest, watchdog: Watchdog, score_tasks: T
     profiled_step = _profiled_step(trainer)
     first_step = trainer.step + 1  # which compiles
     stopwatch = Stopwatch(trainer.engine)
-    work = WorkClock(trainer.engine)
+    work = RankTimer(trainer.engine)
     last_save: dict[str, float] = {}  # its metrics, which come too late for its own step's line
 
     while trainer.step < config.last_step:
         step = trainer.step + 1
         scoring = score_tasks if _is_due(step, config.validation.tasks_every, config) else None
-        with watchdog.during(f"step {step}", patient=step in (first_step, profiled_step) or scoring is not None):
+        with watchdog.during(f"step {step}", allow_slow=step in (first_step, profiled_step) or scoring is not None):
             with tracing(trainer.path / TRACE if step == profiled_step and trainer.engine.world.is_main else None):
                 metrics = _take_step(trainer, stopwatch) | last_save
             scores = _validate(trainer, scoring)
@@ -129,9 +128,9 @@ def _take_step(trainer: Trainer, stopwatch: Stopwatch) -> dict[str, Any]:
     if diagnosing := _is_multiple(step, config.train.diagnostics_every):
         with record_function("diagnostics"):
             row_starts = trainer.loader.row_starts(step, position=trainer.tokens)
-            diagnostics = look_at_batch(engine, trainer.feed, batches[0], row_starts)
+            diagnostics = batch_diagnostics(engine, trainer.dataset, batches[0], row_starts)
     lr = learning_rate(step, config.train.steps, peak=config.optimizer.lr or 0.0, schedule=config.schedule)
-    result = engine.step(batches, lr, masked=trainer.feed.has_masks, with_norms=diagnosing)
+    result = engine.step(batches, lr, masked=trainer.dataset.has_masks, with_norms=diagnosing)
     trainer.step = step
     trainer.tokens += trainer.loader.tokens_per_step
 
@@ -142,7 +141,7 @@ def _take_step(trainer: Trainer, stopwatch: Stopwatch) -> dict[str, Any]:
     if trainer.engine.saturated is not None:
         metrics |= trainer.health.saturation(step, trainer.engine.saturated)
     if config.data.sources:
-        metrics["source_tokens"] = trainer.feed.source_tokens(trainer.tokens)
+        metrics["source_tokens"] = trainer.dataset.source_tokens(trainer.tokens)
     return metrics | diagnostics | (norms_by_layer(engine.norms) if engine.norms else {})
 
 
@@ -166,15 +165,15 @@ def _profiled_step(trainer: Trainer) -> int | None:
     return train.profile_step
 
 
-def _hear_all_ranks(trainer: Trainer, stop: StopRequest, work: WorkClock) -> tuple[str | None, dict[str, Any]]:
+def _hear_all_ranks(trainer: Trainer, stop: StopRequest, work: RankTimer) -> tuple[str | None, dict[str, Any]]:
     """Why the run should stop, if any rank wants it to, and the metrics that take all ranks to know."""
-    own = Answer(
+    own = RankStatus(
         stop_cause=stop.cause(),
         has_failed_write=trainer.checkpoints.has_failed_write,
         arrival=work.arrival(),
     )
-    answers = roll_call(trainer.engine.world, own)
-    work.restart()  # all ranks leave the roll call at the same moment
+    answers = all_gather_status(trainer.engine.world, own)
+    work.restart()  # all ranks leave the all-gather at the same moment
     metrics = slowest_rank([answer.arrival for answer in answers])
     if any(answer.has_failed_write for answer in answers):
         metrics |= trainer.checkpoints.report_failed_write()
@@ -184,7 +183,7 @@ def _hear_all_ranks(trainer: Trainer, stop: StopRequest, work: WorkClock) -> tup
 def _save(trainer: Trainer, watchdog: Watchdog, is_last: bool) -> dict[str, float]:
     """Saves, in the background unless this process takes no more steps. Returns the time it took, as a metric."""
     start = time.perf_counter()
-    with watchdog.during(f"the save of step {trainer.step}", patient=True):
+    with watchdog.during(f"the save of step {trainer.step}", allow_slow=True):
         trainer.checkpoints.save(trainer.engine, trainer.step, trainer.tokens, background=not is_last)
         if is_last and trainer.health.weights_are_healthy:  # No later step will tell.
             trainer.checkpoints.prune_after_save()
@@ -209,8 +208,8 @@ def _stop_if_diverged(trainer: Trainer, watchdog: Watchdog) -> None:
             f"{health.skipped_in_a_row} steps in a row had non-finite gradients. Any checkpoint is intact: "
             "run the same command with a lower optimizer.lr."
         )
-    if health.is_ruined(train.max_diverged_steps, is_final_step=trainer.step == train.steps):
-        with watchdog.during(f"step {trainer.step}", patient=True):  # it waits for a write in progress
+    if health.should_abort(train.max_diverged_steps, is_final_step=trainer.step == train.steps):
+        with watchdog.during(f"step {trainer.step}", allow_slow=True):  # it waits for a write in progress
             healthy = trainer.checkpoints.abandon_from(health.diverged_since - 1)  # whose weights gave that step's loss
         way_back = f"to go on from step {healthy}" if healthy else "and a new run.dir, as no checkpoint is healthy"
         raise Diverged(

@@ -11,7 +11,7 @@ from ..artifacts.run_files import Branch, read_metrics
 from ..configs.counts import with_counts
 from ..configs.schema import Config
 from .agreement import check_agreement, check_shared_folder
-from .feeding.feed import Feed
+from .feeding.dataset import TrainingDataset
 from .feeding.loader import Loader
 from .feeding.text import Text
 from .feeding.validation import RecallValidator, SetsValidator, Validator, validator_of
@@ -37,7 +37,7 @@ class Trainer:
     config: Config  # resolved, with its run.dir
     path: Path
     engine: Engine
-    feed: Feed
+    dataset: TrainingDataset
     loader: Loader
     validators: list[Validator | RecallValidator | SetsValidator]
     checkpoints: Checkpoints
@@ -49,7 +49,7 @@ class Trainer:
 
 @contextmanager
 def open_trainer(
-    config: Config, asked: Config, world: World, text: Text, feed: Feed, found: Start | None
+    config: Config, asked: Config, world: World, text: Text, dataset: TrainingDataset, found: Start | None
 ) -> Iterator[Trainer]:
     """Takes the run folder, and builds the trainer at the step where the run starts. All ranks enter together.
 
@@ -82,31 +82,31 @@ def open_trainer(
         stack.callback(engine.close)
         parent = start.run if start and start.is_parent else None
         lineage = inherited_lineage(config.run.init_from, start.manifest if start else None, parent)
-        checkpoints = stack.enter_context(closing(Checkpoints(path, config, asked, feed, lineage, world)))
+        checkpoints = stack.enter_context(closing(Checkpoints(path, config, asked, dataset, lineage, world)))
 
         def start_folder() -> None:
             assert folder is not None
             is_resumed = start is not None and not start.is_parent
-            with with_inherited_template(text.mixture.tokenizer_dir, lineage, feed.has_chat) as tokenizer_dir:
+            with with_inherited_template(text.mixture.tokenizer_dir, lineage, dataset.has_chat) as tokenizer_dir:
                 folder.start(config, tokenizer_dir, step=start.manifest.step if start and is_resumed else 0)
             if not is_resumed:
-                folder.set_branch(start and Branch(str(start.run), start.manifest.step, asdict(feed.origin)))
+                folder.set_branch(start and Branch(str(start.run), start.manifest.step, asdict(dataset.offset)))
 
         world.on_main(start_folder)
-        train, place = config.train, engine.place
+        train, mesh = config.train, engine.mesh
         yield Trainer(
             config=config,
             path=path,
             engine=engine,
-            feed=feed,
-            loader=Loader(feed.stream, train, place, config.data.shuffle_rows, config.run.seed, feed.origin),
+            dataset=dataset,
+            loader=Loader(dataset.rows, train, mesh, dataset.offset),
             validators=[
-                validator_of(text, config, place),
-                SetsValidator(text.sets, train, place, config.validation.tokens),
+                validator_of(text, config, mesh),
+                SetsValidator(text.sets, train, mesh, config.validation.tokens),
             ],
             checkpoints=checkpoints,
             health=Health(
-                earlier=world.on_main(lambda: _losses_since(path, tokens=feed.origin.tokens)),
+                earlier=world.on_main(lambda: _losses_since(path, tokens=dataset.offset.tokens)),
                 vocab_size=config.model.vocab_size if train.max_diverged_steps else None,
             ),
             reporter=stack.enter_context(Reporter(folder, config)) if folder else None,

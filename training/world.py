@@ -17,7 +17,7 @@ from .slow_work import slow_work
 T = TypeVar("T")
 
 
-class Place(NamedTuple):
+class MeshPosition(NamedTuple):
     """Which part of a step's batch one rank works on. Neighbouring ranks share a sequence."""
 
     data_rank: int  # among those that read different rows
@@ -57,9 +57,9 @@ class World:
     def on_gpu(self) -> bool:
         return self.device.type == "cuda"
 
-    def place(self, sequence_ranks: int) -> Place:
+    def mesh(self, sequence_ranks: int) -> MeshPosition:
         data_rank, sequence_rank = divmod(self.rank, sequence_ranks)
-        return Place(data_rank, self.size // sequence_ranks, sequence_rank, sequence_ranks, self.device)
+        return MeshPosition(data_rank, self.size // sequence_ranks, sequence_rank, sequence_ranks, self.device)
 
     def connect(self, timeout_minutes: float) -> None:
         """Joins the other ranks, unless that is done. Every process group, present or future, gets the timeout."""

@@ -39,7 +39,7 @@ class Manifest:
     files: dict[str, FileEntry]
     asked: dict[str, Any] | None = None  # the config before it was resolved, from version 3 on
     cwd: str | None = None  # the working folder, from which the config's relative paths start
-    origin: dict[str, Any] = field(default_factory=dict)  # the fields of `Origin`
+    origin: dict[str, Any] = field(default_factory=dict)  # the fields of `DataOffset`
     handover: dict[str, int] | None = None  # how many tokens each source has supplied
     chat: dict[str, Any] | None = None  # the corpus's `chat` record, if the run trains on conversations
     lineage: dict[str, Any] | None = None  # the fields of `Lineage`: what the model keeps from earlier training

@@ -98,7 +98,7 @@ def steps_of(text, masked, *settings):
         start = weights(engine)
         result = engine.step(batches, lr=0.0, masked=masked, with_norms=True)
         norms = {name: torch.tensor(gradient) for name, (_, gradient) in engine.norms.items()}
-        own = batches if engine.place.sequence_rank == 0 else []
+        own = batches if engine.mesh.sequence_rank == 0 else []
         results.append((engine.config.model, start, own, result.loss, engine.layer_metrics, norms))
         engine.close()
     return results

@@ -17,13 +17,13 @@ from ...data.store.corpus import Corpus
 from ...data.store.shards import is_prepared
 from ...data.tokenizer import Encoder
 
-Supply = Mixture | RecallTask
+TokenSource = Mixture | RecallTask
 
 TRIAL_TOKENS = 5_000_000  # This is less than half of the standard library, and enough for `experiment=tnl_tiny`.
 
 
 class Text(NamedTuple):
-    mixture: Supply  # to train on
+    mixture: TokenSource  # to train on
     held_out: dict[str, Corpus]  # to validate on, by name
     sets: dict[str, Corpus] = {}  # the further texts of `validation.sets`
 

@@ -6,7 +6,7 @@ from ...kernels.backend import resolve_backend
 from ...model.stack import components_of
 from ..hardware import DTYPES
 from ..world import World
-from ..zero import sums_locally
+from ..zero import accumulates_locally
 from .memory import budget_gib, peak_gib, validation_gib
 
 # The tokens of a micro-batch, at a width of 1,024, from which a layer keeps an H200 busy for longer than a slow host.
@@ -40,7 +40,7 @@ def _obstacle(config: Config, world: World) -> str | None:
     train, parallel = config.train, config.parallel
     if not world.on_gpu:
         return "there is no GPU"
-    if not sums_locally(parallel.zero_stage, train.precision):
+    if not accumulates_locally(parallel.zero_stage, train.precision):
         return "it needs ZeRO-1 in bf16 or FP8"
     if parallel.sequence > 1 or (train.segment_len or train.seq_len) < train.seq_len:
         return "the sequences pass in slices"

@@ -15,13 +15,12 @@ from ...configs.load import from_values
 from ...configs.schema import Config, with_defaults
 from ...data.sampling.stream import Batch
 from ...kernels.dense.cross_entropy import token_losses
-from ..feeding.feed import Feed
+from ..feeding.dataset import DataOffset, TrainingDataset
 from ..feeding.loader import Loader
-from ..feeding.origin import Origin
 from ..feeding.text import open_text
 from ..start.finding import Start
 from ..start.inheriting import with_paths_found
-from ..world import Place
+from ..world import MeshPosition
 
 
 class Passage(NamedTuple):
@@ -38,32 +37,32 @@ class PastStep:
 
     def __init__(self, run: Path, step: int) -> None:
         self.metrics = _metrics_of(run, step)
-        origin = _origin_of(run, step)
+        offset = _offset_of(run, step)
         self.config, fingerprint = _settings_of(run, step)
         mixture = open_text(self.config.data, validating=False, trained_on=fingerprint).mixture
         if fingerprint not in (None, mixture.fingerprint):
             raise RunError(f"The text of {run} has changed since it trained. Restore it to see that step.")
-        self._feed = Feed(mixture, self.config, origin)
+        self._dataset = TrainingDataset(mixture, self.config, offset)
 
         train = replace(self.config.train, micro_batch_size=1)
-        alone = Place(data_rank=0, data_ranks=1, sequence_rank=0, sequence_ranks=1, device=torch.device("cpu"))
-        loader = Loader(self._feed.stream, train, alone, self.config.data.shuffle_rows, self.config.run.seed, origin)
+        alone = MeshPosition(data_rank=0, data_ranks=1, sequence_rank=0, sequence_ranks=1, device=torch.device("cpu"))
+        loader = Loader(self._dataset.rows, train, alone, offset)
         before = self.metrics["tokens"] - loader.tokens_per_step
         if before != (_metrics_of(run, step - 1)["tokens"] if step > 1 else 0):
             raise RunError(
                 f"Step {step} had another batch than the checkpoints that are left, so its rows are unknown."
             )
         self._row_starts = loader.row_starts(step, before)
-        self.rows = [loader.row(start, self._row_starts.step) for start in self._row_starts]
+        self.rows = [self._dataset.rows.batch(start, 1, self._row_starts.step) for start in self._row_starts]
 
     def passages(self, row: int) -> Iterator[Passage]:
         """Yields a row's passages in order. Padding belongs to none of them."""
-        pieces = self._feed.row_pieces(self._row_starts[row], self._row_starts.step)
+        pieces = self._dataset.row_pieces(self._row_starts[row], self._row_starts.step)
         if not pieces:
             yield Passage(row, slice(0, self._row_starts.step), "recall", document=None)
         column = 0
         for source, start, end in pieces:
-            corpus = self._feed.corpora[source]
+            corpus = self._dataset.corpora[source]
             while start < end:
                 length = min(corpus.to_boundary(start + 1) + 1 if start + 1 < end else 1, end - start)
                 yield Passage(row, slice(column, column + length), source, corpus.document_at(start))
@@ -88,11 +87,11 @@ def _metrics_of(run: Path, step: int) -> dict[str, Any]:
     return lines[step]
 
 
-def _origin_of(run: Path, step: int) -> Origin:
+def _offset_of(run: Path, step: int) -> DataOffset:
     branch = read_branch(run)
     if branch and step <= branch.step:
         raise RunError(f"Up to step {branch.step}, this branch's steps are its parent's. Set run={branch.parent}.")
-    return Origin(**branch.origin) if branch else Origin()
+    return DataOffset(**branch.origin) if branch else DataOffset()
 
 
 def _settings_of(run: Path, step: int) -> tuple[Config, str | None]:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ...data.sampling.stream import Batch
-from ..feeding.feed import Feed
+from ..feeding.dataset import TrainingDataset
 from ..step.engine import Engine
 
 STATE_TOKENS = 4096  # of the document whose last state is looked at
@@ -22,15 +22,15 @@ STATE_TOKENS = 4096  # of the document whose last state is looked at
 Metrics = dict[str, Any]
 
 
-def look_at_batch(engine: Engine, feed: Feed, batch: Batch, row_starts: Sequence[int]) -> Metrics:
-    """For one micro-batch of each rank, before its step. `row_starts` are its rows' places in the feed."""
+def batch_diagnostics(engine: Engine, dataset: TrainingDataset, batch: Batch, row_starts: Sequence[int]) -> Metrics:
+    """For one micro-batch of each rank, before its step. `row_starts` are its rows' places in the dataset."""
     with _residual_squares(engine) as squares:
         losses = engine.token_losses(batch)
     *sums, count = engine.world.sum(squares).tolist()
     metrics: Metrics = {"activation_rms": {str(layer): math.sqrt(total / count) for layer, total in enumerate(sums)}}
     metrics["largest_state"] = _largest_states(engine, batch)
     if engine.config.data.sources:
-        metrics |= _loss_by_source(engine, feed, batch, row_starts, losses.cpu())
+        metrics |= _loss_by_source(engine, dataset, batch, row_starts, losses.cpu())
     return metrics
 
 
@@ -77,12 +77,14 @@ def _largest_states(engine: Engine, batch: Batch) -> dict[str, float]:
     return largest
 
 
-def _loss_by_source(engine: Engine, feed: Feed, batch: Batch, row_starts: Sequence[int], losses: Tensor) -> Metrics:
-    names = list(feed.corpora)
+def _loss_by_source(
+    engine: Engine, dataset: TrainingDataset, batch: Batch, row_starts: Sequence[int], losses: Tensor
+) -> Metrics:
+    names = list(dataset.corpora)
     sources = torch.zeros_like(batch.labels)  # of each input
     for row, start in zip(sources, row_starts):
         column = 0
-        for piece in feed.row_pieces(start, len(row)):
+        for piece in dataset.row_pieces(start, len(row)):
             row[column : column + piece.end - piece.start] = names.index(piece.source)
             column += piece.end - piece.start
     counted = (batch.labels >= 0) & ~losses.isnan()

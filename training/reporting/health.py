@@ -74,7 +74,7 @@ class Health:
         """Whether the latest step was taken, with a loss that had not diverged."""
         return not self.skipped_in_a_row and not self.diverged_in_a_row
 
-    def is_ruined(self, patience: int, is_final_step: bool) -> bool:
+    def should_abort(self, patience: int, is_final_step: bool) -> bool:
         """Whether the loss has diverged for `patience` steps. One that blew up gets fewer, and may not end the run."""
         if self._worst_diverged > BLOWN_UP * self._guessing:
             patience = 1 if is_final_step else min(patience, BLOWN_UP_PATIENCE)

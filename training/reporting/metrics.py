@@ -35,7 +35,7 @@ class Stopwatch:
         now = time.perf_counter()
         seconds = now - self._start
         self._start = now
-        tokens = sum(batch.input_ids.numel() for batch in batches) / self._engine.place.sequence_ranks
+        tokens = sum(batch.input_ids.numel() for batch in batches) / self._engine.mesh.sequence_ranks
         tgs = tokens / seconds
         flops, peak = tgs * self._engine.flops_per_token(batches), self._peak_flops
         return {

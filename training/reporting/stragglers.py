@@ -10,14 +10,14 @@ import torch
 from ..step.engine import Engine
 
 
-class Arrival(NamedTuple):
+class RankTimes(NamedTuple):
     """The seconds that a rank took to two points of a step."""
 
-    at_passes: float = 0.0  # to the start of its passes
-    at_meeting: float = 0.0  # to where it may have to wait for the others
+    compute_start: float = 0.0  # to the start of its passes
+    first_collective: float = 0.0  # to where it may have to wait for the others
 
 
-class WorkClock:
+class RankTimer:
     """Times this rank from `restart` to two points of a step: the start of its passes, and where it meets the others.
 
     Ranks meet after all passes, to reduce the loss. From ZeRO-2 on they meet within a backward pass, so the second
@@ -28,12 +28,12 @@ class WorkClock:
     def __init__(self, engine: Engine) -> None:
         self._world = engine.world
         self._start: Any = None
-        self._moments: dict[str, Any] = {}  # by the fields of `Arrival`
+        self._moments: dict[str, Any] = {}  # by the fields of `RankTimes`
         if self._world.size > 1:
-            engine.before_passes = lambda: self._note("at_passes")
-            engine.after_passes = lambda: self._note("at_meeting")
+            engine.before_passes = lambda: self._note("compute_start")
+            engine.after_passes = lambda: self._note("first_collective")
             if engine.config.parallel.zero_stage >= 2:
-                engine.model.register_forward_hook(lambda *_: self._note("at_meeting"), prepend=True)
+                engine.model.register_forward_hook(lambda *_: self._note("first_collective"), prepend=True)
         self.restart()
 
     def restart(self) -> None:
@@ -41,9 +41,9 @@ class WorkClock:
             self._start = self._moment()
             self._moments = {}
 
-    def arrival(self) -> Arrival:
+    def arrival(self) -> RankTimes:
         """Call it after the step, when the host has the loss and the device is therefore past both points."""
-        return Arrival(**{point: self._seconds_to(moment) for point, moment in self._moments.items()})
+        return RankTimes(**{point: self._seconds_to(moment) for point, moment in self._moments.items()})
 
     def _note(self, point: str) -> None:
         if point not in self._moments:
@@ -60,7 +60,7 @@ class WorkClock:
         return event
 
 
-def slowest_rank(arrivals: Sequence[Arrival]) -> dict[str, float]:
+def slowest_rank(arrivals: Sequence[RankTimes]) -> dict[str, float]:
     """The metrics for the rank that came to a point furthest behind the median rank. One rank alone has none."""
     if len(arrivals) == 1:
         return {}

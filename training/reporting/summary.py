@@ -8,8 +8,7 @@ from ...kernels.backend import BACKEND_NAMES, resolve_backend, triton_obstacle
 from ...model.modeling import TnlForCausalLM
 from ...model.parts.sublayer import is_fused
 from ...model.stack import has_fixed_state
-from ..feeding.chat import packed_sources
-from ..feeding.feed import Feed
+from ..feeding.dataset import TrainingDataset
 from ..feeding.text import sources_of
 from ..hardware import DTYPES, describe_mfu_peak, device_name, has_fp8
 from ..planning.graphs import why_no_graph
@@ -25,13 +24,13 @@ TUNED_GENERATION = 9  # of CUDA: Hopper
 FP8_GAIN = "trains the 0.4B to 3B presets 1.3 to 1.6 times as fast"  # as docs/precision.md measures
 
 
-def describe(asked: Config, config: Config, world: World, feed: Feed, start: Start | None) -> str:
+def describe(asked: Config, config: Config, world: World, dataset: TrainingDataset, start: Start | None) -> str:
     """Returns the lines that open a run. `asked` is the user's config, and `config` the resolved one."""
     model = meta_model(config.model)
     tokens = planned_tokens(config, start)
     lines = {
         "Model": f"{config.run.name}, {model.num_parameters():,} parameters, from {_first_weights(config, start)}",
-        "Data": f"\n{' ' * LABEL_WIDTH}".join(_data(config, feed, tokens)),
+        "Data": f"\n{' ' * LABEL_WIDTH}".join(_data(config, dataset, tokens)),
         "Training": _training(config, tokens),
         "Hardware": _hardware(config, world),
         "Kernels": _kernels(model, config, world),
@@ -42,7 +41,7 @@ def describe(asked: Config, config: Config, world: World, feed: Feed, start: Sta
     return "\n".join(f"{name}:".ljust(LABEL_WIDTH) + text for name, text in lines.items())
 
 
-def data_warnings(config: Config, feed: Feed, start: Start | None) -> list[str]:
+def data_warnings(config: Config, dataset: TrainingDataset, start: Start | None) -> list[str]:
     """For each source that the run would read more than `MOST_EPOCHS` times, or whose conversations it cuts."""
 
     def called(name: str) -> str:
@@ -51,13 +50,13 @@ def data_warnings(config: Config, feed: Feed, start: Start | None) -> list[str]:
     repeated = [
         f"This run reads {called(name)} {epochs:,.1f} times. After about {MOST_EPOCHS}, a model learns it by heart "
         "and gains little. Add text, or train on fewer tokens."
-        for name, epochs in feed.epochs(planned_tokens(config, start)).items()
+        for name, epochs in dataset.epochs(planned_tokens(config, start)).items()
         if epochs > MOST_EPOCHS
     ]
     cut = [
         f"This run cuts {packed.num_cut:,} of the {packed.corpus.num_documents:,} conversations in {called(name)}, "
         f"which are longer than train.seq_len={config.train.seq_len}. Their later pieces lack their start."
-        for name, packed in packed_sources(feed).items()
+        for name, packed in dataset.packed.items()
         if packed.num_cut
     ]
     return repeated + cut
@@ -75,24 +74,23 @@ def _first_weights(config: Config, start: Start | None) -> str:
     return f"the weights of {config.run.init_from}" if config.run.init_from else "random weights"
 
 
-def _data(config: Config, feed: Feed, tokens: int) -> list[str]:
-    mixture = feed.mixture
+def _data(config: Config, dataset: TrainingDataset, tokens: int) -> list[str]:
+    mixture = dataset.mixture
     if isinstance(mixture, RecallTask):
         return [f"associative recall of {mixture.pairs:,} pairs, in a vocabulary of {mixture.vocab_size:,}"]
-    epochs = feed.epochs(tokens)
-    packed = packed_sources(feed)
+    epochs = dataset.epochs(tokens)
     lines = []
     for name, corpus in mixture.corpora.items():
         label = f"{name}: " if config.data.sources else ""
         path = sources_of(config.data)[name].path
         source = "Python's standard library" if path in (None, STANDARD_LIBRARY) else path
         documents = f"{corpus.num_documents:,} documents"
-        if name in packed:
-            rows = packed[name].tokens_per_epoch // config.train.seq_len
+        if name in dataset.packed:
+            rows = dataset.packed[name].tokens_per_epoch // config.train.seq_len
             documents = f"{corpus.num_documents:,} conversations, packed into {rows:,} rows"
         lines.append(f"{label}{corpus.num_tokens:,} tokens in {documents}, {epochs[name]:.2f} epochs of {source}")
-    before = feed.epochs(feed.origin.tokens)
-    after = feed.epochs(feed.origin.tokens + config.data.shuffle_rows * config.train.seq_len)
+    before = dataset.epochs(dataset.offset.tokens)
+    after = dataset.epochs(dataset.offset.tokens + config.data.shuffle_rows * config.train.seq_len)
     if any(after[name] - before[name] > 1 for name in epochs):
         lines.append("data.shuffle_rows spans more than an epoch, so text may repeat before all of it is seen")
     return lines

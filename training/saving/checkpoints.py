@@ -16,11 +16,11 @@ from ...artifacts.checkpoint.folder import Manifest
 from ...artifacts.checkpoint.tensors import Snapshot, snapshot_of
 from ...common.errors import RunError
 from ...configs.schema import Config
-from ..feeding.feed import Feed
+from ..feeding.dataset import TrainingDataset
 from ..hardware import GIB
 from ..slow_work import slow_work
 from ..step.engine import Engine
-from ..watchdog.verdict import PATIENCE
+from ..watchdog.diagnosis import SLOW_WORK_TIMEOUTS
 from ..world import World
 from . import retention
 from .host_copies import HostCopies
@@ -39,12 +39,12 @@ class Checkpoints:
     """
 
     def __init__(
-        self, run: Path, config: Config, asked: Config, feed: Feed, lineage: dict[str, Any], world: World
+        self, run: Path, config: Config, asked: Config, dataset: TrainingDataset, lineage: dict[str, Any], world: World
     ) -> None:
         self._run = run
         self._config = config
         self._asked = asked
-        self._feed = feed
+        self._dataset = dataset
         self._world = world
         self._lineage = lineage
         self._saved_since_pruning = False
@@ -60,7 +60,7 @@ class Checkpoints:
         self.wait()
         snapshot = snapshot_of(engine.zero.state.shards(), self._world.rank)
         copy = self._copy_to_host(snapshot) if background and self._in_background else None
-        mixture = self._feed.mixture
+        mixture = self._dataset.mixture
         manifest = Manifest(
             step=step,
             tokens=tokens,
@@ -71,12 +71,12 @@ class Checkpoints:
             files={},
             asked=asdict(self._asked),
             cwd=os.getcwd(),
-            origin=asdict(self._feed.origin),
-            handover=self._feed.handover(tokens),
+            origin=asdict(self._dataset.offset),
+            handover=self._dataset.source_offsets(tokens),
             chat=mixture.chat,
             lineage=self._lineage,
         )
-        patience = PATIENCE * 60 * self._config.parallel.timeout_minutes
+        patience = SLOW_WORK_TIMEOUTS * 60 * self._config.parallel.timeout_minutes
         self._write = Write(files.folder_of(self._run, step), manifest, copy or snapshot, self._world, patience)
         self._saved_since_pruning = True
         if copy:

@@ -32,7 +32,7 @@ def cut_into_runs(sizes: Sequence[int], total: int) -> list[range]:
     return runs
 
 
-class Sender:
+class BucketReducer:
     """Starts each bucket once its gradients are whole, and all before it have started: the ranks must keep one order.
 
     That order is the backward pass's, which is the reverse of `model_order`. On a GPU a bucket waits, on a stream of
@@ -56,7 +56,7 @@ class Sender:
         if self._is_recording:
             self._recorded = []
 
-    def note(self, weight: Tensor) -> None:
+    def mark_ready(self, weight: Tensor) -> None:
         """Learns that this pass has added its gradient of `weight`."""
         if self._missing is None:
             return
@@ -74,7 +74,7 @@ class Sender:
         if self._missing is None:
             return
         self._missing = None
-        self.release_the_rest()
+        self.launch_remaining()
         if self._is_recording:
             self._is_recording = False
             self._released = 0
@@ -87,7 +87,7 @@ class Sender:
 
     def finish(self) -> None:
         """Sends whatever has not left. Work that is queued after this sees all the results."""
-        self.release_the_rest()
+        self.launch_remaining()
         self._released = 0
         self.wait()
 
@@ -98,7 +98,7 @@ class Sender:
         if self._stream is not None:
             torch.cuda.current_stream().wait_stream(self._stream)
 
-    def release_the_rest(self) -> None:
+    def launch_remaining(self) -> None:
         """Starts all buckets that have not left."""
         while self._released < len(self._buckets):
             self._release()

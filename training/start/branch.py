@@ -10,9 +10,8 @@ from ...common.errors import ConfigError, RunError
 from ...configs.load import from_values
 from ...configs.schema import Config
 from ...data.errors import DataError
-from ..feeding.feed import Feed
-from ..feeding.origin import Origin
-from ..feeding.text import Supply, open_text
+from ..feeding.dataset import DataOffset, TrainingDataset
+from ..feeding.text import TokenSource, open_text
 from .finding import Start
 from .inheriting import with_paths_found
 from .same_run import check_branch, check_same_run
@@ -38,28 +37,30 @@ def with_parent(config: Config, start: Start | None) -> Config:
     return replace(config, data=data, run=replace(run, branch_from=parent, branch_step=step))
 
 
-def open_feed(config: Config, mixture: Supply, start: Start | None) -> Feed:
+def open_dataset(config: Config, mixture: TokenSource, start: Start | None) -> TrainingDataset:
     """Positions a run in its data. A new branch is checked against its parent, and logs where each source continues."""
     if start is None:
-        return Feed(mixture, config)
+        return TrainingDataset(mixture, config)
     saved = start.manifest
     if not start.is_parent:
         check_same_run(start.run, saved, config, mixture)
         if config.run.skip_steps != saved.config["run"]["skip_steps"]:
             raise RunError("run.skip_steps is settled when a branch begins. Branch again, into a new run.dir.")
-        return Feed(mixture, config, Origin(**saved.origin))
+        return TrainingDataset(mixture, config, DataOffset(**saved.origin))
 
     check_branch(start.run, saved, config, mixture)
     if _is_same_stream(saved, config, mixture):
-        return Feed(mixture, config, _with_skips(Origin(**saved.origin), saved, config))
+        return TrainingDataset(mixture, config, _with_skips(DataOffset(**saved.origin), saved, config))
     if config.run.skip_steps:
         raise ConfigError("With other data, the parent's steps never come. Leave out run.skip_steps, or that change.")
-    feed = Feed(mixture, config, Origin(saved.tokens, starts=saved.handover or _recounted_handover(start, mixture)))
-    _announce(feed, saved)
-    return feed
+    dataset = TrainingDataset(
+        mixture, config, DataOffset(saved.tokens, starts=saved.handover or _recounted_handover(start, mixture))
+    )
+    _announce(dataset, saved)
+    return dataset
 
 
-def _is_same_stream(saved: Manifest, config: Config, mixture: Supply) -> bool:
+def _is_same_stream(saved: Manifest, config: Config, mixture: TokenSource) -> bool:
     window = config.data.shuffle_rows
     is_cut_into_rows = window > 0 or saved.chat is not None
     return (
@@ -69,7 +70,7 @@ def _is_same_stream(saved: Manifest, config: Config, mixture: Supply) -> bool:
     )
 
 
-def _with_skips(origin: Origin, saved: Manifest, config: Config) -> Origin:
+def _with_skips(origin: DataOffset, saved: Manifest, config: Config) -> DataOffset:
     steps = sorted(set(config.run.skip_steps))
     if not steps:
         return origin
@@ -81,7 +82,7 @@ def _with_skips(origin: Origin, saved: Manifest, config: Config) -> Origin:
     return origin.skipping([saved.tokens + (step - 1 - saved.step) * step_tokens for step in steps], step_tokens)
 
 
-def _recounted_handover(start: Start, mixture: Supply) -> dict[str, int]:
+def _recounted_handover(start: Start, mixture: TokenSource) -> dict[str, int]:
     """Counts the tokens that each source gave the parent, which checkpoints before format 3 do not record."""
     saved = start.manifest
     config = from_values(with_paths_found(saved.config, start))
@@ -94,18 +95,18 @@ def _recounted_handover(start: Start, mixture: Supply) -> dict[str, int]:
             raise RunError(f"Only the parent's own text tells how far it had read. Restore that: {error}") from error
     if mixture.fingerprint != saved.corpus:
         raise RunError("The parent's text has changed, so how far it had read each source is lost. Restore that text.")
-    return Feed(mixture, config).handover(saved.tokens)
+    return TrainingDataset(mixture, config).source_offsets(saved.tokens)
 
 
-def _announce(feed: Feed, saved: Manifest) -> None:
-    for name, corpus in feed.corpora.items():
-        source = Path(corpus.manifest["source"] or name).name if len(feed.corpora) == 1 else name
-        if feed.starts[name]:
-            log.info("Branch:   %s goes on after its token %s", source, f"{feed.starts[name]:,}")
+def _announce(dataset: TrainingDataset, saved: Manifest) -> None:
+    for name, corpus in dataset.corpora.items():
+        source = Path(corpus.manifest["source"] or name).name if len(dataset.corpora) == 1 else name
+        if dataset.starts[name]:
+            log.info("Branch:   %s goes on after its token %s", source, f"{dataset.starts[name]:,}")
         else:
             log.info("Branch:   %s starts at its beginning, as the parent read no corpus of the same tokens", source)
     window = saved.config["data"]["shuffle_rows"] * saved.config["train"]["seq_len"]
-    if window and feed.corpora and (unread := -Origin(**saved.origin).position(saved.tokens) % window):
+    if window and dataset.corpora and (unread := -DataOffset(**saved.origin).position(saved.tokens) % window):
         log.warning(
             "The parent was within a window of data.shuffle_rows. So that nothing repeats, its %s unread tokens are "
             "skipped. A branch at the end of a window skips none.",

@@ -15,7 +15,7 @@ from ...configs.schema import Config
 from ...data.store.shards import is_prepared
 from ...data.tokenizer import Encoder
 from ...model.architecture import KERNEL_OPTIONS, Architecture
-from ..feeding.text import Supply
+from ..feeding.text import TokenSource
 from ..huggingface.export_files import check_settings_files, read_record
 from ..huggingface.folder_weights import FolderWeights, folder_architecture
 from ..huggingface.pretrained import COPY_AGAIN, run_architecture
@@ -59,7 +59,7 @@ def _with_given_options(theirs: Architecture, config: Config) -> Architecture:
     return replace(theirs, **options)
 
 
-def initial_weights(config: Config, mixture: Supply) -> Mapping[str, Tensor] | None:
+def initial_weights(config: Config, mixture: TokenSource) -> Mapping[str, Tensor] | None:
     """The export's weights under our names, or None for a run that starts from random ones.
 
     All checks are made here. Each weight is read from disk, in fp32, when it is asked for.

@@ -7,7 +7,7 @@ from pathlib import Path
 from ...artifacts.checkpoint import folder as files
 from ...common.errors import RunError
 from ...configs.schema import Config
-from ..feeding.text import Supply
+from ..feeding.text import TokenSource
 from ..saving.retention import mark_milestones
 from ..world import World
 from .finding import Start
@@ -16,7 +16,7 @@ from .same_run import check_same_run
 log = logging.getLogger(__name__)
 
 
-def verified_start(run: Path, found: Start | None, config: Config, mixture: Supply, world: World) -> Start | None:
+def verified_start(run: Path, found: Start | None, config: Config, mixture: TokenSource, world: World) -> Start | None:
     """Returns the run's newest undamaged checkpoint or else its parent's, if any. All ranks call it together.
 
     It also sets aside the run's later checkpoints, since their steps are about to be trained again.

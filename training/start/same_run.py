@@ -9,12 +9,12 @@ from ...common.options import OnResume
 from ...configs.keys import RUN_KEYS
 from ...configs.schema import Config
 from ...model.stack import changed_options
-from ..feeding.text import Supply
+from ..feeding.text import TokenSource
 from ..hardware import DTYPES
 from .earlier_targets import has_earlier_targets
 
 
-def check_same_run(run: Path, saved: Manifest, config: Config, mixture: Supply) -> None:
+def check_same_run(run: Path, saved: Manifest, config: Config, mixture: TokenSource) -> None:
     """Refuses a checkpoint whose model, optimizer or data is not this config's."""
     keys = _keys_that(OnResume.REFUSED)
     if config.data.shuffle_rows or saved.chat is not None:  # the rows that are shuffled, or packed, have this length
@@ -31,7 +31,7 @@ def check_same_run(run: Path, saved: Manifest, config: Config, mixture: Supply) 
         )
 
 
-def check_branch(parent: Path, saved: Manifest, config: Config, mixture: Supply) -> None:
+def check_branch(parent: Path, saved: Manifest, config: Config, mixture: TokenSource) -> None:
     """Refuses a branch that the checkpoint would not fit. Its data may be any that has the same tokenizer."""
     keys = [key for key in _keys_that(OnResume.REFUSED) if not key.startswith("data.")]
     if changes := _misfits(saved, config, mixture, keys):
@@ -46,7 +46,7 @@ def changed_settings(saved: Manifest, config: Config) -> list[str]:
     return _changes(saved, config, _keys_that(OnResume.WARNS))
 
 
-def _misfits(saved: Manifest, config: Config, mixture: Supply, keys: list[str]) -> list[str]:
+def _misfits(saved: Manifest, config: Config, mixture: TokenSource, keys: list[str]) -> list[str]:
     """The changes of those keys, of the weights' type and of the tokenizer."""
     if DTYPES[saved.config["train"]["precision"]] != DTYPES[config.train.precision]:
         keys = [*keys, "train.precision"]

@@ -43,7 +43,7 @@ class Engine:
         train = config.train
         self.config = config
         self.world = world
-        self.place = world.place(config.parallel.sequence)
+        self.mesh = world.mesh(config.parallel.sequence)
         self.dtype = DTYPES[train.precision]
         self._packed = config.data.reset_documents
 
@@ -58,7 +58,7 @@ class Engine:
         self.saturated: int | None = None  # in FP8: the last step's gradient values, on all ranks, that were too large
         self.layer_metrics: dict[str, float] = {}  # the last step's means of what the feed-forward layers reported
         self._fp8 = None
-        self.before_passes: Callable[[], None] = lambda: None  # `WorkClock` times a step through these two.
+        self.before_passes: Callable[[], None] = lambda: None  # `RankTimer` times a step through these two.
         self.after_passes: Callable[[], None] = lambda: None
         if train.precision == "fp8":
             Compiler.prepare(self.model, train, self._packed)
@@ -67,7 +67,7 @@ class Engine:
             Compiler.compile(self.model, train, self._packed)
 
         self.zero = Zero(self.model, train, config.optimizer, config.parallel, world, replicas)
-        self._passes = Passes(self.zero, self.place, packed=self._packed, segment_len=train.segment_len)
+        self._passes = Passes(self.zero, self.mesh, packed=self._packed, segment_len=train.segment_len)
         self._graph = GraphedPasses(self._passes, self.zero, world.device, self._packed) if train.cuda_graph else None
         self._flops = FlopsByLength(self.model)
 
@@ -83,7 +83,7 @@ class Engine:
         with record_function("update"):  # which waits for those copies
             grad_norm, self.norms = self.zero.update_with_norms(lr) if with_norms else (self.zero.update(lr), None)
         self.saturated = None if saturated is None else int(saturated)
-        self.layer_metrics = {} if sums is None else dict(zip(names, (sums / self.place.data_ranks).tolist()))
+        self.layer_metrics = {} if sums is None else dict(zip(names, (sums / self.mesh.data_ranks).tolist()))
         return StepResult(loss.item(), grad_norm, skipped=not math.isfinite(grad_norm))
 
     def accumulate(self, batches: Sequence[Batch], ends_step: bool = False, masked: bool = False) -> Tensor:
@@ -102,7 +102,7 @@ class Engine:
                 total += forward_and_backward(batch, shares, is_last=ends_step and number == len(batches))
         self.after_passes()
         self.zero.wait_for_gradients()  # Collectives of two process groups must not be in flight at once.
-        return self.world.sum(total) / self.place.data_ranks
+        return self.world.sum(total) / self.mesh.data_ranks
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:

@@ -12,7 +12,7 @@ from ...kernels.lightning.split import Split
 from ...kernels.tails import share
 from ...model.decoding.cache import TnlCache
 from ...model.mixer import State
-from ..world import Place
+from ..world import MeshPosition
 from ..zero import Zero
 from .slices import Slice, cut
 
@@ -34,9 +34,9 @@ class Passes:
         segment_len: a longer row passes in segments of this length.
     """
 
-    def __init__(self, zero: Zero, place: Place, packed: bool, segment_len: int | None) -> None:
+    def __init__(self, zero: Zero, mesh: MeshPosition, packed: bool, segment_len: int | None) -> None:
         self._zero = zero
-        self._place = place
+        self._mesh = mesh
         self._packed = packed
         self._segment_len = segment_len
         self._metric_sums: dict[str, Tensor] = {}  # updated in place, so that a CUDA graph can replay the updates
@@ -87,7 +87,7 @@ class Passes:
             x = output.last_hidden_state.flatten(0, 1)
             parts.append(token_losses(x, model.lm_head.weight, targets.pop().flatten(), model.config.backend))
 
-        losses = torch.full(batch.labels.shape, torch.nan, device=self._place.device)
+        losses = torch.full(batch.labels.shape, torch.nan, device=self._mesh.device)
         with (
             model.register_forward_pre_hook(note_targets, with_kwargs=True),
             model.model.register_forward_hook(note_losses),
@@ -99,7 +99,7 @@ class Passes:
     def _forward(self, batch: Batch) -> tuple[Any, range]:
         """Returns the model's output for this rank's columns, which are all of them without sequence parallelism."""
         seq_len = batch.labels.shape[1]
-        rank, ranks = self._place.sequence_rank, self._place.sequence_ranks
+        rank, ranks = self._mesh.sequence_rank, self._mesh.sequence_ranks
         columns = share(seq_len, rank, ranks)
         if ranks > 1:
             part = self._cut(batch, columns)
@@ -107,7 +107,7 @@ class Passes:
             layout = part.layout._replace(split=split)
             output = self._zero.forward(part.input_ids, targets=part.targets, layout=layout)
         else:
-            input_ids, targets, cu_seqlens = (x.to(self._place.device, non_blocking=True) for x in batch)
+            input_ids, targets, cu_seqlens = (x.to(self._mesh.device, non_blocking=True) for x in batch)
             output = self._zero.forward(input_ids, targets=targets, cu_seqlens=cu_seqlens if self._packed else None)
         return output, columns
 
@@ -120,7 +120,7 @@ class Passes:
         aux_loss = {} if output.aux_loss is None else {"aux_loss": output.aux_loss.detach()}
         for name, value in (aux_loss | output.metrics).items():
             if name not in self._metric_sums:
-                self._metric_sums[name] = torch.zeros((), device=self._place.device)
+                self._metric_sums[name] = torch.zeros((), device=self._mesh.device)
             self._metric_sums[name] += value.float() * weight
         return loss.detach(), loss if output.aux_loss is None else loss + output.aux_loss * weight
 
@@ -135,7 +135,7 @@ class Passes:
             for columns in segments[:-1]:
                 carries.append(self._segment(self._cut(batch, columns), carries[-1], with_loss=False)[1])
 
-        total = torch.zeros((), device=self._place.device)
+        total = torch.zeros((), device=self._mesh.device)
         gradients: list[Tensor | None] = []  # of the states that enter the following segment
         for columns in reversed(segments):
             incoming = [tuple(x.requires_grad_(x.is_floating_point()) for x in state) for state in carries.pop()]
@@ -160,7 +160,7 @@ class Passes:
 
     def _empty_carry(self, batch: Batch) -> Carry:
         rows = len(batch.labels)
-        return [block.empty_state(rows, self._place.device) for block in self._zero.model.model.layers]
+        return [block.empty_state(rows, self._mesh.device) for block in self._zero.model.model.layers]
 
     def _is_segmented(self, batch: Batch) -> bool:
         return self._segment_len is not None and batch.labels.shape[1] > self._segment_len
@@ -171,7 +171,7 @@ class Passes:
         return [range(start, min(start + size, seq_len)) for start in range(0, seq_len, size)]
 
     def _cut(self, batch: Batch, columns: range) -> Slice:
-        return cut(batch, columns.start, columns.stop, self._packed, self._place.device)
+        return cut(batch, columns.start, columns.stop, self._packed, self._mesh.device)
 
 
 def _share_of_targets(batch: Batch, columns: range) -> float:

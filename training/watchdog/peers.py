@@ -1,33 +1,33 @@
-"""How the guards talk: rank 0's is the hub, to which all others report, and which tells them how the job ends.
+"""Connects the monitors. Rank 0's is the coordinator: the others report to it, and it sends them its diagnosis.
 
-They have connections of their own, because the process group's store stops with the rank that hosts it.
+They cannot use the process group's store, because that stops together with the rank that hosts it.
 """
 
 import socket
 from contextlib import suppress
 from typing import Any
 
+from .diagnosis import Diagnosis, Limits, Report, State
 from .link import Link
-from .verdict import Limits, Report, State, Verdict
 
 LEFT = (State.FINISHED, State.FAILED)
 
 
 class Peer:
-    """Another guard, and its latest report."""
+    """Another monitor, and its latest report."""
 
     def __init__(self, link: Link, report: Report, now: float) -> None:
         self.link = link
-        self.verdict: Verdict | None = None  # if it has sent one
+        self.diagnosis: Diagnosis | None = None  # if it has sent one
         self._report = report
         self._heard = now
 
     def latest(self, now: float, limits: Limits) -> Report:
-        """Takes in its messages. A guard that is gone or mute stands for a rank that is."""
+        """Takes in its messages. A monitor that is gone or mute stands for a rank that is."""
         for message in self.link.receive():
             self._heard = now
-            if "verdict" in message:
-                self.verdict = Verdict(*message["verdict"])
+            if "diagnosis" in message:
+                self.diagnosis = Diagnosis(*message["diagnosis"])
             if "report" in message:
                 self._report = Report(*message["report"])
         if self._report.state in LEFT:
@@ -39,8 +39,8 @@ class Peer:
         return self._report
 
 
-class Door:
-    """Lets into the hub the guards that know the run's `token`, and closes once all that are `expected` are in."""
+class Listener:
+    """Accepts the monitors that know the run's `token`, and closes once the `expected` number have connected."""
 
     def __init__(self, listener: int, token: str, expected: int) -> None:
         self._listener = socket.socket(fileno=listener)
@@ -55,7 +55,7 @@ class Door:
         return [self._listener, *self._callers] if self._expected else []
 
     def admit(self, now: float) -> list[Peer]:
-        """The guards that have come since the last call. Each gets an answer."""
+        """The monitors that have come since the last call. Each gets an answer."""
         if not self._expected:
             return []
         with suppress(OSError):  # until nobody else is calling

@@ -1,4 +1,4 @@
-"""A rank's side of the watchdog: it starts its guard, and keeps it told of what it does."""
+"""A rank's side of the watchdog: it starts its monitor, and keeps it told of what it does."""
 
 import json
 import logging
@@ -18,21 +18,21 @@ import torch.distributed as dist
 
 from ...common.errors import RunError
 from ..world import World, set_timeout_of_all_groups
+from .diagnosis import SLOW_WORK_TIMEOUTS, Limits, Report, State
+from .heartbeat import Heartbeat
 from .link import encode
-from .pulse import Pulse
-from .verdict import PATIENCE, Limits, Report, State
 
 log = logging.getLogger(__name__)
 
-# The guard finds this folder as a package of its own, and so starts without torch or site-packages.
-GUARD = "import sys; sys.path.insert(0, sys.argv[1]); from watchdog.guard import main; main()"
+# The monitor finds this folder as a package of its own, and so starts without torch or site-packages.
+MONITOR = "import sys; sys.path.insert(0, sys.argv[1]); from watchdog.monitor import main; main()"
 LOOPBACK = ("127.0.0.1", "localhost")
 CONNECT_SECONDS = 30
 GLOOS_ERROR = re.compile(r"gloo/|Connection (closed|reset) by peer")  # it has no type of its own
 
 
-class Hub(NamedTuple):
-    """Where rank 0's guard listens."""
+class Coordinator(NamedTuple):
+    """Where rank 0's monitor listens."""
 
     address: tuple[str, int]
     token: str
@@ -50,17 +50,17 @@ class Watchdog:
         self._timeout_minutes = timeout_minutes
         self._limits = Limits(60 * timeout_minutes)
         self._report = Report(world.rank, socket.gethostname())
-        self._guard: subprocess.Popen | None = None
-        self._patient = False
+        self._monitor: subprocess.Popen | None = None
+        self._allow_slow = False
         self._leaving = threading.Event()
-        self._beating = threading.Thread(target=self._beat, args=(Pulse(),), name="watchdog", daemon=True)
+        self._beating = threading.Thread(target=self._beat, args=(Heartbeat(),), name="watchdog", daemon=True)
 
     def __enter__(self) -> "Watchdog":
         if self._world.size == 1:
             return self
         try:
-            hub = self._world.on_main(self._open_hub)
-            self._world.on_all(lambda: None if self._world.is_main else self._join(hub))
+            coordinator = self._world.on_main(self._open_coordinator)
+            self._world.on_all(lambda: None if self._world.is_main else self._join(coordinator))
         except RunError as error:
             self._leave(State.FINISHED)
             log.warning(
@@ -74,56 +74,56 @@ class Watchdog:
         if error is None:
             self._leave(State.FINISHED)
         elif _is_from_a_collective(error):
-            if self._guard:
+            if self._monitor:
                 log.error("Rank %d: %s", self._world.rank, str(error).partition("\n")[0])
-            self._leave(State.CUT_OFF)  # the guard ends this process, once it knows which rank is to blame
+            self._leave(State.CUT_OFF)  # the monitor ends this process, once it knows which rank is to blame
         else:
             self._leave(State.FAILED)
 
     @contextmanager
-    def during(self, activity: str, patient: bool = False) -> Iterator[None]:
+    def during(self, activity: str, allow_slow: bool = False) -> Iterator[None]:
         """Names what all ranks do from now on, as in "step 7".
 
-        In a `patient` block, ranks may wait beyond the timeout for one that is seen to be working.
+        In a `allow_slow` block, ranks may wait beyond the timeout for one that is seen to be working.
         """
         self._send({"activity": activity})
-        if not (patient and self._guard):
+        if not (allow_slow and self._monitor):
             yield
             return
-        self._patient = True
-        set_timeout_of_all_groups(PATIENCE * self._timeout_minutes)
+        self._allow_slow = True
+        set_timeout_of_all_groups(SLOW_WORK_TIMEOUTS * self._timeout_minutes)
         try:
             yield
         finally:
-            self._patient = False
+            self._allow_slow = False
             set_timeout_of_all_groups(self._timeout_minutes)
 
-    def _open_hub(self) -> Hub:
+    def _open_coordinator(self) -> Coordinator:
         host = os.environ.get("MASTER_ADDR", self._report.host)
         token = secrets.token_hex()
         with _listener(host, backlog=self._world.size) as listener:
-            self._start_guard(listener, token=token, ranks=self._world.size, hub=None)
-            return Hub((host, listener.getsockname()[1]), token, self._report)
+            self._start_monitor(listener, token=token, ranks=self._world.size, coordinator=None)
+            return Coordinator((host, listener.getsockname()[1]), token, self._report)
 
-    def _join(self, hub: Hub) -> None:
-        with socket.create_connection(hub.address, timeout=CONNECT_SECONDS) as connection:
+    def _join(self, coordinator: Coordinator) -> None:
+        with socket.create_connection(coordinator.address, timeout=CONNECT_SECONDS) as connection:
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            connection.sendall(encode({"token": hub.token, "report": self._report}))
+            connection.sendall(encode({"token": coordinator.token, "report": self._report}))
             welcome = encode({})
             if connection.recv(len(welcome)) != welcome:
-                raise RunError(f"rank 0 is not what answers at {hub.address[0]}")
-            self._start_guard(connection, hub=hub.report)
+                raise RunError(f"rank 0 is not what answers at {coordinator.address[0]}")
+            self._start_monitor(connection, coordinator=coordinator.report)
 
-    def _start_guard(self, own_socket: socket.socket, **settings: Any) -> None:
+    def _start_monitor(self, own_socket: socket.socket, **settings: Any) -> None:
         settings |= {
             "socket": own_socket.fileno(),
             "report": self._report,
             "pid": os.getpid(),
             "timeout": self._limits.timeout,
         }
-        self._guard = subprocess.Popen(
-            [sys.executable, "-S", "-P", "-c", GUARD, Path(__file__).parents[1]],
-            env=os.environ | {"TNL_GUARD": json.dumps(settings)},
+        self._monitor = subprocess.Popen(
+            [sys.executable, "-S", "-P", "-c", MONITOR, Path(__file__).parents[1]],
+            env=os.environ | {"TNL_MONITOR": json.dumps(settings)},
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             pass_fds=[own_socket.fileno()],
@@ -132,24 +132,24 @@ class Watchdog:
         )
         self._beating.start()
 
-    def _beat(self, pulse: Pulse) -> None:
+    def _beat(self, heartbeat: Heartbeat) -> None:
         while not self._leaving.wait(self._limits.tick):
-            self._send(pulse.take(self._patient))
+            self._send(heartbeat.take(self._allow_slow))
 
     def _send(self, message: dict[str, Any]) -> None:
-        if self._guard and self._guard.stdin:
-            with suppress(BrokenPipeError):  # the other guards take a lost guard for a lost rank
-                self._guard.stdin.write(encode(message))
+        if self._monitor and self._monitor.stdin:
+            with suppress(BrokenPipeError):  # the other monitors take a lost monitor for a lost rank
+                self._monitor.stdin.write(encode(message))
 
     def _leave(self, state: State) -> None:
-        if self._guard is None:
+        if self._monitor is None:
             return
         self._leaving.set()
         self._beating.join()
         self._send({"state": state, "busy": False})
-        with self._guard:  # which closes the pipe, but only after the guard has ended
-            self._guard.wait()
-        self._guard = None
+        with self._monitor:  # which closes the pipe, but only after the monitor has ended
+            self._monitor.wait()
+        self._monitor = None
 
 
 def _listener(host: str, backlog: int) -> socket.socket:

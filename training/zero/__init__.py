@@ -5,7 +5,7 @@ The names below are the whole interface. DeepSpeed is imported when a run first 
 
 from .building import build_model
 from .engine import Zero
-from .limits import GATHERED_VALUES, can_compile, state_bytes, sums_locally
+from .limits import GATHERED_VALUES, accumulates_locally, can_compile, state_bytes
 from .replicas import Replicas
 
-__all__ = ["GATHERED_VALUES", "Replicas", "Zero", "build_model", "can_compile", "state_bytes", "sums_locally"]
+__all__ = ["GATHERED_VALUES", "Replicas", "Zero", "accumulates_locally", "build_model", "can_compile", "state_bytes"]

@@ -15,10 +15,10 @@ from ...configs.schema import Optimizer, Parallel, Train
 from ...model.modeling import TnlForCausalLM
 from ..hardware import DTYPES
 from ..world import World
+from .accumulation import GradientAccumulator
 from .building import cast_shares
 from .library import start_deepspeed
-from .limits import has_plain_optimizer, sums_locally
-from .local_sums import LocalSums
+from .limits import accumulates_locally, has_plain_optimizer
 from .norms import squared_norms
 from .optimizer import Groups
 from .partitions import sharded_partitions, whole_partitions
@@ -55,9 +55,9 @@ class Zero:
             for block in model.model.layers:
                 keep_no_views_of_weights(block)
 
-        place = world.place(parallel.sequence)
-        has_mesh = place.sequence_ranks > 1 and not replicas
-        is_local = sums_locally(self._stage, train.precision)
+        mesh = world.mesh(parallel.sequence)
+        has_mesh = mesh.sequence_ranks > 1 and not replicas
+        is_local = accumulates_locally(self._stage, train.precision)
         # Flattened under autograd, the weights' gradients would be tied to this stream, and no graph could record them.
         with redirect_stdout(io.StringIO()), torch.set_grad_enabled(not is_local):
             self.deepspeed, *_ = self._library.initialize(
@@ -65,7 +65,7 @@ class Zero:
                 optimizer=self.optimizer,
                 config=deepspeed_settings(train, optimizer, parallel, world.on_gpu),
                 mpu=replicas.as_model_parallel_unit() if replicas else None,
-                mesh_param=(place.data_ranks, place.sequence_ranks) if has_mesh else None,
+                mesh_param=(mesh.data_ranks, mesh.sequence_ranks) if has_mesh else None,
                 dist_init_required=False,
             )
         sharded = sharded_partitions(self.deepspeed) if self._stage else None
@@ -77,11 +77,11 @@ class Zero:
             if "step" in state:
                 state["step"].zero_()
 
-        travelling = DTYPES["fp32" if train.precision == "fp32" else parallel.gradient_precision]
-        self._sums = LocalSums(self.deepspeed, place.data_ranks, travelling) if is_local else None
-        self._sender = self._sums.sender if self._sums else None  # of the gradients that we send, and not DeepSpeed
+        communication_dtype = DTYPES["fp32" if train.precision == "fp32" else parallel.gradient_precision]
+        self._sums = GradientAccumulator(self.deepspeed, mesh.data_ranks, communication_dtype) if is_local else None
+        self._sender = self._sums.reducer if self._sums else None  # of the gradients that we send, and not DeepSpeed
         if replicas:
-            self._sender = replicas.join(self.deepspeed, travelling)
+            self._sender = replicas.join(self.deepspeed, communication_dtype)
 
     @property
     def sequence_group(self) -> ProcessGroup:
@@ -113,7 +113,7 @@ class Zero:
     def send_now(self) -> None:
         """The same after a last pass that sent nothing. The other ranks' did, and all must keep one order."""
         if self._sender:
-            self._sender.release_the_rest()
+            self._sender.launch_remaining()
 
     def wait_for_gradients(self) -> None:
         """Orders all later work after the reductions of the gradient buckets that are in flight."""

@@ -12,7 +12,7 @@ def has_plain_optimizer(stage: int, precision: str) -> bool:
     return stage == 0 and precision == "fp32"
 
 
-def sums_locally(stage: int, precision: str) -> bool:
+def accumulates_locally(stage: int, precision: str) -> bool:
     """Whether a rank adds up its gradients in an fp32 buffer of its own, and sends them once a step."""
     return stage == 1 and precision != "fp32"
 
@@ -32,7 +32,9 @@ def state_bytes(parameters: int, parallel: Parallel, precision: str, ranks: int)
 
     moments = 2 * FP32_BYTES
     master_weight = 0 if has_plain_optimizer(stage, precision) else FP32_BYTES
-    copied_gradient = 0 if sums_locally(stage, precision) and ranks == 1 else FP32_BYTES  # on its way to the update
+    copied_gradient = (
+        0 if accumulates_locally(stage, precision) and ranks == 1 else FP32_BYTES
+    )  # on its way to the update
     gathered = min(parameters, GATHERED_VALUES) if stage == 3 and sharing > 1 else 0
     weights = DTYPES[precision].itemsize * (share(3) + gathered)
     return (moments + master_weight + copied_gradient) * share(1) + FP32_BYTES * share(2) + weights

@@ -9,8 +9,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ...configs.schema import Parallel
-from ..sharded.buckets import Sender
-from ..sharded.sums import mean_buckets
+from ..sharded.buckets import BucketReducer
+from ..sharded.reductions import all_reduce_buckets
 from ..world import World
 
 
@@ -45,7 +45,7 @@ class Replicas:
             get_model_parallel_rank=lambda: 0,
         )
 
-    def join(self, engine: Any, dtype: torch.dtype) -> Sender:
+    def join(self, engine: Any, dtype: torch.dtype) -> BucketReducer:
         """Makes an engine's step use the mean of all copies' gradients."""
         optimizer = engine.optimizer
         flat = optimizer.grad_partitions_flat_buffer
@@ -54,15 +54,15 @@ class Replicas:
         buckets = [
             bucket
             for weights, of_group, start in zip(optimizer.fp16_groups, sizes, starts)
-            for bucket in mean_buckets(flat[start:], weights, of_group, len(flat), self._same_share_group, dtype)
+            for bucket in all_reduce_buckets(flat[start:], weights, of_group, len(flat), self._same_share_group, dtype)
         ]
-        sender = Sender(buckets, model_order=list(engine.module.parameters()), device=flat.device)
+        sender = BucketReducer(buckets, model_order=list(engine.module.parameters()), device=flat.device)
         keep_shares, step = optimizer.partition_grads, optimizer.step
 
         def keep_and_note(weights: list[Tensor], shares: list[Tensor]) -> Any:
             result = keep_shares(weights, shares)
             for weight in weights:
-                sender.note(weight)
+                sender.mark_ready(weight)
             return result
 
         def step_with_mean() -> None:

@@ -60,8 +60,8 @@ def first_step(*overrides):
         hits = (logits.argmax(-1) == batch.labels).sum() / (batch.labels >= 0).sum()
         return F.cross_entropy(logits.flatten(0, 1), batch.labels.flatten()), hits
 
-    metrics = RecallValidator(task, config.train, engine.place, tokens=24 * 301).run(engine)
-    loss = engine.step(Loader(task.stream(0), config.train, engine.place).batches(1, 0), 0.01).loss
+    metrics = RecallValidator(task, config.train, engine.mesh, tokens=24 * 301).run(engine)
+    loss = engine.step(Loader(task.stream(0), config.train, engine.mesh).batches(1, 0), 0.01).loss
     gradient = {name: engine.zero.optimizer.state[x]["exp_avg"] for name, x in engine.model.named_parameters()}
 
     plain_loss, _ = plain_scores(task.stream(0).batch(0, 8, 24))

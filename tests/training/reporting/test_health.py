@@ -9,7 +9,7 @@ from ranks import run_ranks
 from runs import SMALL, column, tnl_train, train
 
 from tnl.artifacts.checkpoint.folder import saved_steps
-from tnl.training.errors import Diverged
+from tnl.common.errors import Diverged
 from tnl.training.reporting.health import Health
 from tnl.training.step.engine import StepResult
 
@@ -40,7 +40,7 @@ def test_a_few_steps_of_a_hard_text_may_end_a_run_and_a_loss_far_past_guessing_m
             assert ("diverged" in health.flags(step, StepResult(loss, 1.0, False))) is ruined
             assert not health.weights_are_healthy
             assert not health.is_worth_saving
-        assert health.is_ruined(patience=100, is_final_step=True) is ruined
+        assert health.should_abort(patience=100, is_final_step=True) is ruined
 
 
 @pytest.fixture(scope="module")

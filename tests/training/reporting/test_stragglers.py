@@ -12,7 +12,7 @@ from runs import SMALL, column, command, train
 
 from tnl.configs.schema import Config
 from tnl.training.feeding.loader import Loader
-from tnl.training.reporting.stragglers import WorkClock
+from tnl.training.reporting.stragglers import RankTimer
 from tnl.training.step.passes import Passes
 from tnl.training.world import World
 
@@ -67,9 +67,9 @@ def test_on_a_gpu_the_clock_counts_queued_work_and_does_not_wait_for_it():
     torch.cuda.synchronize()
     start = time.perf_counter()
     engine = SimpleNamespace(world=world, config=Config())
-    clock = WorkClock(engine)
+    clock = RankTimer(engine)
     torch.cuda._sleep(10**9)
     engine.after_passes()
     assert not torch.cuda.current_stream().query()
     x.item()
-    assert clock.arrival().at_meeting == pytest.approx(time.perf_counter() - start, rel=0.2)
+    assert clock.arrival().first_collective == pytest.approx(time.perf_counter() - start, rel=0.2)

@@ -7,7 +7,7 @@ from helpers import compiling_with, worst_error
 from ranks import run_ranks
 from runs import build
 
-from tnl.training.sharded.buckets import Bucket, Sender
+from tnl.training.sharded.buckets import Bucket, BucketReducer
 from tnl.training.step.passes import Passes, Weights
 
 BF16 = ["train.precision=bf16", "train.micro_batch_size=1"]
@@ -74,15 +74,15 @@ def test_buckets_leave_in_one_order_and_a_late_gradient_is_refused():
     weights = [torch.zeros(1) for _ in range(3)]
     sent = []
     buckets = [Bucket([x], lambda index=index: sent.append(index) or (lambda: None)) for index, x in enumerate(weights)]
-    sender = Sender(buckets, model_order=weights, device=torch.device("cpu"))
-    sender.note(weights[2])
-    sender.begin_last_pass()
-    sender.note(weights[1])
+    reducer = BucketReducer(buckets, model_order=weights, device=torch.device("cpu"))
+    reducer.mark_ready(weights[2])
+    reducer.begin_last_pass()
+    reducer.mark_ready(weights[1])
     assert sent == []
-    sender.note(weights[2])
+    reducer.mark_ready(weights[2])
     assert sent == [2, 1]
     with pytest.raises(RuntimeError, match="use_reentrant=False"):
-        sender.note(weights[1])
-    sender.end_pass()
-    sender.finish()
+        reducer.mark_ready(weights[1])
+    reducer.end_pass()
+    reducer.finish()
     assert sent == [2, 1, 0]

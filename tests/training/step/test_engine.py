@@ -25,7 +25,7 @@ def two_steps(text, *overrides):
     engine, loader, held_out = build(text, *LINEAR, *overrides)
     before = weights(engine)
     results = [engine.step(loader.batches(1, position), 1.0)[:2] for position in (0, 256)]
-    validation = engine.evaluate(spread_batches(held_out, engine.config.train, engine.place, tokens=160))
+    validation = engine.evaluate(spread_batches(held_out, engine.config.train, engine.mesh, tokens=160))
     return results, validation, {name: x - before[name] for name, x in weights(engine).items()}
 
 

@@ -50,7 +50,7 @@ def build(*overrides):
     config = resolve(small_config("unused", "unused", *MODEL, *overrides), world, vocabulary=384)
     world.connect(2)
     engine = Engine(config, world)
-    mine = torch.arange(4).chunk(engine.place.data_ranks)[engine.place.data_rank]
+    mine = torch.arange(4).chunk(engine.mesh.data_ranks)[engine.mesh.data_rank]
     return engine, [batch_of(rows.tolist()) for rows in mine.split(2)]
 
 
@@ -125,7 +125,7 @@ def test_each_layer_sends_one_state_each_way_whatever_the_length():
 def test_a_length_warm_up_keeps_the_tokens_of_each_step(text):
     config = small_config(text, "unused", "train.length_warmup=[[1,8],[2,16]]", "train.micro_batch_size=4")
     mixture = open_text(config.data, validating=False).mixture
-    loader = Loader(mixture.stream(0), config.train, World(0, 1, torch.device("cpu")).place(1))
+    loader = Loader(mixture.stream(0), config.train, World(0, 1, torch.device("cpu")).mesh(1))
     steps = [torch.stack([batch.input_ids for batch in loader.batches(step + 1, 256 * step)]) for step in range(3)]
     assert [ids.shape for ids in steps] == [(2, 16, 8), (2, 8, 16), (2, 4, 32)]
     expected = TokenStream(mixture.corpora["train"], 0).batch(0, 1, 768).input_ids[0]

@@ -157,7 +157,7 @@ def work_slowly(timeout):
 
     with Watchdog(world, timeout / 60) as watchdog:
         world.connect(timeout / 60)
-        with watchdog.during("its start", patient=True):
+        with watchdog.during("its start", allow_slow=True):
             compute(longer * world.rank)
             world.barrier()
             torch.compile(torch.sin, backend=slow_compiler)(torch.ones(1))
@@ -177,6 +177,6 @@ def train_behind_a_firewall(text, run):
         return train(text, run, "train.steps=1")[1]
 
 
-def test_a_run_whose_guards_cannot_meet_says_so_and_trains(text, tmp_path):
+def test_a_run_whose_monitors_cannot_meet_says_so_and_trains(text, tmp_path):
     assert "The watchdog is off" in run_ranks(2, train_behind_a_firewall, text, tmp_path)[0]
     assert column(tmp_path, "step") == [1]

@@ -7,11 +7,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..sharded.buckets import Sender
-from ..sharded.sums import ScatteredSum
+from ..sharded.buckets import BucketReducer
+from ..sharded.reductions import ReduceScatter
 
 
-class LocalSums:
+class GradientAccumulator:
     """Adds to those sums in DeepSpeed's place, and adds them up between the ranks once a step.
 
     DeepSpeed's own hook notes in Python which gradients exist. Replayed past that as a CUDA graph, the norm would be 0,
@@ -24,16 +24,16 @@ class LocalSums:
         self._ranks = optimizer.dp_process_group
         self._data_ranks = data_ranks
         self._shares = optimizer.fp32_groups_gradient_flat_partition
-        self.sender: Sender | None = None
-        self._scattered: list[ScatteredSum] = []
+        self.reducer: BucketReducer | None = None
+        self._scattered: list[ReduceScatter] = []
         if self._ranks.size() > 1:
             flats = optimizer.fp32_groups_gradients_flat
             self._scattered = [
-                ScatteredSum(flat, weights, total=sum(map(len, flats)), ranks=self._ranks, dtype=dtype)
+                ReduceScatter(flat, weights, total=sum(map(len, flats)), ranks=self._ranks, dtype=dtype)
                 for flat, weights in zip(flats, optimizer.bf16_groups)
             ]
             buckets = [bucket for scattered in self._scattered for bucket in scattered.buckets]
-            self.sender = Sender(buckets, model_order=list(engine.module.parameters()), device=flats[0].device)
+            self.reducer = BucketReducer(buckets, model_order=list(engine.module.parameters()), device=flats[0].device)
 
         self._hooks = [
             weight.register_post_accumulate_grad_hook(functools.partial(self._add, total.view(weight.shape)))
@@ -53,13 +53,13 @@ class LocalSums:
     def _add(self, total: Tensor, weight: Any) -> None:
         total.add_(weight.grad)
         weight.grad = None
-        if self.sender:
-            self.sender.note(weight)
+        if self.reducer:
+            self.reducer.mark_ready(weight)
 
     def _reduce(self, **_: Any) -> None:
         """Leaves the mean gradient in this rank's shares. Ranks that share a sequence each hold a part of one."""
-        if self.sender:
-            self.sender.finish()
+        if self.reducer:
+            self.reducer.finish()
             for scattered in self._scattered:
                 scattered.collect()
             torch._foreach_div_(self._shares, self._data_ranks)
@@ -68,7 +68,7 @@ class LocalSums:
         """What the optimizer clips, or else tensors that together have the gradient's norm."""
         if for_clipping:  # the host has just waited for the norm, so the GPU now waits for each launch
             return self._shares
-        if not self.sender:  # a sum that no pass reached is 0
+        if not self.reducer:  # a sum that no pass reached is 0
             return [total for totals in self._optimizer.fp32_groups_gradients for total in totals], {}
         squares = torch.stack([torch.linalg.vector_norm(share) for share in self._shares]).square().sum()
         dist.all_reduce(squares, group=self._ranks)

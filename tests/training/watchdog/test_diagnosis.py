@@ -4,9 +4,9 @@ import socket
 
 import pytest
 
+from tnl.training.watchdog.diagnosis import Limits, Report, State, diagnose, is_lost
 from tnl.training.watchdog.link import Link, encode
-from tnl.training.watchdog.peers import Door, Peer
-from tnl.training.watchdog.verdict import Limits, Report, State, blame, is_lost
+from tnl.training.watchdog.peers import Listener, Peer
 
 LIMITS = Limits(timeout=100)
 
@@ -29,34 +29,34 @@ def job(ranks=8, **changed):
 )
 def test_the_surest_cause_is_named(reports, cause):
     assert is_lost(reports, LIMITS, since_busy=95)
-    assert cause in blame(reports, LIMITS, "step 9").message
+    assert cause in diagnose(reports, LIMITS, "step 9").message
 
 
 def test_slow_work_gets_ten_timeouts_and_no_more():
     assert not is_lost(job(rank_0={"busy": True, "still": 700}), LIMITS, since_busy=0)
     too_slow = job(rank_0={"busy": True, "still": 950})
     assert is_lost(too_slow, LIMITS, since_busy=0)
-    assert "rank 0 on node0 took too long at x.py:1" in blame(too_slow, LIMITS, "step 9").message
+    assert "rank 0 on node0 took too long at x.py:1" in diagnose(too_slow, LIMITS, "step 9").message
 
 
-def test_a_guard_that_goes_mute_loses_the_job_in_time_whatever_it_said_last():
+def test_a_monitor_that_goes_mute_loses_the_job_in_time_whatever_it_said_last():
     ours, theirs = socket.socketpair()
     with ours, theirs:
         peer = Peer(Link(ours.fileno()), Report(0, "node0", busy=True), now=0)
         assert not is_lost([peer.latest(70, LIMITS)], LIMITS, since_busy=0)
         assert is_lost([peer.latest(95, LIMITS)], LIMITS, since_busy=0)
-        assert "rank 0 on node0 cannot be reached" in blame([peer.latest(95, LIMITS)], LIMITS, "step 9").message
+        assert "rank 0 on node0 cannot be reached" in diagnose([peer.latest(95, LIMITS)], LIMITS, "step 9").message
 
 
-def test_the_hub_admits_only_guards_of_its_own_run():
+def test_the_coordinator_admits_only_monitors_of_its_own_run():
     listener = socket.create_server(("127.0.0.1", 0))
     address = listener.getsockname()
-    door = Door(listener.detach(), token="ours", expected=1)
+    server = Listener(listener.detach(), token="ours", expected=1)
     greetings = [b"no JSON\n", encode({"token": "theirs", "report": Report(2, "b")})]
     admitted = []
     for greeting in [*greetings, encode({"token": "ours", "report": Report(1, "a")})]:
         with socket.create_connection(address) as caller:
             caller.sendall(greeting)
-            admitted += door.admit(now=0)
+            admitted += server.admit(now=0)
     assert [peer.latest(0, LIMITS).rank for peer in admitted] == [1]
-    assert door.sources == []
+    assert server.sources == []

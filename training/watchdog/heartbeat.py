@@ -19,15 +19,15 @@ COMPILER = re.compile(r"torch/_dynamo/convert_frame\.py|torch/_inductor/compile_
 Stack = list[tuple[str, int]]  # files and lines, from the innermost
 
 
-class Pulse:
+class Heartbeat:
     """Looks at the thread that made it, and at autograd's, which runs and compiles a GPU's backward pass."""
 
     def __init__(self) -> None:
         self._training_thread = threading.get_ident()
         self._position = 0
 
-    def take(self, patient: bool) -> dict[str, Any]:
-        """The rank's part of a report. `patient`: any code that moves is work that the other ranks must wait for."""
+    def take(self, allow_slow: bool) -> dict[str, Any]:
+        """The rank's part of a report. `allow_slow`: any code that moves is work that the other ranks must wait for."""
         stacks = self._stacks()
         collectives = _count_collectives()
         position = hash((collectives, *(tuple(stack) for stack in stacks.values())))
@@ -37,7 +37,7 @@ class Pulse:
         file, line = stacks[self._training_thread][0]
         return {
             "position": position,
-            "busy": is_in_slow_work() or is_compiling or (patient and has_moved),
+            "busy": is_in_slow_work() or is_compiling or (allow_slow and has_moved),
             "collectives": collectives,
             "where": f"{os.path.basename(file)}:{line}",
         }

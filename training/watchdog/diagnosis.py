@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection
 from enum import StrEnum
 from typing import NamedTuple
 
-PATIENCE = 10  # slow work may keep a rank waiting for this many timeouts
+SLOW_WORK_TIMEOUTS = 10  # slow work may keep a rank waiting for this many timeouts
 MOST_NAMED = 4  # ranks in a message
 
 
@@ -12,26 +12,26 @@ class State(StrEnum):
     RUNNING = "running"
     STOPPED = "stopped"  # by a signal
     DEAD = "dead"
-    UNREACHABLE = "unreachable"  # its guard sends nothing
+    UNREACHABLE = "unreachable"  # its monitor sends nothing
     CUT_OFF = "cut off"  # a collective raised an error, and it waits to hear why
     FAILED = "failed"  # it left the run with an error of its own
     FINISHED = "finished"
 
 
 class Report(NamedTuple):
-    """What a guard knows of its rank."""
+    """What a monitor knows of its rank."""
 
     rank: int
     host: str
     state: str = State.RUNNING
-    silent: float = 0.0  # seconds since it last sent a pulse
+    silent: float = 0.0  # seconds since it last sent a heartbeat
     still: float = 0.0  # seconds since its code last moved
     busy: bool = False  # with work that the others have to wait for
     collectives: int = 0  # that it has entered
     where: str = ""  # the file and line of its main thread
 
 
-class Verdict(NamedTuple):
+class Diagnosis(NamedTuple):
     message: str
     retry: bool  # whether the same command may well succeed
 
@@ -43,7 +43,7 @@ class Limits(NamedTuple):
 
     @property
     def tick(self) -> float:
-        """Between two pulses, and two reports."""
+        """Between two heartbeats, and two reports."""
         return min(1.0, self.timeout / 50)
 
     @property
@@ -64,19 +64,19 @@ def is_lost(reports: Collection[Report], limits: Limits, since_busy: float) -> b
         or (report.state == State.CUT_OFF and report.still >= limits.cut_off)
         or report.silent >= limits.waiting
         or min(report.still, since_busy) >= limits.waiting
-        or report.still >= PATIENCE * limits.waiting
+        or report.still >= SLOW_WORK_TIMEOUTS * limits.waiting
         for report in reports
     )
 
 
-def blame(reports: Collection[Report], limits: Limits, activity: str) -> Verdict:
-    """The verdict on a job that was lost during `activity`, such as "step 7"."""
+def diagnose(reports: Collection[Report], limits: Limits, activity: str) -> Diagnosis:
+    """The diagnosis on a job that was lost during `activity`, such as "step 7"."""
     if failed := [report for report in reports if report.state == State.FAILED]:
-        return Verdict(f"The run ended in {activity}: {_names(failed)} failed. Its own error has the cause.", False)
+        return Diagnosis(f"The run ended in {activity}: {_names(failed)} failed. Its own error has the cause.", False)
     advice = "The same command resumes from the newest checkpoint."
     if not any(report.state in (State.DEAD, State.CUT_OFF) for report in reports):
         advice += f" If the run was only slow, raise parallel.timeout_minutes from {limits.timeout / 60:g}."
-    return Verdict(f"The run ended in {activity}: {_cause(reports, limits)}. {advice}", retry=True)
+    return Diagnosis(f"The run ended in {activity}: {_cause(reports, limits)}. {advice}", retry=True)
 
 
 def _cause(reports: Collection[Report], limits: Limits) -> str:

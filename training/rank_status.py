@@ -4,17 +4,17 @@ from typing import NamedTuple
 
 import torch
 
-from .reporting.stragglers import Arrival
+from .reporting.stragglers import RankTimes
 from .world import World
 
 
-class Answer(NamedTuple):
+class RankStatus(NamedTuple):
     stop_cause: int  # `StopRequest.cause`
     has_failed_write: bool
-    arrival: Arrival
+    arrival: RankTimes
 
 
-def roll_call(world: World, own: Answer) -> list[Answer]:
+def all_gather_status(world: World, own: RankStatus) -> list[RankStatus]:
     """Every rank's answer. All ranks call it together."""
     if world.size == 1:
         return [own]
@@ -22,4 +22,4 @@ def roll_call(world: World, own: Answer) -> list[Answer]:
     table = torch.zeros(world.size, len(row), dtype=torch.float32)
     table[world.rank] = torch.tensor(row, dtype=torch.float32)
     rows = world.sum(table.to(world.device)).tolist()
-    return [Answer(int(cause), bool(has_failed), Arrival(*seconds)) for cause, has_failed, *seconds in rows]
+    return [RankStatus(int(cause), bool(has_failed), RankTimes(*seconds)) for cause, has_failed, *seconds in rows]

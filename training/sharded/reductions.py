@@ -14,7 +14,7 @@ from ...common.sharding import overlap
 from .buckets import Bucket, Finish, cut_into_runs
 
 
-class ScatteredSum:
+class ReduceScatter:
     """Leaves each rank with the sum of its own run of `flat`, where the gradients of `weights` lie end to end.
 
     A bucket falls within the runs of few ranks, and to sum it there would leave the other links idle. So every rank
@@ -65,18 +65,18 @@ class ScatteredSum:
         return dist.reduce_scatter_tensor(chunk, values, group=self._ranks, async_op=True).wait
 
 
-def mean_buckets(
+def all_reduce_buckets(
     flat: Tensor, weights: Sequence[Tensor], sizes: Sequence[int], total: int, ranks: ProcessGroup, dtype: torch.dtype
 ) -> list[Bucket]:
     """Buckets that leave every rank with the mean of `flat`, which has `sizes` values for each of `weights`."""
 
     def send(values: Tensor) -> Finish:
-        travelling = values.to(dtype)
-        work = dist.all_reduce(travelling, group=ranks, async_op=True)
+        communication_dtype = values.to(dtype)
+        work = dist.all_reduce(communication_dtype, group=ranks, async_op=True)
 
         def finish() -> None:
             work.wait()
-            values.copy_(travelling).div_(ranks.size())
+            values.copy_(communication_dtype).div_(ranks.size())
 
         return finish
 
