@@ -23,7 +23,8 @@ def read_prompts(name: str, text_column: str | None) -> list[Record]:
     try:
         prompts = list(_records(path, text_column))
     except DataError as error:
-        raise DataError(str(error).replace("data.text_column", "text_column")) from None
+        message = str(error).replace("data.text_column", "text_column")
+        raise DataError(message if text_column else message.replace("no column 'text'", "no column 'prompt'")) from None
     if not prompts:
         raise DataError(f"{path} holds no prompts. Put one on each line.")
     for number, prompt in enumerate(prompts, 1):

@@ -121,6 +121,7 @@ def test_only_a_newline_ends_a_prompt_and_an_empty_row_is_none(capsys, tmp_path,
     [
         ("p.jsonl", '{"prompt": 42, "text": "an answer"}\n{"prompt": "b", "text": "another"}', "line 1.*42"),
         ("p.jsonl", '{"prompt": "a"}\n{"prompt": null}', "prompt 2 is empty"),
+        ("p.csv", "id,score\n1,2\n", "no column 'prompt'"),
         ("p.txt", '{"prompt": "a"}\n{"prompt": "b"}\n', r"\.jsonl"),
         ("p.jsonl", json.dumps({"messages": turns("sky?", "blue")}), "ends with an answer"),
     ],
