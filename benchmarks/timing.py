@@ -28,6 +28,11 @@ class Timing(NamedTuple):
     most: float
 
 
+def forward_and_backward(forward: Callable[[], Tensor], inputs: Sequence[Tensor], grad: Tensor) -> Passes:
+    outputs: list[Tensor] = []  # carries the output from the forward pass to the backward pass
+    return [lambda: outputs.append(forward()), lambda: torch.autograd.grad(outputs.pop(), inputs, grad)]
+
+
 def time_passes(passes: Passes, device: torch.device) -> list[Timing]:
     """Returns the timing of each pass, and then of their sum. The first run warms up and is not counted."""
     time_once = _gpu_ms if device.type == "cuda" else _cpu_ms

@@ -55,7 +55,7 @@ def compare(runs: list[Path], out: Path, best: str | None = None, losses: Sequen
         _check_best(best, groups)
         groups = [_choose(candidates, best) for candidates in _differing_only_in(best, groups)]
     groups = _with_curves(groups)
-    labels = _labels([_without(best, group.settings) for group in groups])
+    labels = _labels([{key: x for key, x in group.settings.items() if key != best} for group in groups])
     curves = [_curve(group.runs) for group in groups]
     if not losses and len(curves) > 1 and is_one_text:
         losses = [max(curve[-1].mean for curve in curves)]
@@ -75,6 +75,10 @@ def check_one_tokenizer(tokenizers: dict[str, Any]) -> None:
             )
 
 
+def _identity(settings: Settings, ignored: str | None = None) -> str:
+    return json.dumps(settings | {str(ignored): None}, sort_keys=True, default=str)
+
+
 def _group_seeds(paths: list[Path]) -> list[Group]:
     """Reads each run once, and joins those whose settings agree."""
     groups: dict[str, Group] = {}
@@ -89,10 +93,6 @@ def _check_best(key: str, groups: list[Group]) -> None:
     check_key(key, shared)
     if key not in shared:
         raise ConfigError(f"best={key} lies within a source. Set best=data.sources.")
-
-
-def _identity(settings: Settings) -> str:
-    return json.dumps(settings, sort_keys=True, default=str)
 
 
 def _entry(group: Group, label: str, curve: list[Point], best: str | None) -> dict[str, Any]:
@@ -126,15 +126,11 @@ def _needed(curve: list[Point], loss: float) -> dict[str, Any] | None:
     }
 
 
-def _without(key: str | None, settings: Settings) -> Settings:
-    return {name: value for name, value in settings.items() if name != key}
-
-
 def _differing_only_in(key: str, groups: list[Group]) -> list[list[Group]]:
     """Sorts the groups into lists within which all settings but `key` agree."""
     families = defaultdict(list)
     for group in groups:
-        families[_identity(_without(key, group.settings))].append(group)
+        families[_identity(group.settings, ignored=key)].append(group)
     if len(families) == len(groups) and len({str(group.settings[key]) for group in groups}) > 1:
         others = [name for name in _varying([group.settings for group in groups]) if name != key]
         raise RunError(f"No two runs differ in {key} alone: {', '.join(others)} differ too. Leave best out.")
@@ -170,18 +166,11 @@ def _choose(candidates: list[Group], key: str) -> Group:
         )
     contest = [[run for run in group.runs if run.seed in seeds] for group in candidates]
     end = max((tokens for runs in contest for run in runs for tokens in run.validations), default=0)
-    losses = [mean(_loss_at(end, run) for run in runs) for runs in contest]
+    losses = [mean(run.validations.get(end, (0, math.inf))[1] for run in runs) for runs in contest]
     winner = candidates[losses.index(min(losses))]
     for group, loss in zip(candidates, losses):
         winner.tried[str(group.settings[key])] = loss if loss < math.inf else None
     return winner
-
-
-def _loss_at(tokens: int, run: Run) -> float:
-    if tokens not in run.validations:
-        return math.inf
-    _, loss = run.validations[tokens]
-    return loss
 
 
 def _labels(groups: list[Settings]) -> list[str]:

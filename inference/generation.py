@@ -3,9 +3,9 @@
 import json
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
-from typing import Any, NamedTuple, TextIO
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
 
 from ..common.errors import ConfigError
 from ..common.options import LARGEST_INTEGER
@@ -17,6 +17,7 @@ from ..training.huggingface.pretrained import Pretrained, check_context
 from .chat import chat_prompt, check_template, transient_tokens
 from .generators import generator_for
 from .loading import check_token, load_checked
+from .models import is_recurrent
 from .options import GenerateOptions
 from .prompts import read_prompts
 from .requests import Sampling
@@ -24,10 +25,8 @@ from .requests import Sampling
 CONVERSATION_CACHE_BYTES = 2**30
 CONVERSATION_LENGTH = 8192  # tokens that a KV cache has room for, unless the model names a longer context
 
-
-class Request(NamedTuple):
-    ids: list[int]
-    sampling: Sampling
+Request = tuple[list[int], Sampling]
+_show = partial(print, end="", flush=True)
 
 
 def generate(options: GenerateOptions) -> None:
@@ -45,11 +44,11 @@ def generate(options: GenerateOptions) -> None:
 
 def print_continuation(options: GenerateOptions) -> None:
     """Prints the prompt as it was typed, unless it is a message, and then the text as it comes."""
-    loaded = _load(options)
-    request = _request(options.prompt, loaded, options)
-    generator = generator_for(loaded.model, loaded.tokenizer, 1, _length(request), options.beams)
+    loaded = load_checked(options.model, options.step, options.dtype, options.device)
+    ids, sampling = _request(options.prompt, loaded, options)
+    generator = generator_for(loaded.model, loaded.tokenizer, 1, len(ids) + options.max_new_tokens, options.beams)
     _show("" if options.chat else options.prompt)
-    generator.write(generator.job(*request), _show)
+    generator.write(generator.job(ids, sampling), _show)
     print()
 
 
@@ -61,11 +60,15 @@ def complete_file(name: str, options: GenerateOptions) -> None:
     if out is not None and out.is_file() and not options.overwrite:
         raise ConfigError(f"{out} exists. Set another out, or overwrite=true.")
     prompts = read_prompts(name, options.text_column)
-    loaded = _load(options)
+    loaded = load_checked(options.model, options.step, options.dtype, options.device)
     requests = [_request(prompt, loaded, options, number) for number, prompt in enumerate(prompts)]
-    batch_size, longest = min(options.batch_size, len(requests)), max(map(_length, requests))
+    batch_size = min(options.batch_size, len(requests))
+    longest = max(len(ids) for ids, _ in requests) + options.max_new_tokens
     generator = generator_for(loaded.model, loaded.tokenizer, batch_size, longest, options.beams)
-    with _output(out) as file, progress_bar("prompts", hidden=file.isatty()) as progress:
+    if out is not None:
+        out.parent.mkdir(parents=True, exist_ok=True)
+    output = nullcontext(sys.stdout) if out is None else out.open("w", encoding="utf-8")
+    with output as file, progress_bar("prompts", hidden=file.isatty()) as progress:
         completions = generator.run(generator.job(*request) for request in requests)
         for prompt, completion in zip(progress.track(prompts), completions):
             line = _as_field(prompt) | {
@@ -79,11 +82,11 @@ def complete_file(name: str, options: GenerateOptions) -> None:
 
 def converse(options: GenerateOptions) -> None:
     """Answers each line of standard input as the user's next message."""
-    loaded = _load(options)
+    loaded = load_checked(options.model, options.step, options.dtype, options.device)
     model, tokenizer = loaded.model, loaded.tokenizer
     check_template(tokenizer)
     room = max(CONVERSATION_LENGTH, getattr(model.config, "max_position_embeddings", 0))
-    max_length = None if getattr(model.base_model, "is_recurrent", False) else room
+    max_length = None if is_recurrent(model) else room
     generator = generator_for(model, tokenizer, 1, max_length, options.beams, CONVERSATION_CACHE_BYTES)
     messages: list[Message] = []
     for turn, line in enumerate(_typed_lines()):
@@ -93,10 +96,6 @@ def converse(options: GenerateOptions) -> None:
         generator.write(job, _show)
         messages.append({"role": "assistant", "content": job.completion.text})
         print()
-
-
-def _load(options: GenerateOptions) -> Pretrained:
-    return load_checked(options.model, options.step, options.dtype, options.device)
 
 
 def _typed_lines() -> Iterator[str]:
@@ -127,28 +126,10 @@ def _request(prompt: Record, loaded: Pretrained, options: GenerateOptions, numbe
     check_context(loaded.model, len(ids) + options.max_new_tokens, "max_new_tokens")
     shared = ("max_new_tokens", "temperature", "top_p", "top_k", "repetition_penalty", "stop")
     seed = None if options.seed is None else (options.seed + number) % (LARGEST_INTEGER + 1)
-    return Request(ids, Sampling(seed=seed, **{name: getattr(options, name) for name in shared}))
-
-
-def _length(request: Request) -> int:
-    return len(request.ids) + request.sampling.max_new_tokens
+    return ids, Sampling(seed=seed, **{name: getattr(options, name) for name in shared})
 
 
 def _as_field(prompt: Record) -> dict[str, Any]:
     if isinstance(prompt, Conversation):
         return {"messages": prompt.messages}
     return {"input_ids": prompt.values.tolist()} if isinstance(prompt, Ids) else {"prompt": prompt}
-
-
-@contextmanager
-def _output(path: Path | None) -> Iterator[TextIO]:
-    if path is None:
-        yield sys.stdout
-        return
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("w", encoding="utf-8") as file:
-        yield file
-
-
-def _show(text: str) -> None:
-    print(text, end="", flush=True)

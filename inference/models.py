@@ -17,6 +17,11 @@ class NoDecoder(RunError):
     """tnl's decoder cannot run this model. The message is a clause that says why."""
 
 
+def is_recurrent(model: Any) -> bool:
+    """Returns whether a model of any class has a state of fixed size."""
+    return getattr(model.base_model, "is_recurrent", False)
+
+
 def decodable(model: Any, tokenizer: Any) -> TnlForCausalLM:
     """Returns the model itself or, for a transformers LLaMA, a copy in tnl's class."""
     if not tokenizer.is_fast:

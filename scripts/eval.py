@@ -23,9 +23,8 @@ def main(words: list[str]) -> None:
     default_out = f"runs/eval-{Path(options.model).name[:50]}-{time.strftime('%Y%m%d-%H%M%S')}"
     out = output_folder(options.out or default_out, "out")
     from ..eval.reports.scores import RESULTS, tables
-    from ..eval.reports.series import SERIES, series_table
     from ..eval.scoring.evaluation import evaluate
-    from ..eval.scoring.series import evaluate_series
+    from ..eval.scoring.series import SERIES, evaluate_series, series_table
 
     if ((out / RESULTS).exists() or (out / SERIES).exists()) and not options.overwrite:
         raise ConfigError(f"{out} holds results already. Set another out, or overwrite=true to replace them.")

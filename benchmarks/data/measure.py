@@ -4,15 +4,15 @@ import copy
 import os
 import platform
 import re
-import resource
 import shutil
-import sys
 import time
 from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
+
+import torch
 
 from ...common.files import write_json, writing_together
 from ...common.paths import path_or_name, user_path
@@ -21,6 +21,7 @@ from ...data.ingest.pipeline import num_cores
 from ...data.ingest.prepare import Preparation
 from ...data.sampling.mixture import Mixture
 from ...data.store.corpus import Corpus
+from ...training.hardware import take_peak_memory_gib
 from . import Options
 from .report import report
 
@@ -28,6 +29,7 @@ REPEATS = 2  # the runs on the source itself are short, so each side gets the be
 BATCH_DOCUMENTS = 1000  # a batch of the bare tokenizer ends at this many documents,
 BATCH_CHARS = 1 << 27  # or at this many characters
 ROWS, SEQ_LEN = 8, 2048  # the shape of the loader's batches
+CPU = torch.device("cpu")
 
 Result = dict[str, Any]
 
@@ -48,7 +50,7 @@ def run(options: Options, out: Path) -> None:
         "workers": workers,
         "tokenizer": Path(tokenizer).name if user_path(tokenizer, "tokenizer").exists() else tokenizer,
         "scale": scale,
-        "memory_at_start_mib": _peak_memory_mib(),
+        "memory_at_start_mib": 1024 * take_peak_memory_gib(CPU),
         "versions": {package: metadata.version(package) for package in ("tokenizers", "numpy", "torch")},
     }
     out.mkdir(parents=True, exist_ok=True)
@@ -80,7 +82,7 @@ def _prepare(preparation: Preparation, folder: Path, repeats: int) -> Result:
         "tokens": corpus.num_tokens - corpus.num_documents,  # without end-of-text, as the bare tokenizer counts
         "seconds": seconds,
         "cpu_seconds": cpu_seconds,
-        "peak_memory_mib": _peak_memory_mib(),
+        "peak_memory_mib": 1024 * take_peak_memory_gib(CPU),
     }
 
 
@@ -127,8 +129,3 @@ def _processor() -> str:
     info = Path("/proc/cpuinfo")
     name = re.search(r"model name\s*: (?!unknown)(.+)", info.read_text()) if info.exists() else None
     return name[1] if name else platform.machine()
-
-
-def _peak_memory_mib() -> float:
-    bytes_per_unit = 1 if sys.platform == "darwin" else 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * bytes_per_unit / 2**20

@@ -30,17 +30,14 @@ def report(results: dict[str, Any]) -> str:
 
 
 def _row(name: str, run: dict[str, Any], bare: dict[str, Any]) -> list[str]:
+    speed, bare_speed = (x["tokens"] / x["seconds"] for x in (run, bare))
     tokenises = "cpu_seconds" in run
     return [
         name,
         f"{run['tokens']:,}",
         f"{run['seconds']:.2f}",
-        f"{_rate(run) / 1e6:.2f}",
-        f"{_rate(run) / _rate(bare):.0%}" if tokenises else "",
+        f"{speed / 1e6:.2f}",
+        f"{speed / bare_speed:.0%}" if tokenises else "",
         f"{run['cpu_seconds']:.1f}" if tokenises else "",
         f"{run['peak_memory_mib']:,.0f}" if "peak_memory_mib" in run else "",
     ]
-
-
-def _rate(run: dict[str, Any]) -> float:
-    return run["tokens"] / run["seconds"]

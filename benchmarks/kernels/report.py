@@ -10,6 +10,7 @@ from ...common.files import write_text
 FLOOR = "Memory floor"  # in the place of a kernel's name: the time that its reads and writes alone would take
 OTHER_OPS = {"delta": "The gated delta rule", "gla": "Gated linear attention", "mamba": "Mamba's selective scan"}
 LENGTH_PANELS = {"forward_ms": "Forward, ms", "backward_ms": "Backward, ms", "extra_gib": "Extra memory, GiB"}
+WALL_CLOCK = "ms by the clock, called eagerly"
 
 Row = dict[str, Any]
 
@@ -20,13 +21,13 @@ def write_report(results: dict[str, Any], out: Path) -> None:
     caption = f"{setup['device']}, {setup['dtype']}, {setup['heads']} heads of {setup['head_size']}"
     sections = [f"{markdown.escape(caption)}. Forward plus backward:\n"]
     if rows := results.get("cases"):
-        sections += [_cases_table(rows), *_clock_table(rows)]
+        sections += [_cases_table(rows), *_times_table(WALL_CLOCK, rows, "clock_ms")]
     if rows := results.get("chunks"):
         sections.append(_chunks_table(rows))
     for study, title in OTHER_OPS.items():
         if rows := results.get(study):
             forward = _times_table("ms, forward alone", rows, "forward_ms")
-            sections += [f"{title}:\n", _cases_table(rows), *forward, *_clock_table(rows)]
+            sections += [f"{title}:\n", _cases_table(rows), *forward, *_times_table(WALL_CLOCK, rows, "clock_ms")]
     write_text(out / "kernels.md", "\n".join(sections))
     if rows := results.get("lengths"):
         _draw_lengths(rows, out / "kernels.png", f"{caption}, {max(row['length'] for row in rows):,} tokens a call")
@@ -58,10 +59,6 @@ def _cases_table(rows: list[Row]) -> str:
         extra = max(row.get("extra_tensors", 0) for row in own)
         body.append([kernel, *cells.values(), f"{extra:.1f}" if extra else ""])
     return markdown.table(["ms (× the floor)", *(f"{b} × {t:,}" for b, t in floors), "Extra tensors"], body)
-
-
-def _clock_table(rows: list[Row]) -> list[str]:
-    return _times_table("ms by the clock, called eagerly", rows, "clock_ms")
 
 
 def _times_table(title: str, rows: list[Row], key: str) -> list[str]:

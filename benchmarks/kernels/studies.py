@@ -20,7 +20,7 @@ from ...kernels.card import padded
 from ...kernels.delta_rule import gated_delta_rule
 from ...kernels.lightning.settings import Setting, override_sweep
 from ...kernels.selective_scan import selective_scan
-from ..timing import Passes, clock_ms, move_ms, time_passes
+from ..timing import Passes, clock_ms, forward_and_backward, move_ms, time_passes
 from .report import FLOOR, Row
 
 log = logging.getLogger(__name__)
@@ -198,11 +198,7 @@ class Bench:
         rows, length = inputs[0].shape[:2]
         inputs = [x.detach().requires_grad_() for x in inputs]
         do = self._random(rows, length)
-        outputs = []  # carries the output from the forward pass to the backward pass
-        passes = [
-            lambda: outputs.append(attend(*inputs)),
-            lambda: torch.autograd.grad(outputs.pop(), [*inputs, *learned], do),
-        ]
+        passes = forward_and_backward(lambda: attend(*inputs), [*inputs, *learned], do)
         row: Row = {"kernel": name, "rows": rows, "length": length}
         try:
             forward, backward, total = time_passes(passes, self.device)

@@ -1,9 +1,9 @@
 """Measures or predicts the training speed on several ranks, and adds that to the results in a folder."""
 
-import json
 import statistics
 from contextlib import closing
 from dataclasses import asdict, fields, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -24,11 +24,10 @@ from ...training.planning.plan import choose_micro_batch, resolve
 from ...training.reporting.metrics import Stopwatch
 from ...training.step.engine import Engine
 from ...training.world import World
-from ..tgs.measure import WARM_STEPS, random_batch, timed_step
+from ..tgs.measure import FORMAT_VERSION, WARM_STEPS, random_batch, read_results, timed_step
 from . import Options
 from .report import Results, write_report
 
-FORMAT_VERSION = 1
 GPU_DEFAULTS = ("tnl_1b", 2048)  # the model and the length
 CPU_DEFAULTS = ("tnl_tiny", 64)
 
@@ -114,15 +113,7 @@ def _setup(name: str, config: Config) -> dict[str, Any]:
 def _open(path: Path, setup: dict[str, Any]) -> Any:
     if not path.exists():
         return {"version": FORMAT_VERSION, "setup": setup, "measured": [], "prediction": None}
-    try:
-        results = json.loads(path.read_bytes())
-        is_newer = results["version"] > FORMAT_VERSION
-        if not is_newer:
-            TypeAdapter(Results).validate_python(results, strict=True)
-    except (ValueError, KeyError, TypeError):
-        raise ConfigError(f"{path} is damaged. Remove it to start again, or choose another out folder.") from None
-    if is_newer:
-        raise ConfigError(f"{path} has format version {results['version']}, which is newer than this tnl. Upgrade tnl.")
+    results = read_results(path, partial(TypeAdapter(Results).validate_python, strict=True))
     if results["setup"] != setup:
         raise ConfigError(f"{path} holds the results of other settings. Restore those, or choose another out folder.")
     return results

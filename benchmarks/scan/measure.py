@@ -11,7 +11,7 @@ from ...eval.environment import describe_environment, dtype_name
 from ...kernels.backend import BACKEND_NAMES, resolve_backend
 from ...kernels.scan import linear_scan
 from ...training.world import World
-from ..timing import move_ms, time_passes
+from ..timing import forward_and_backward, move_ms, time_passes
 from . import Options
 
 TENSORS = {"forward": 3, "backward": 5, "total": 8}  # that must be moved: a, b, h; then a, h, dh, da, db
@@ -38,11 +38,7 @@ def measure(shape: tuple[int, int, int], dtype: torch.dtype, backend: str, devic
     """Times the forward and the backward pass on `[B, T, D]` inputs."""
     a, b = (torch.rand(shape, dtype=dtype, device=device, requires_grad=True) for _ in range(2))
     dh = torch.rand(shape, dtype=dtype, device=device)
-    outputs = []  # carries h from the forward pass to the backward pass
-    passes = [
-        lambda: outputs.append(linear_scan(a, b, backend=backend)),
-        lambda: torch.autograd.grad(outputs.pop(), (a, b), dh),
-    ]
+    passes = forward_and_backward(lambda: linear_scan(a, b, backend=backend), [a, b], dh)
     ms_per_tensor = move_ms(dh)
     row: Row = {
         "shape": shape,

@@ -21,3 +21,7 @@ class Options:
     tokens: int | None = option(None, "per step and GPU; by default 94,208, or 4,096 on a CPU", LENGTH)
     steps: int = option(2, "time at least this many steps at each point", at_least(2))
     seconds: float = option(1.5, "and for at least this long", NOT_NEGATIVE)
+
+    def rows(self, length: int) -> int:
+        """Returns how many sequences of that length a GPU has in a step."""
+        return max(1, (self.tokens or 0) // length)

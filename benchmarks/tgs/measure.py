@@ -4,7 +4,7 @@ import gc
 import json
 import logging
 import statistics
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -53,16 +53,6 @@ Point = dict[str, Any]
 
 
 @dataclass
-class Protocol:
-    tokens: int  # a step is floor(tokens / length) sequences on each GPU, and at least one
-    steps: int  # time at least this many steps
-    seconds: float  # and for at least this long
-
-    def rows(self, length: int) -> int:
-        return max(1, self.tokens // length)
-
-
-@dataclass
 class _StoredPoint:
     model: str
     length: int
@@ -87,17 +77,17 @@ def run(options: Options, out: Path, *overrides: str) -> None:
     names = options.models or models + (FP8_MODELS if has_fp8(world.device) else [])
     configs = {name: _config(name, overrides) for name in names}
     lengths = sorted(set(options.lengths or default_lengths))
-    protocol = Protocol(tokens=options.tokens or max(default_lengths), steps=options.steps, seconds=options.seconds)
+    options = replace(options, tokens=options.tokens or max(default_lengths))
     first = next(iter(configs.values()))
     world.connect(first.parallel.timeout_minutes)
-    setup = describe_environment(world.device) | {"ranks": world.size, "tokens": protocol.tokens}
+    setup = describe_environment(world.device) | {"ranks": world.size, "tokens": options.tokens}
     results = _open_results(out, setup, configs)
     world.on_main(lambda: out.mkdir(parents=True, exist_ok=True))
     tracker = Tracker(first.wandb, out, setup, x_axis="length") if world.is_main else None
     for name, config in configs.items():
         done = {point["length"] for point in results["points"] if point["model"] == name}
         results["configs"][name] = _identity(config)
-        for point in measure_model(config, [n for n in lengths if n not in done], protocol, world):
+        for point in measure_model(config, [n for n in lengths if n not in done], options, world):
             results["points"].append({"model": name, **point})
             log.info("%-24s %7d  %s", name, point["length"], _summary(point))
             if tracker is not None:
@@ -117,11 +107,11 @@ def _config(name: str, overrides: tuple[str, ...]) -> Config:
     return preset_config(preset, *overrides, *(setting for variant in variants for setting in KERNELS[variant]))
 
 
-def measure_model(config: Config, lengths: list[int], protocol: Protocol, world: World) -> Iterator[Point]:
-    """Measures each length on one engine, at the level of recomputation that a step of `protocol.tokens` needs."""
+def measure_model(config: Config, lengths: list[int], options: Options, world: World) -> Iterator[Point]:
+    """Measures each length on one engine, at the level of recomputation that a step of `options.tokens` needs."""
     if not lengths:
         return
-    largest_step = replace(config.train, seq_len=protocol.tokens, micro_batch_size=1, batch_size=world.size)
+    largest_step = replace(config.train, seq_len=options.tokens or 1, micro_batch_size=1, batch_size=world.size)
     config = resolve(replace(config, train=largest_step), world, vocabulary=0)
     shared = {
         "recompute": config.train.recompute,
@@ -132,39 +122,39 @@ def measure_model(config: Config, lengths: list[int], protocol: Protocol, world:
     pending = list(lengths)
     while pending:
         try:
-            for point in _measure_on_one_engine(config, list(pending), protocol, world):
+            for point in _measure_on_one_engine(config, list(pending), options, world):
                 pending.pop(0)
                 yield point | shared
         except torch.OutOfMemoryError:  # it leaves the engine in mid-step, so the next length gets a new one
             length = pending.pop(0)
-            yield {"length": length, "sequences": protocol.rows(length), "out_of_memory": True, **shared}
+            yield {"length": length, "sequences": options.rows(length), "out_of_memory": True, **shared}
         gc.collect()
         torch.cuda.empty_cache()
         torch.compiler.reset()
 
 
-def _measure_on_one_engine(config: Config, lengths: list[int], protocol: Protocol, world: World) -> Iterator[Point]:
+def _measure_on_one_engine(config: Config, lengths: list[int], options: Options, world: World) -> Iterator[Point]:
     with closing(Engine(config, world)) as engine:
         for _ in range(WARM_STEPS):
-            engine.step(_batches(engine, protocol, lengths[0]), LEARNING_RATE)
+            engine.step([random_batch(engine, options.rows(lengths[0]), lengths[0])], LEARNING_RATE)
         for length in lengths:
-            yield _measure(engine, protocol, length)
+            yield _measure(engine, options, length)
 
 
-def _measure(engine: Engine, protocol: Protocol, length: int) -> Point:
+def _measure(engine: Engine, options: Options, length: int) -> Point:
     world = engine.world
-    batches = _batches(engine, protocol, length)
+    batches = [random_batch(engine, options.rows(length), length)]
     take_peak_memory_gib(world.device)
     stopwatch = Stopwatch(engine)
     first, second = (timed_step(engine, batches, stopwatch) for _ in range(2))
     first_was_warm = abs(first["tgs"] / second["tgs"] - 1) <= AGREEMENT
     laps = [first, second] if first_was_warm else [second]
-    while len(laps) < protocol.steps or sum(lap["seconds"] for lap in laps) < protocol.seconds:
+    while len(laps) < options.steps or sum(lap["seconds"] for lap in laps) < options.seconds:
         laps.append(timed_step(engine, batches, stopwatch))
     speeds = [lap["tgs"] for lap in laps]
     return {
         "length": length,
-        "sequences": protocol.rows(length),
+        "sequences": options.rows(length),
         "tgs": statistics.median(speeds),
         "tgs_min": min(speeds),
         "tgs_max": max(speeds),
@@ -181,10 +171,6 @@ def timed_step(engine: Engine, batches: list[Batch], stopwatch: Stopwatch) -> di
         raise ConfigError("A step had non-finite gradients and was skipped, so its time would not count the optimizer.")
     lap = stopwatch.lap(batches)
     return engine.world.on_main(lambda: lap)
-
-
-def _batches(engine: Engine, protocol: Protocol, length: int) -> list[Batch]:
-    return [random_batch(engine, protocol.rows(length), length)]
 
 
 def random_batch(engine: Engine, rows: int, length: int) -> Batch:
@@ -209,11 +195,16 @@ def _with_new_keys(identity: dict[str, Any]) -> dict[str, Any]:
     return {section: defaults | identity[section] for section, defaults in _identity(Config()).items()}
 
 
+def _validate(results: Any) -> None:
+    for identity in TypeAdapter(_Stored).validate_python(results).configs.values():
+        _with_new_keys(identity)
+
+
 def _open_results(out: Path, setup: dict[str, Any], configs: dict[str, Config]) -> dict[str, Any]:
     path = out / "tgs.json"
     if not path.exists():
         return {"version": FORMAT_VERSION, "setup": setup, "configs": {}, "points": []}
-    results = _read_results(path)
+    results = read_results(path, _validate)
     stored = dict.fromkeys(setup) | results["setup"]
     changes = [f"{key} was {old}" for key, old in stored.items() if setup.get(key) != old]
     changes += [
@@ -226,14 +217,12 @@ def _open_results(out: Path, setup: dict[str, Any], configs: dict[str, Config]) 
     return results
 
 
-def _read_results(path: Path) -> dict[str, Any]:
+def read_results(path: Path, validate: Callable[[Any], Any]) -> dict[str, Any]:
+    """Reads the results that an earlier command left, to add to them. `validate` raises if they are damaged."""
     try:
         results = json.loads(path.read_bytes())
-        version = results.get("version", 0)
-        if version <= FORMAT_VERSION:
-            TypeAdapter(_Stored).validate_python(results)
-            for identity in results["configs"].values():
-                _with_new_keys(identity)
+        if (version := results.get("version", 0)) <= FORMAT_VERSION:
+            validate(results)
             return results
     except (ValueError, KeyError, TypeError, AttributeError):
         raise ConfigError(f"{path} is damaged. Remove it to measure again, or choose another out folder.") from None

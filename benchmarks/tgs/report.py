@@ -91,15 +91,9 @@ def _table(sizes: dict[str, Panel], lengths: list[int]) -> str:
         for family, points in panel.items():
             speeds = {point["length"]: f"{point['tgs']:,.0f}" if "tgs" in point else "OOM" for point in points}
             peak = max(_series(points, "peak_memory_gib").values(), default=None)
-            rows.append(
-                [
-                    size.upper(),
-                    _label(family),
-                    ", ".join(dict.fromkeys(point["recompute"] for point in points)),
-                    *(speeds.get(length, "") for length in lengths),
-                    f"{peak:.1f}" if peak else "",
-                ]
-            )
+            recompute = ", ".join(dict.fromkeys(point["recompute"] for point in points))
+            cells = [speeds.get(length, "") for length in lengths]
+            rows.append([size.upper(), _label(family), recompute, *cells, f"{peak:.1f}" if peak else ""])
     header = ["Size", "Model", "Recompute", *map(short_length, lengths), "Peak GiB"]
     return markdown.table(header, rows, text_columns=3)
 

@@ -47,16 +47,9 @@ def _ends_table(runs: list[dict[str, Any]]) -> str:
     rows = []
     for run in runs:
         end = run["curve"][-1]
-        rows.append(
-            [
-                run["label"],
-                str(len(set(run["seeds"]))),
-                f"{end['tokens']:,}",
-                f"{end['seconds']:,.0f}",
-                f"{end['mean']:.4f}",
-                f"{end['least']:.4f}-{end['most']:.4f}" if len(run["seeds"]) > 1 else "",
-            ]
-        )
+        spread = f"{end['least']:.4f}-{end['most']:.4f}" if len(run["seeds"]) > 1 else ""
+        figures = [f"{end['tokens']:,}", f"{end['seconds']:,.0f}", f"{end['mean']:.4f}"]
+        rows.append([run["label"], str(len(set(run["seeds"]))), *figures, spread])
     if any("accuracy" in run for run in runs):
         header.append("Accuracy")
         for row, run in zip(rows, runs):

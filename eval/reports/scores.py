@@ -1,5 +1,7 @@
 """The tables and figures of `tnl eval`, drawn from its results alone."""
 
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +30,9 @@ def draw_figures(results: dict[str, Any], out: Path) -> None:
 
 def tables(results: dict[str, Any]) -> str:
     """Returns a table for each part that has scores."""
-    parts = {"perplexity": _perplexity_table, "passkey": _passkey_table, "needle": _needle_table, "tasks": _task_table}
+    passkey = partial(_grid_table, corner="Passkey depth", cell_format="{accuracy:.0%}")
+    needle = partial(_grid_table, corner="Needle depth: found (loss)", cell_format="{accuracy:.0%} ({loss:.1f})")
+    parts: Any = {"perplexity": _perplexity_table, "passkey": passkey, "needle": needle, "tasks": _task_table}
     return "\n".join(table(results[part]) for part, table in parts.items() if results.get(part))
 
 
@@ -62,20 +66,13 @@ def _grid_table(cells: list[dict[str, Any]], corner: str, cell_format: str) -> s
     return markdown.table([corner, *map(short_length, lengths)], rows)
 
 
-def _passkey_table(cells: list[dict[str, Any]]) -> str:
-    return _grid_table(cells, "Passkey depth", "{accuracy:.0%}")
-
-
-def _needle_table(cells: list[dict[str, Any]]) -> str:
-    return _grid_table(cells, "Needle depth: found (loss)", "{accuracy:.0%} ({loss:.1f})")
+def scored_tasks(tasks: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Replaces each group that has no score of its own with its tasks."""
+    return [entry for task in tasks for entry in ([task] if task["metrics"] else task.get("parts", []))]
 
 
 def _task_table(tasks: list[dict[str, Any]]) -> str:
-    rows = []
-    for task in tasks:
-        scored = [task] if task["metrics"] else task.get("parts", [])  # a group may have no score of its own
-        for entry in scored:
-            rows += _metric_rows(entry)
+    rows = [row for task in scored_tasks(tasks) for row in _metric_rows(task)]
     table = markdown.table(["Task", "Metric", "Shots", "Items", "Score", "Standard error"], rows, text_columns=2)
     return table + "".join(
         f"\n{markdown.escape(task['task'])}: {task['truncated']:,} of its {task['items']:,} items lost the start of "

@@ -52,21 +52,13 @@ def evaluate(options: EvalOptions, out: Path) -> dict[str, Any]:
         write_report(results, out)
         draw_figures(results, out)
 
-    depths = sorted(set(options.depths))
+    depths, trials, seed = sorted(set(options.depths)), options.trials, options.seed
     if options.passkey:
         lengths = sorted(set(options.passkey))
-        save("passkey", passkey.score_passkeys(model, tokenizer, lengths, depths, options.trials, options.seed))
+        save("passkey", passkey.score_passkeys(model, tokenizer, lengths, depths, trials, seed))
     if haystack is not None:
-        cells = needle.score_needles(
-            model,
-            tokenizer,
-            haystack,
-            lengths=sorted(set(options.needle)),
-            depths=depths,
-            needles=options.needles,
-            trials=options.trials,
-            seed=options.seed,
-        )
+        lengths = sorted(set(options.needle))
+        cells = needle.score_needles(model, tokenizer, haystack, lengths, depths, options.needles, trials, seed)
         save("needle", [{"haystack": options.haystack, **cell} for cell in cells])
 
     prefix = document_start(model, tokenizer)

@@ -13,6 +13,7 @@ from ...common.paths import user_path
 from ...data.errors import DataError
 from ...inference.engine import FIXED_STATE_LENGTH
 from ...training.huggingface.pretrained import document_start
+from ..reports.scores import scored_tasks
 
 log = logging.getLogger(__name__)
 
@@ -192,10 +193,9 @@ def score_tasks(
 def named_scores(rows: Sequence[dict[str, Any]]) -> dict[str, float]:
     """Flattens rows into scores named `TASK/METRIC`, with the shots in the task's name if it has any."""
     scores: dict[str, float] = {}
-    for row in rows:
-        for entry in [row] if row["metrics"] else row.get("parts", []):  # a group may have no score of its own
-            task = f"{entry['task']}-{entry['shots']}shot" if entry["shots"] else entry["task"]
-            scores |= {f"{task}/{name}": float(x) for name, x in entry["metrics"].items() if "_stderr" not in name}
+    for row in scored_tasks(rows):
+        task = f"{row['task']}-{row['shots']}shot" if row["shots"] else row["task"]
+        scores |= {f"{task}/{name}": float(x) for name, x in row["metrics"].items() if "_stderr" not in name}
     return scores
 
 
@@ -212,12 +212,8 @@ def _row(name: str, outcome: dict[str, Any], window: int | None, truncated: Coun
         if "," in key and not isinstance(value, str)
     }
     parts = [_row(member, outcome, window, truncated) for member in outcome.get("group_subtasks", {}).get(name, [])]
-    if parts:
-        shots = max(part["shots"] for part in parts)
-        items = sum(part["items"] for part in parts)
-    else:
-        shots = outcome["n-shot"][name] or 0
-        items = outcome["n-samples"][name]["effective"]
+    shots = max(part["shots"] for part in parts) if parts else outcome["n-shot"][name] or 0
+    items = sum(part["items"] for part in parts) if parts else outcome["n-samples"][name]["effective"]
     cut = truncated[name] + sum(part["truncated"] for part in parts)
     row = {"task": name, "shots": shots, "items": items, "window": window, "truncated": cut, "metrics": metrics}
     return row | {"parts": parts} if parts else row

@@ -70,7 +70,6 @@ def score_needles(
     model: Any,
     tokenizer: Any,
     haystack: np.ndarray,
-    *,
     lengths: Sequence[int],
     depths: Sequence[float],
     needles: int,

@@ -18,8 +18,8 @@ from ...data.origins.sources import find_parts
 from ...data.store.corpus import Corpus
 from ...data.store.shards import is_prepared
 from ...data.tokenizer import Encoder
+from ...inference.models import is_recurrent
 from ...model.decoding.generation import CACHE
-from ...model.stack import has_fixed_state
 
 CHUNK = 2048  # tokens in one forward pass
 EDGES = 2 ** torch.arange(41)  # a bucket holds the positions above one power of two, up to the next
@@ -45,8 +45,7 @@ def open_documents(source: str, encoder: Encoder, text_column: str | None = None
 
 def default_window(model: Any) -> int | None:
     """Returns None, for no truncation, if the model's state has a fixed size, and otherwise its context length."""
-    recurrent = model.config.model_type == "tnl" and has_fixed_state(model.config.architecture)
-    return None if recurrent else getattr(model.config, "max_position_embeddings", CHUNK)
+    return None if is_recurrent(model) else getattr(model.config, "max_position_embeddings", CHUNK)
 
 
 @torch.no_grad()

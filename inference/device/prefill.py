@@ -32,20 +32,17 @@ def next_slice(state: TextState) -> np.ndarray:
 
 def choose_batch(states: Sequence[TextState], is_recurrent: bool) -> list[int]:
     """Returns the indices of the texts to prefill in one pass. The first text is always among them."""
+    shapes = [[x.shape for layer in state.layers for x in layer] for state in states]
     chosen: list[int] = []
     lengths: list[int] = []
     for index, state in enumerate(states):
         with_it = [*lengths, len(next_slice(state))]
         # A state that grows is padded to the longest in its pass.
         tokens = sum(with_it) if is_recurrent else len(with_it) * (state.read + max(with_it))
-        if not chosen or (tokens <= PASS_TOKENS and _shapes(state) == _shapes(states[0])):
+        if not chosen or (tokens <= PASS_TOKENS and shapes[index] == shapes[0]):
             chosen.append(index)
             lengths = with_it
     return chosen
-
-
-def _shapes(state: TextState) -> list[torch.Size]:
-    return [x.shape for layer in state.layers for x in layer]
 
 
 @torch.no_grad()

@@ -20,7 +20,7 @@ from .access import Settings, check_site, has_key
 from .bodies import Body, ChatBody, CompletionBody
 from .errors import Refusal
 from .replies import ChatReply, CompletionReply, Reply
-from .worker import Progress, Ticket, Worker
+from .worker import Ticket, Worker
 
 LARGE_BODY = 2**16  # bytes. Larger bodies are tokenised one at a time, which bounds the memory and spares the threads
 
@@ -131,13 +131,10 @@ class Service:
 
 
 async def _events(reply: Reply, ticket: Ticket, body: Body) -> AsyncIterator[str]:
-    def event(progress: Progress) -> str:
-        return _event(reply.chunk(progress))
-
     try:
         async for progress in ticket.progress():
             # An echoed prompt can take seconds to write, during which the event loop must serve other requests.
-            yield await run_in_threadpool(event, progress) if body.echoes() else event(progress)
+            yield _event(await run_in_threadpool(reply.chunk, progress) if body.echo else reply.chunk(progress))
         if body.stream_options.include_usage:
             yield _event(reply.usage_chunk())
     except Refusal as refusal:  # the status has been sent

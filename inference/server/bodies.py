@@ -32,7 +32,7 @@ NEUTRAL_VALUES: dict[str, list[Any]] = {
     "tools": [[]], "tool_choice": ["none", "auto"], "functions": [[]],
     "function_call": ["none", "auto"], "response_format": [{"type": "text"}], "modalities": [["text"]],
     "store": [False], "reasoning_effort": ["none"], "verbosity": ["medium"],
-    "suffix": [""], "stop": [""], "echo": [False], "best_of": [1], "top_logprobs": [0],
+    "suffix": [""], "stop": [""], "best_of": [1], "top_logprobs": [0],
     "top_k": [-1], "min_p": [0], "typical_p": [1], "min_tokens": [0], "length_penalty": [1], "stop_token_ids": [[]],
     "use_beam_search": [False], "skip_special_tokens": [True], "continuous_usage_stats": [False],
     "chat_template_kwargs": [{}],
@@ -78,6 +78,7 @@ class Body(_Strict):
     frequency_penalty: float = 0.0
     logit_bias: dict[Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], float] = Field({}, max_length=MOST_BIASES)
     stop: Stop | Annotated[list[Stop], Field(max_length=MOST_STOPS)] = []
+    echo: bool = False
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     prompt_cache_key: str = Field("", max_length=1024)
@@ -102,9 +103,6 @@ class Body(_Strict):
     def sequences(self) -> int:
         return self.n
 
-    def echoes(self) -> bool:
-        return False
-
     def jobs(self, engine: Engine, share_cache: bool) -> list[Job]:
         """Makes `n` jobs for each prompt in turn. Without a cache key or `share_cache`, they bypass the cache."""
         try:
@@ -116,14 +114,16 @@ class Body(_Strict):
         except UserError as error:
             raise Refusal(400, str(error), "context_length_exceeded" if isinstance(error, TooLong) else None) from None
         request, cache_key = object(), self.prompt_cache_key or ("" if share_cache else None)
+        tokenizer = engine.tokenizer
+        transient = transient_tokens(tokenizer, tokenizer.chat_template) if isinstance(self, ChatBody) else 0
         for job in jobs:
-            job.request, job.cache_key, job.transient_tokens = request, cache_key, self._transient_tokens(engine)
+            job.request, job.cache_key, job.transient_tokens = request, cache_key, transient
         return jobs
 
     def _check_size(self, lengths: list[int], settings: list[Sampling], max_length: int) -> None:
         if self.n * sum(lengths) > (most := max(MOST_PROMPT_TOKENS, max_length)):
             raise Refusal(400, f"A request's prompts, times n, may have {most:,} tokens. Split it.")
-        spelt = sum(x.max_new_tokens for x in settings if x.logprobs is not None) + self.echoes() * sum(lengths)
+        spelt = sum(x.max_new_tokens for x in settings if x.logprobs is not None) + self.echo * sum(lengths)
         if self.n * spelt > MOST_SPELT_TOKENS:
             message = f"A request may ask for the echo or log-probabilities of {MOST_SPELT_TOKENS:,} tokens. Split it."
             raise Refusal(400, message)
@@ -139,9 +139,6 @@ class Body(_Strict):
         )
         return replace(sampling, top_p=1.0, top_k=1) if self.top_p == 0 else sampling
 
-    def _transient_tokens(self, engine: Engine) -> int:
-        return 0
-
     def _prompts(self, engine: Engine) -> list[Prompt]:
         raise NotImplementedError
 
@@ -154,7 +151,6 @@ class CompletionBody(Body):
     prompt: str | Ids | Annotated[list[str], FAIL_FAST] | Annotated[list[Ids], FAIL_FAST]
     max_tokens: Count = 16
     logprobs: Alternatives | Literal[False] = False
-    echo: bool = False
 
     @property
     def prompts(self) -> list[Any]:
@@ -163,9 +159,6 @@ class CompletionBody(Body):
 
     def sequences(self) -> int:
         return self.n * len(self.prompts)
-
-    def echoes(self) -> bool:
-        return self.echo
 
     def _prompts(self, engine: Engine) -> list[Prompt]:
         if [] in self.prompts:
@@ -204,6 +197,7 @@ class ChatBody(Body):
     messages: list[ChatMessage] = Field(min_length=1, max_length=MOST_MESSAGES, fail_fast=True)
     max_completion_tokens: Count | None = None
     max_tokens: Count | None = None  # its older name
+    echo: Literal[False] = False
     logprobs: bool = False
     top_logprobs: Alternatives = 0
 
@@ -211,9 +205,6 @@ class ChatBody(Body):
         messages = [message.for_template() for message in self.messages]
         engine.refuse_oversized(str(messages))
         return [chat_prompt(engine.tokenizer, messages)]
-
-    def _transient_tokens(self, engine: Engine) -> int:
-        return transient_tokens(engine.tokenizer, engine.tokenizer.chat_template)
 
     def _own_settings(self, room: int) -> dict[str, Any]:
         if self.top_logprobs and not self.logprobs:

@@ -16,7 +16,7 @@ from ...common.errors import ConfigError, RunError
 from ...common.paths import path_or_name
 from ...training.huggingface.pretrained import load_pretrained
 from ..engine import Engine
-from ..models import NoDecoder
+from ..models import NoDecoder, is_recurrent
 from ..options import SERVED_LENGTH, ServeOptions
 from .access import Settings
 from .app import Service
@@ -98,13 +98,12 @@ def in_background(engine: Engine, settings: Settings) -> Iterator[int]:
 
 def load_engine(options: ServeOptions) -> Engine:
     loaded = load_pretrained(path_or_name(options.model, "model"), options.step, options.dtype, options.device)
-    is_recurrent = getattr(loaded.model.base_model, "is_recurrent", False)
     try:
         return Engine(
             loaded.model,
             loaded.tokenizer,
             batch_size=options.batch_size,
-            max_length=options.max_length or (SERVED_LENGTH if is_recurrent else None),
+            max_length=options.max_length or (SERVED_LENGTH if is_recurrent(loaded.model) else None),
             cache_bytes=int(options.cache_gib * 2**30),
         )
     except NoDecoder as reason:
