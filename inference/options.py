@@ -1,7 +1,9 @@
 """The options of `tnl generate` and `tnl serve`. They are apart from the code, so that --help needs no PyTorch."""
 
+import importlib.util
 from dataclasses import dataclass
 
+from ..common.errors import ConfigError
 from ..common.options import NOT_NEGATIVE, POSITIVE, REQUIRED, between, one_of, option
 from .requests import PENALTY, TEMPERATURE, TOP_P
 
@@ -62,3 +64,8 @@ class ServeOptions:
     step: int | None = option(*STEP)
     dtype: str = option(*DTYPE)
     device: str = option(*DEVICE)
+
+
+def require_server() -> None:
+    if not all(map(importlib.util.find_spec, ("starlette", "uvicorn"))):
+        raise ConfigError("The server needs Starlette and Uvicorn. In the repository, run `pip install -e '.[serve]'`.")

@@ -6,7 +6,7 @@ import os
 from ..common.errors import ConfigError
 from ..common.markdown import read_plain
 from ..common.paths import output_folder
-from .terminal.extras import require_server
+from ..inference.options import require_server
 from .terminal.options import parse
 
 BENCHMARKS = {

@@ -1,7 +1,7 @@
 """`tnl serve`."""
 
 from ..inference.options import ServeOptions as Options
-from .terminal.extras import require_server
+from ..inference.options import require_server
 from .terminal.options import parse
 
 
