@@ -1,6 +1,7 @@
 """The dry run and mixtures, as a user sees them."""
 
 import logging
+import re
 
 import pytest
 from ranks import run_ranks
@@ -37,5 +38,5 @@ def test_a_dry_run_describes_the_run_and_writes_nothing(text, tmp_path, caplog):
     assert not (tmp_path / "run").exists()
     parameters = 384 * 32 + 2 * (4 * 32 * 32 + 2 * 16 * 32 + 3 * 32 * 64)
     assert all(part in caplog.text for part in (f"{parameters:,} parameters", "256,000 tokens", "GiB a rank"))
-    epochs = [float(line.split()[-2]) for line in caplog.text.splitlines() if line.endswith("epochs")]
+    epochs = [float(count) for count in re.findall(r"([\d.]+) epochs of", caplog.text)]
     assert epochs[1] / epochs[0] == pytest.approx(10 / 3, rel=0.3)  # a third of the tokens from a tenth of the text

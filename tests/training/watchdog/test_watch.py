@@ -18,6 +18,7 @@ from runs import SMALL, column, train
 
 from tnl.artifacts.checkpoint.folder import saved_steps
 from tnl.training.feeding.loader import Loader
+from tnl.training.saving import writing
 from tnl.training.step.engine import Engine
 from tnl.training.watchdog.watch import Watchdog
 from tnl.training.world import World
@@ -64,7 +65,7 @@ def train_with_a_fault(text, folder, rank, place, fault):
     elif place == "snapshot":
         before(torch.nn.Module, "state_dict", strike)
     else:
-        before(torch, "save", lambda _, path, **__: "step_00000004" in path and strike())
+        before(writing, "write_tensors", lambda path, *_: "step_00000004" in str(path) and strike())
     before(Loader, "batches", lambda _, number, position: step.__setitem__(0, number))
     train(text, folder / "run", *SETTINGS, "train.steps=1000")
 
