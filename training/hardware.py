@@ -9,10 +9,11 @@ import time
 
 import torch
 
-MATMUL_SIZE = 8192  # of the square matmul that measures an unlisted GPU's peak
+MATMUL_SIZE = 8192  # A square matmul of this size measures the peak of a GPU that is not listed below.
 GIB = 2**30
-DTYPES = {"bf16": torch.bfloat16, "fp8": torch.bfloat16, "fp32": torch.float32}  # of the weights, by train.precision
-# Dense bf16 rates from the datasheets, in TFLOP/s. Each is for the whole GPU.
+# The weights' dtype for each train.precision.
+DTYPES = {"bf16": torch.bfloat16, "fp8": torch.bfloat16, "fp32": torch.float32}
+# The dense bf16 TFLOP/s of a whole GPU, from the datasheets.
 PEAK_BF16 = {
     "A100": 312,
     "A100 PCIe": 312,
@@ -26,7 +27,7 @@ PEAK_BF16 = {
     "GB200": 2500,
     "GB300": 2500,
 }
-SAME_RATE = re.compile(r"NVIDIA|SXM\d*|AC|HBM\w*|\d+GB")  # the words of a GPU's name that do not change its rate
+IGNORED_WORDS = re.compile(r"NVIDIA|SXM\d*|AC|HBM\w*|\d+GB")  # These parts of a GPU's name do not affect its peak.
 
 
 def device_name(device: torch.device) -> str:
@@ -65,8 +66,8 @@ def peak_flops(device: torch.device, dtype: torch.dtype) -> float | None:
 
 def _datasheet_tflops(name: str) -> float | None:
     """Looks a GPU up by its name. Any extra word makes it another device, such as a MIG slice or a virtual GPU."""
-    model = " ".join(word for word in re.split("[ -]", name) if not SAME_RATE.fullmatch(word))
-    return next((rate for listed, rate in PEAK_BF16.items() if listed.lower() == model.lower()), None)
+    model = " ".join(word for word in re.split("[ -]", name) if not IGNORED_WORDS.fullmatch(word))
+    return next((peak for listed, peak in PEAK_BF16.items() if listed.lower() == model.lower()), None)
 
 
 def _measured_flops(device: torch.device, dtype: torch.dtype) -> float:
@@ -86,13 +87,22 @@ def memory_gib(device: torch.device) -> float:
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / GIB
 
 
-def limit_memory(device: torch.device, gib: float | None) -> None:
-    if device.type == "cuda":
-        torch.cuda.set_per_process_memory_fraction(min(1.0, gib / memory_gib(device)) if gib else 1.0, device)
+def configure_allocator(device: torch.device, limit_gib: float | None) -> None:
+    """Limits the CUDA allocator's memory, and turns on expandable segments unless the user has configured it.
+
+    Fragmentation would otherwise cost several GiB at long sequence lengths. PyTorch may have read its environment
+    variables already, and has only a private function to change the setting afterwards.
+    """
+    if device.type != "cuda":
+        return
+    if not os.environ.keys() & {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF"}:
+        torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
+    fraction = min(1.0, limit_gib / memory_gib(device)) if limit_gib else 1.0
+    torch.cuda.set_per_process_memory_fraction(fraction, device)
 
 
 def take_peak_memory_gib(device: torch.device) -> float:
-    """On a GPU, the most that tensors took since the last call. On a CPU, the most that the process ever held."""
+    """Returns a GPU's peak allocated memory since the last call, or on a CPU the process's peak resident memory."""
     if device.type != "cuda":
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / GIB
     peak = torch.cuda.max_memory_allocated(device)

@@ -1,5 +1,8 @@
 """Peak rates, and the MFU that is measured against them."""
 
+import os
+import subprocess
+import sys
 from unittest import mock
 
 import pytest
@@ -11,7 +14,7 @@ from tnl.training import hardware
 
 
 def peak_tflops(name, dtype=torch.bfloat16):
-    """For a device of that name, on which a matrix product is timed at 1 TFLOP/s."""
+    """For a device of that name, on which a matmul is timed at 1 TFLOP/s."""
     clock = (tick * 2 * 8192**3 / 1e12 for tick in range(100))
     with (
         mock.patch.object(hardware, "device_name", return_value=name),
@@ -86,3 +89,29 @@ def test_a_cpu_has_no_mfu_because_its_peak_cannot_be_measured_while_it_is_busy(t
     [[said]] = run_ranks(1, commands, tmp_path, [*SMALL, f"data.path={text}", "train.steps=2", "run.dir=run"])
     assert column(tmp_path / "run", "mfu") == [None, None]
     assert "MFU" not in said
+
+
+@pytest.mark.parametrize("variable", [None, "PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"])
+def test_training_turns_on_expandable_segments_unless_the_user_configured_the_allocator(variable):
+    with (
+        mock.patch.dict(os.environ, {variable: "max_split_size_mb:64"} if variable else {}, clear=True),
+        mock.patch.object(torch._C, "_accelerator_setAllocatorSettings") as configure,
+        mock.patch.object(torch.cuda, "set_per_process_memory_fraction"),
+    ):
+        hardware.configure_allocator(torch.device("cuda", 0), limit_gib=None)
+    assert configure.call_args_list == ([] if variable else [mock.call("expandable_segments:True")])
+
+
+@pytest.mark.gpu
+def test_expandable_segments_take_effect_after_cuda_has_started():
+    script = """
+import torch
+from tnl.training.hardware import configure_allocator
+
+before = torch.empty(2**26, device="cuda")
+configure_allocator(before.device, limit_gib=None)
+after = torch.empty(2**27, device="cuda")
+print(sorted(segment["is_expandable"] for segment in torch.cuda.memory_snapshot()))
+"""
+    environment = {name: value for name, value in os.environ.items() if not name.endswith("ALLOC_CONF")}
+    assert subprocess.check_output([sys.executable, "-c", script], env=environment, text=True) == "[False, True]\n"

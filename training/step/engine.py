@@ -16,7 +16,7 @@ from ...data.sampling.stream import Batch
 from ...model.configuration import TnlConfig
 from ...model.decoding.generation import CACHE
 from ...model.mixer import State
-from ..hardware import DTYPES, GIB, limit_memory, take_peak_memory_gib
+from ..hardware import DTYPES, GIB, configure_allocator, take_peak_memory_gib
 from ..world import World
 from ..zero import Replicas, Zero, build_model
 from .compiling import Compiler
@@ -47,7 +47,7 @@ class Engine:
         self.dtype = DTYPES[train.precision]
         self._packed = config.data.reset_documents
 
-        limit_memory(world.device, train.memory_limit_gib)
+        configure_allocator(world.device, train.memory_limit_gib)
         torch.manual_seed(config.run.seed)
         replicas = Replicas.if_any(world, config.parallel)
         model_config = TnlConfig(**asdict(config.model))
