@@ -2,15 +2,15 @@
 
 
 class UserError(Exception):
-    """The message names the cause and the fix."""
+    """An error that the user can fix. Its message names the cause and the fix."""
 
 
 class ConfigError(UserError, ValueError):
-    """A setting that cannot work."""
+    """A setting is invalid, or conflicts with another."""
 
 
 class RunError(UserError, RuntimeError):
-    """A run cannot start or go on, or a stored model cannot be used."""
+    """A run cannot start or continue, or a stored model cannot be used."""
 
 
 class Diverged(RunError):

@@ -1,4 +1,4 @@
-"""Writes a file whole or not at all, so that a kill or a full disk leaves the earlier one as it was."""
+"""Writes files atomically, so that a kill or a full disk leaves the previous version intact."""
 
 import json
 import os
@@ -12,7 +12,7 @@ from .errors import WriteError
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A hidden file that takes the place of `path` if the block succeeds, and is removed if not."""
+    """Yields a temporary file that replaces `path` if the block succeeds, and is removed otherwise."""
     partial = path.with_name(f".{path.name}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -21,7 +21,7 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
-    except WriteError:  # of another file, within the block
+    except WriteError:  # Writing another file failed inside the block.
         raise
     except OSError as error:
         cause = error.strerror or error
@@ -33,7 +33,7 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 
 @contextmanager
 def writing_together(texts: Mapping[Path, str]) -> Iterator[None]:
-    """Files that belong together. None takes its place until all are written and the block has succeeded."""
+    """Writes several files, and replaces none of them until all are written and the block has succeeded."""
     with ExitStack() as stack:
         for path, text in texts.items():
             file = stack.enter_context(replacing(path))
@@ -56,4 +56,4 @@ def json_text(value: Any) -> str:
 
 
 def _encoded(text: str) -> bytes:
-    return text.encode(errors="surrogateescape")  # a name that is no UTF-8 keeps its bytes
+    return text.encode(errors="surrogateescape")  # A file name that is not UTF-8 keeps its bytes.

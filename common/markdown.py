@@ -8,12 +8,12 @@ from pathlib import Path
 MARKUP = re.compile(
     r"""
     [\\`*\[\]<>|&~\#]
-    | (?<!\w)_+  # after a letter or a digit, underscores open no emphasis
-    | \$(?!\d)   # before a digit, a dollar closes no formula
+    | (?<!\w)_+  # After a letter or a digit, underscores open no emphasis.
+    | \$(?!\d)   # Before a digit, a dollar sign closes no formula.
     """,
     re.VERBOSE,
 )
-FRAGILE_SPACE = re.compile(r"[\n\r]|\A\s|\s\Z")  # it would end a table's row, or be trimmed
+FRAGILE_SPACE = re.compile(r"[\n\r]|\A\s|\s\Z")  # Such whitespace would end a table's row, or be trimmed.
 ESCAPED = re.compile(r"\\(?P<character>[^\w\s]|_)|&#(?P<code>\d+);")
 
 
@@ -22,7 +22,7 @@ class Markdown(str):
 
 
 def escape(text: str) -> Markdown:
-    """Markdown that shows `text` within a line, a heading or a table's cell."""
+    """Escapes `text` so that it shows literally in a line, a heading or a table cell."""
     if isinstance(text, Markdown):
         return text
     text = MARKUP.sub(lambda found: "".join(f"\\{character}" for character in found[0]), text)
@@ -35,7 +35,7 @@ def unescape(markdown: str) -> str:
 
 
 def read_plain(path: Path) -> str:
-    """A Markdown file's text, for a terminal."""
+    """Reads a Markdown file and unescapes it for a terminal."""
     return unescape(path.read_text(encoding="utf-8", errors="backslashreplace"))
 
 
@@ -44,6 +44,6 @@ def bold(text: str) -> Markdown:
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]], text_columns: int = 1) -> str:
-    """A table of escaped cells. The first `text_columns` are aligned left, and the others, for numbers, right."""
+    """Formats a table of escaped cells. The first `text_columns` are aligned left, and the others right."""
     rule = ["---"] * text_columns + ["--:"] * (len(header) - text_columns)
     return "".join(f"| {' | '.join(map(escape, row))} |\n" for row in (header, rule, *rows))

@@ -1,16 +1,16 @@
-"""The one way to read a path that a user typed."""
+"""Validates the paths that users type."""
 
 import os
 from pathlib import Path
 
 from .errors import ConfigError
 
-LONGEST_NAME = 255  # bytes, on Linux's file systems
+LONGEST_NAME = 255  # Both limits are Linux's, in bytes.
 LONGEST_PATH = 4095
 
 
 def user_path(text: str | Path, key: str) -> Path:
-    """The path as it was typed, with `~` expanded. `key` is the option that a refusal names."""
+    """Returns a typed path with `~` expanded. `key` is the option that an error message names."""
     typed = str(text)
     if not typed:
         raise ConfigError(f"{key} is empty. Set it to a path.")
@@ -27,19 +27,19 @@ def user_path(text: str | Path, key: str) -> Path:
         raise ConfigError(
             f"{key} is too long for a path. Keep each name to {LONGEST_NAME} bytes, and all to {LONGEST_PATH:,}."
         )
-    if str(path).startswith("~"):  # Path drops the ./ that keeps this name from being read as a home folder
+    if str(path).startswith("~"):  # Path drops the ./ that kept this name from being read as a home folder.
         return path.absolute()
     return path
 
 
 def path_or_name(text: str, key: str) -> str:
-    """A `user_path` that may also be a glob or a hub name, and so stays text."""
+    """Validates a path that may also be a glob or a hub name, and returns it as a string."""
     path = user_path(text, key)
     return str(path) if "~" in text else text
 
 
 def output_folder(text: str | Path, key: str) -> Path:
-    """A `user_path` where results can be written. Asking before the work spares the work. It creates nothing."""
+    """Returns a typed path after checking that a folder can be written there. It creates nothing."""
     path = user_path(text, key)
     nearest = next(place for place in (path, *path.parents) if os.path.lexists(place))
     if not nearest.is_dir():

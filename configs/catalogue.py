@@ -12,11 +12,11 @@ from omegaconf import OmegaConf
 from .schema import Config
 
 FOLDER = Path(__file__).parent
-DEFAULT = "tnl_default"  # the name of the resolver that gives a key's default
+DEFAULT = "tnl_default"  # This OmegaConf resolver returns a key's default.
 
 
 def preset_names() -> dict[str, list[str]]:
-    """For each group, such as `model` or `experiment`, the names that it takes."""
+    """Returns the preset names of each Hydra group, such as `model` or `experiment`."""
     names = {group.name: [file.stem for file in group.glob("[!_]*.yaml")] for group in FOLDER.glob("[!_]*/")}
     names["model"] += [f"{family}_{size}" for family in families() for size in sizes()]
     return {group: sorted(set(names[group])) for group in sorted(names)}
@@ -31,7 +31,7 @@ def sizes() -> list[str]:
 
 
 def register_presets() -> None:
-    """Gives Hydra the defaults, and every family at every size."""
+    """Registers the schema's defaults with Hydra, and a model preset for every family at every size."""
     store = ConfigStore.instance()
     # Hydra cannot add to a typed mapping from the command line, so it gets plain values and `from_values` types them.
     # Each is an interpolation of its default, which tells a key that nobody set from one that was set to its default.
@@ -46,7 +46,7 @@ def register_presets() -> None:
     for family in families():
         traits = _read("family", family)
         adjustments = traits.pop("at_size", {})
-        store.store(group="model", name=f"_{family}", node=traits)  # for a user's own preset to build on
+        store.store(group="model", name=f"_{family}", node=traits)  # A user's own preset can extend this one.
         for size, shape in shapes.items():
             store.store(group="model", name=f"{family}_{size}", node=shape | traits | adjustments.get(size, {}))
 

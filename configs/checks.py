@@ -1,21 +1,19 @@
-"""Checks on a config that need neither the hardware nor the data: each key's range, and how the keys go together."""
+"""Checks that need neither the hardware nor the data: each key's range, and whether the keys are compatible."""
 
 import math
 from itertools import pairwise
 
 from ..common.errors import ConfigError
 from ..common.options import check_values
-from .schema import Config, Data, Optimizer, Parallel, Train
+from .schema import Config, Data, Optimizer, Parallel, Train, Validation
 
 
 def check(config: Config, ranks: int) -> None:
-    """Raises a `ConfigError` that names the first fault and its fix."""
+    """Raises a `ConfigError` that names the first invalid setting and its fix."""
     check_values(config)
     _check_optimizer(config.optimizer)
-    _check_sources(config.data)
-    _check_sets(config)
-    _check_slicing(config.train, config.parallel)
-    _check_parallel(config.parallel, ranks)
+    _check_sources(config.data, config.validation)
+    _check_parallel(config.parallel, config.train, ranks)
     _check_lengths(config.train, split=config.parallel.sequence)
     _check_recall(config.data, config.train)
     _check_batch(config.train, data_ranks=ranks // config.parallel.sequence)
@@ -27,7 +25,7 @@ def _check_optimizer(optimizer: Optimizer) -> None:
         raise ConfigError(f"optimizer.betas must be two numbers, such as [0.9,0.95], not {optimizer.betas}.")
 
 
-def _check_sources(data: Data) -> None:
+def _check_sources(data: Data, validation: Validation) -> None:
     if not data.sources:
         return
     for key in ("path", "subset", "split", "max_tokens"):
@@ -36,11 +34,7 @@ def _check_sources(data: Data) -> None:
     for name, source in data.sources.items():
         if not source.path:
             raise ConfigError(f"data.sources.{name} needs a path. Set data.sources.{name}.path.")
-
-
-def _check_sets(config: Config) -> None:
-    for name in config.validation.sets:
-        if name in config.data.sources:
+        if name in validation.sets:
             raise ConfigError(f"validation.sets.{name} and data.sources.{name} would share a metric. Rename one.")
 
 
@@ -59,15 +53,12 @@ def _check_recall(data: Data, train: Train) -> None:
         raise ConfigError(f"{pairs} different keys need a data.recall_vocabulary of {2 * pairs + 4} or more.")
 
 
-def _check_slicing(train: Train, parallel: Parallel) -> None:
+def _check_parallel(parallel: Parallel, train: Train, ranks: int) -> None:
     if train.segment_len and parallel.sequence > 1:
         raise ConfigError(
             "train.segment_len and parallel.sequence do not combine: a rank would wait for all segments of those "
-            "before it. Use segments for a length that the ranks cannot hold, and else parallel.sequence alone."
+            "before it. Use segments for a length that the ranks cannot hold, and otherwise parallel.sequence alone."
         )
-
-
-def _check_parallel(parallel: Parallel, ranks: int) -> None:
     if ranks % parallel.sequence:
         raise ConfigError(
             f"parallel.sequence={parallel.sequence} must divide the number of ranks, {ranks}. Start a multiple of it."

@@ -1,4 +1,4 @@
-"""Keys that say in other units what a plain key says, such as a run's length in tokens, and what follows from them."""
+"""Converts the keys that restate another key in other units, such as a run's length in tokens instead of steps."""
 
 import math
 import re
@@ -10,21 +10,21 @@ from typing import Any
 from ..common.errors import ConfigError
 from .schema import Config
 
-# Each key, and the one that it stands in for.
-STANDS_FOR = {
+# Each of these keys is an alternative to the key that it maps to.
+ALTERNATIVES = {
     "train.tokens": "train.steps",
     "train.batch_tokens": "train.batch_size",
     "schedule.warmup_fraction": "schedule.warmup_steps",
     "schedule.decay_steps": "schedule.decay_fraction",
 }
-# A run of 300B tokens is a round number. A batch of 4M is 2,048 rows of 2,048, as everyone who says so means it.
+# By convention a run of 300B tokens is decimal, while a batch of 4M is 2,048 sequences of 2,048 tokens.
 BASES = {"tokens": 1000, "batch_tokens": 1024}
 POWERS = {"": 0, "K": 1, "M": 2, "B": 3, "G": 3, "T": 4}
 COUNT = re.compile(r"(?P<number>\d[\d_]{0,30}\.?\d{0,30}(e\+?\d\d?)?) ?(?P<suffix>[KMBGT]?)", re.IGNORECASE)
 
 
 def with_whole_counts(train: dict[str, Any]) -> dict[str, Any]:
-    """The values of the `train` section, with counts such as 300B and 300e9 as integers."""
+    """Returns the values of the `train` section with counts such as 300B and 300e9 parsed to integers."""
     spelt = [name for name in BASES if isinstance(train.get(name), str | float)]
     return train | {name: _read_count(name, str(train[name])) for name in spelt}
 
@@ -38,10 +38,10 @@ def _read_count(name: str, text: str) -> int:
 
 
 def displaced_by(overrides: Iterable[str]) -> list[str]:
-    """The overrides that a command implies: one that sets `train.steps` takes back any `train.tokens` of a preset."""
+    """Returns the overrides that a command implies. For example, `train.steps` unsets a preset's `train.tokens`."""
     typed = {name.lstrip("+"): value for name, _, value in (word.partition("=") for word in overrides)}
     implied = []
-    for key, plain in STANDS_FOR.items():
+    for key, plain in ALTERNATIVES.items():
         if plain in typed and typed.get(key, "null") != "null":
             raise ConfigError(f"{key} and {plain} say the same thing in two ways. Leave one out.")
         if plain in typed and key not in typed:
@@ -50,10 +50,15 @@ def displaced_by(overrides: Iterable[str]) -> list[str]:
 
 
 def with_counts(config: Config, step: int = 0, tokens: int = 0) -> Config:
-    """The config with the keys that others stand in for, in a run that has taken `step` steps on `tokens` so far."""
+    """Derives steps, batch size and schedule from their alternatives, in a run that is at `step` and `tokens`."""
     train, schedule = config.train, config.schedule
     if train.batch_tokens is not None:
-        train = replace(train, batch_size=_rows(train.batch_tokens, train.seq_len))
+        if train.batch_tokens % train.seq_len:
+            raise ConfigError(
+                f"train.batch_tokens={train.batch_tokens} must be a multiple of train.seq_len={train.seq_len}. "
+                f"Set it to {max(1, round(train.batch_tokens / train.seq_len)) * train.seq_len}."
+            )
+        train = replace(train, batch_size=train.batch_tokens // train.seq_len)
     if train.tokens is not None:
         steps_left = math.ceil(max(train.tokens - tokens, 0) / (train.batch_size * train.seq_len))
         train = replace(train, steps=step + steps_left)
@@ -62,12 +67,3 @@ def with_counts(config: Config, step: int = 0, tokens: int = 0) -> Config:
     if schedule.decay_steps is not None:
         schedule = replace(schedule, decay_fraction=min(1.0, schedule.decay_steps / train.steps))
     return replace(config, train=train, schedule=schedule)
-
-
-def _rows(batch_tokens: int, seq_len: int) -> int:
-    if batch_tokens % seq_len:
-        nearest = max(1, round(batch_tokens / seq_len)) * seq_len
-        raise ConfigError(
-            f"train.batch_tokens={batch_tokens} must be a multiple of train.seq_len={seq_len}. Set it to {nearest}."
-        )
-    return batch_tokens // seq_len

@@ -1,4 +1,4 @@
-"""From command-line overrides and YAML presets to a checked `Config`."""
+"""Composes command-line overrides and YAML presets into a validated `Config`."""
 
 import functools
 import os
@@ -21,22 +21,21 @@ from .keys import RUN_KEYS, check_key, find_key
 from .overrides import as_override, check_overrides
 from .schema import Config
 
-DEFAULT_NAME = "${hydra:runtime.choices.model}"  # as in train.yaml
-DEFAULT_MODEL = "tnl_tiny"  # as in train.yaml
+DEFAULT_NAME = "${hydra:runtime.choices.model}"  # Both of these must match train.yaml.
+DEFAULT_MODEL = "tnl_tiny"
 
 register_presets()
 
 
 def compose(overrides: Sequence[str], ranks: int | None = None) -> Config:
-    """The config that `train.py` runs with these arguments, by default on as many ranks as were launched."""
+    """Returns the config that `tnl train` runs with these arguments, by default on as many ranks as were launched."""
     overrides = [as_override(word) for word in overrides]
     check_overrides(overrides)
     overrides += displaced_by(overrides)
     with hydra.initialize_config_module(__package__, version_base="1.3"):
         try:
             composed = hydra.compose("train", overrides, return_hydra_config=True)
-            given = given_keys(composed, composed.hydra)
-            return checked(to_values(composed), given, ranks)
+            return checked(to_values(composed), given_keys(composed, composed.hydra), ranks)
         except HydraException as error:
             raise ConfigError(f"{error}: {error.__cause__}" if error.__cause__ else str(error)) from None
 
@@ -93,11 +92,12 @@ def _raw_sections(composed: DictConfig) -> dict[str, Any]:
 
 
 def from_values(values: dict[str, Any]) -> Config:
-    """A `Config` from plain nested values, each converted to its key's type."""
+    """Builds a `Config` from plain nested values, converting each to its key's type."""
     for name, value in settings_in(values):
         check_key(name, list(RUN_KEYS))
+        # Pydantic would accept a boolean as 0 or 1.
         if isinstance(value, bool) and (key := find_key(name)) and key.type not in (bool, bool | None, Any):
-            raise ConfigError(f"{name} is no switch, so it cannot be {str(value).lower()}.")  # it would pass as 0 or 1
+            raise ConfigError(f"{name} is not a boolean, so it cannot be {str(value).lower()}.")
     if isinstance(values.get("train"), dict):
         values = values | {"train": with_whole_counts(values["train"])}
     for section, name in (("validation", "sets"), ("data", "sources")):
@@ -117,7 +117,7 @@ def from_values(values: dict[str, Any]) -> Config:
 
 
 def settings_in(tree: dict[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Each value of nested mappings, with its dotted key."""
+    """Yields each leaf value of nested mappings with its dotted key."""
     for name, value in tree.items():
         if isinstance(value, dict) and value:
             yield from settings_in(value, f"{prefix}{name}.")
@@ -126,7 +126,7 @@ def settings_in(tree: dict[Any, Any], prefix: str = "") -> Iterator[tuple[str, A
 
 
 def nested(settings: dict[str, Any]) -> dict[str, Any]:
-    """Undoes `settings_in`."""
+    """Builds nested mappings from dotted keys, which is the inverse of `settings_in`."""
     tree: dict[str, Any] = {}
     for key, value in settings.items():
         *path, name = key.split(".")

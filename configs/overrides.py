@@ -1,4 +1,4 @@
-"""The `key=value` words of a command line, on their way to Hydra."""
+"""Checks and quotes the `key=value` arguments of a command line before Hydra parses them."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -14,7 +14,7 @@ from .catalogue import preset_names
 from .keys import PLUGIN_OPTIONS, RUN_KEYS, SETS, SOURCES, check_key, find_key
 
 OPENING = re.compile(r"(?P<backslashes>\\*)\$\{(?=(?P<name>[\w.\[\]]+)(?:(?P<colon>:).*)?\}|)")
-HYDRAS_RESOLVERS = ("hydra", "now", "python_version")  # which it registers only once it starts
+HYDRAS_RESOLVERS = ("hydra", "now", "python_version")  # Hydra registers these only when it starts.
 
 
 def as_override(word: str, sweep: bool = False) -> str:
@@ -25,14 +25,15 @@ def as_override(word: str, sweep: bool = False) -> str:
     key, equals, value = word.partition("=")
     if not equals or word.startswith("-"):
         return word
-    if takes_text(key.lstrip("+")):
+    declared = find_key(key.lstrip("+"))
+    if declared and declared.type in (str, str | None) and declared.option.allowed is None:  # It takes any text.
         value = _as_text(key, value, sweep)
     return f"++{key}={value}" if key.startswith((SOURCES, SETS, *PLUGIN_OPTIONS)) else f"{key}={value}"
 
 
 def _as_text(key: str, value: str, sweep: bool) -> str:
-    if len(value) > 1 and value[0] == value[-1] and value[0] in "'\"":  # the user has quoted it for Hydra
-        parsed = parse_override(f"{key}={value}").value()
+    if len(value) > 1 and value[0] == value[-1] and value[0] in "'\"":  # The user has quoted it for Hydra.
+        parsed = _parse(f"{key}={value}").value()
         if not isinstance(parsed, str):
             return value
         value = parsed
@@ -54,7 +55,7 @@ def _escape_unless_known(opening: re.Match) -> str:
     return opening[0] if is_known else opening["backslashes"] * 2 + "\\${"
 
 
-def parse_override(text: str) -> Override:
+def _parse(text: str) -> Override:
     try:
         return OverridesParser.create().parse_override(text)
     except HydraException:
@@ -62,12 +63,6 @@ def parse_override(text: str) -> Override:
         raise ConfigError(
             f"""Cannot read {text}. Write key=value, and quote odd characters: "{key}='{value}'"."""
         ) from None
-
-
-def takes_text(name: str) -> bool:
-    """Whether a key takes any text, as a path or a name does."""
-    key = find_key(name)
-    return key is not None and key.type in (str, str | None) and key.option.allowed is None
 
 
 def check_overrides(overrides: Iterable[str], own_presets: bool = False) -> None:
@@ -79,7 +74,7 @@ def check_overrides(overrides: Iterable[str], own_presets: bool = False) -> None
         if key.startswith("hydra"):
             continue
         check_key(key, [*RUN_KEYS, *presets, *sections])
-        override = parse_override(text)
+        override = _parse(text)
         names_one_preset = not (value.startswith("{") or override.is_sweep_override() or override.is_delete())
         if key in presets and names_one_preset and not own_presets and value not in presets[key]:
             raise ConfigError(f"There is no preset {key}={value}. Choose one of {', '.join(presets[key])}.")
@@ -88,7 +83,7 @@ def check_overrides(overrides: Iterable[str], own_presets: bool = False) -> None
 def job_folder(overrides: Iterable[str], command: Sequence[str], preset: Iterable[str] = ()) -> str:
     """Names a sweep's job for its swept values, so that a longer sweep resumes the same jobs.
 
-    `preset`: the keys that the experiment sweeps. They count even where the command gives them one value.
+    `preset` lists the keys that the experiment sweeps. They count even where the command gives them one value.
     """
     parsed = OverridesParser.create().parse_overrides([word for word in command if "=" in word and word[0] != "-"])
     swept = {*preset, *(override.get_key_element() for override in parsed if override.is_sweep_override())}

@@ -1,4 +1,4 @@
-"""Model presets outside a training run: for benchmarks, and as what a run's settings are told apart from."""
+"""Model presets outside a training run, for benchmarks and as the baseline that a run's settings are compared with."""
 
 import os
 from dataclasses import asdict
@@ -10,7 +10,7 @@ from .schema import Config
 
 
 def preset_config(name: str, *overrides: str) -> Config:
-    """A model preset's config, with settings that every preset accepts and a vocabulary that needs no tokenizer."""
+    """Returns a preset's config, with settings that suit every preset and a vocabulary that needs no tokenizer."""
     vocabulary = 384 if name.endswith("_tiny") else 64_000
     ranks = os.environ.get("WORLD_SIZE", 1)
     fixed = [f"model.vocab_size={vocabulary}", "data.reset_documents=false", f"train.batch_size={ranks}"]
@@ -18,7 +18,7 @@ def preset_config(name: str, *overrides: str) -> Config:
 
 
 def preset_defaults(name: str) -> dict[str, Any]:
-    """What a run of that name has if nothing is set. A name that is no model preset gets the schema's defaults."""
+    """Returns the default settings of a model preset, or the schema's defaults if `name` is not one."""
     defaults = asdict(Config())
     if name in preset_names()["model"]:
         defaults["model"] = asdict(preset_config(name, "model.vocab_size=null").model)

@@ -10,7 +10,7 @@ from .schema import Config
 
 
 def unused_settings(config: Config) -> list[str]:
-    """A sentence for each."""
+    """Returns a warning for each setting that has no effect."""
     lacking = _keys_of_absent_mixers(config)
     warnings = []
     for name, key in RUN_KEYS.items():
@@ -26,8 +26,8 @@ def unused_settings(config: Config) -> list[str]:
 
 
 def _keys_of_absent_mixers(config: Config) -> dict[str, str]:
-    """For each key that none of the model's mixers owns, the first mixer that does."""
+    """Maps each key that none of the model's mixers uses to the first built-in mixer that does."""
     owned = {key for mixer in mixers_of(config.model).values() for key in mixer.own_keys}
-    owned.update(KERNEL_OPTIONS)  # a sweep over models sets one for all, and the summary names the kernels that run
+    owned.update(KERNEL_OPTIONS)  # A sweep sets these for all its models, so they deserve no warning.
     names = reversed(built_in("mixers"))
     return {f"model.{key}": name for name in names for key in find_mixer(name).own_keys if key not in owned}

@@ -16,8 +16,8 @@ set -euo pipefail
 
 KILLED_BY_USR1=138
 KILLED_BY_TERM=143
-MOST_FALSE_STARTS=3 # in a row: jobs that a signal ended before their first step
-MOST_REQUEUES=${TNL_MOST_REQUEUES:-3} # in a row, after a rank hung or died
+MOST_FALSE_STARTS=3 # Give up when a signal ends this many jobs in a row before their first step.
+MOST_REQUEUES=${TNL_MOST_REQUEUES:-3} # Requeue this often in a row after a rank hangs or dies.
 
 case ${1:-} in
     "" | -* | experiment=* | model=* | run.dir=*)
@@ -26,7 +26,7 @@ case ${1:-} in
         ;;
     /*) run=$1 ;;
     \~/*) run=$HOME/${1#*/} ;;
-    \~*) run=$1 ;; # another user's home, which tnl finds
+    \~*) run=$1 ;; # tnl expands another user's home folder.
     *) run=$PWD/$1 ;;
 esac
 shift
@@ -45,10 +45,10 @@ export MASTER_ADDR MASTER_PORT=${MASTER_PORT:-$((20000 + SLURM_JOB_ID % 10000))}
 
 # `tnl train` makes this file when it has saved and stopped with steps left. Several jobs may share a sweep's folder.
 export TNL_STOPPED_FILE=$run/.stopped-$SLURM_JOB_ID
-false_starts=$run/.false-starts-$SLURM_JOB_ID # a line for each
+false_starts=$run/.false-starts-$SLURM_JOB_ID # This file has a line for each false start.
 # The watchdog makes this one when it ends the job, because a rank hung or died.
 export TNL_LOST_RANK_FILE=$run/.lost-rank-$SLURM_JOB_ID
-losses=$run/.losses-$SLURM_JOB_ID # a line for each
+losses=$run/.losses-$SLURM_JOB_ID # This file has a line for each job that lost a rank.
 rm -f "$TNL_STOPPED_FILE" "$TNL_LOST_RANK_FILE"
 
 # When Slurm ends a job it signals this script too, which must outlive the ranks while they save.
@@ -56,7 +56,7 @@ ending=false
 trap ending=true TERM
 trap : USR1
 
-# srun starts the ranks itself, so each gets Slurm's signals and all the time that they announce.
+# srun starts the ranks itself, so each gets Slurm's signals directly, and the whole grace period.
 # Compilers lock their caches, which network file systems do badly, so each node has its own.
 status=0
 srun --kill-on-bad-exit bash -c '
@@ -77,7 +77,7 @@ cancelled() {
     ! out_of_time && [[ $ending == true || $job =~ JobState=(COMPLETING|CANCELLED) ]]
 }
 
-# Before its first step a rank dies of a signal. SIGTERM alone shows nothing: srun sends it when another rank fails.
+# A signal kills a rank before its first step. SIGTERM alone proves nothing, as srun sends it when another rank fails.
 false_start() {
     case $status in
         "$KILLED_BY_USR1") true ;;

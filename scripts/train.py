@@ -3,10 +3,7 @@
 import logging
 import os
 import sys
-from collections.abc import Callable
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
@@ -28,7 +25,7 @@ from .terminal.options import describe_keys
 log = logging.getLogger(__name__)
 
 USAGE = """\
-Trains a model. The same run.dir again resumes, with its stored settings wherever the command gives none.
+Trains a model. An existing run.dir resumes, with its stored settings for any key that the command does not set.
 
 usage: tnl train [key=value ...]        or: python train.py [key=value ...]
 
@@ -36,26 +33,27 @@ usage: tnl train [key=value ...]        or: python train.py [key=value ...]
                      and the sizes {sizes}
   experiment=NAME    a model with a batch and a schedule that suit it, or a sweep:
                      {experiments}
-  optimizer=muon     Muon in the place of AdamW
+  optimizer=muon     Muon instead of AdamW
   --multirun         one run for each value, as in optimizer.lr=1e-3,3e-3
   --cfg job          print the config, and do not train
 
 The keys, with their defaults:
 
 {keys}"""
-OWN_PRESETS = ("--config-", "-cd", "-cp", "hydra.searchpath")  # the ways to show Hydra another folder of presets
+OWN_PRESETS = ("--config-", "-cd", "-cp", "hydra.searchpath")  # These give Hydra a user's own folder of presets.
 
 
 def main(words: list[str] | None = None) -> None:
     words = sys.argv[1:] if words is None else words
-    words = [word for word in words if not word.startswith(("--local_rank=", "--local-rank="))]  # from launchers
+    words = [word for word in words if not word.startswith(("--local_rank=", "--local-rank="))]  # Launchers add it.
     if {"-h", "--help"} & set(words):
         print(usage())
         raise SystemExit(0)
     if any(word.partition("=")[0] in ("-c", "--cfg") for word in words):
         words.append("--resolve")  # Defaults are interpolations, and would print as such.
     is_multirun = bool({"-m", "--multirun"} & set(words))
-    words.sort(key=lambda word: word[:1] == "~" or ("=" in word and word[0] != "-"))  # Hydra takes no flag among them
+    # Hydra accepts no flag between two overrides, so the flags go first.
+    words.sort(key=lambda word: word[:1] == "~" or ("=" in word and word[0] != "-"))
     with plain_errors():
         words = [as_override(word, sweep=is_multirun) for word in words]
         check_overrides(
@@ -63,10 +61,7 @@ def main(words: list[str] | None = None) -> None:
             own_presets=any(word.startswith(OWN_PRESETS) for word in words),
         )
         words += displaced_by(words)
-    jobs = Jobs(words)
-    jobs.hydra_entry_point()()
-    with plain_errors():
-        jobs.conclude()
+    _run_jobs(words)
 
 
 def usage() -> str:
@@ -78,61 +73,56 @@ def usage() -> str:
     )
 
 
-def _tasks(config: Config) -> Any:
-    from ..eval.scoring.during_training import Tasks
+def _run_jobs(words: list[str]) -> None:
+    """Lets Hydra compose and run each job in turn. In a sweep, a job that diverges does not stop the others."""
+    is_sweep = False
+    diverged: list[str] = []
 
-    return Tasks(config.validation)
-
-
-@dataclass
-class Jobs:
-    """The runs of one command, which Hydra composes and starts in turn."""
-
-    words: list[str]
-    is_sweep: bool = False
-    diverged: list[str] = field(default_factory=list)
-
-    def hydra_entry_point(self) -> Callable[..., None]:
-        sys.argv[1:] = self.words  # Hydra reads its arguments nowhere else
-
-        @hydra.main(config_path="pkg://tnl.configs", config_name="train", version_base="1.3")
-        def run(composed: DictConfig) -> None:
-            with plain_errors():
-                self.run(composed)
-
-        return run
-
-    def run(self, composed: DictConfig) -> None:
+    @hydra.main(config_path="pkg://tnl.configs", config_name="train", version_base="1.3")
+    @plain_errors()
+    def run(composed: DictConfig) -> None:
+        nonlocal is_sweep
         job = HydraConfig.get()
-        self.is_sweep = job.mode == RunMode.MULTIRUN
+        is_sweep = job.mode == RunMode.MULTIRUN
         values = to_values(composed)
-        if self.is_sweep and values["run"]["dir"]:
-            folder = job_folder(typed_overrides(job), self.words, preset=job.sweeper.get("params") or ())
+        if is_sweep and values["run"]["dir"]:
+            folder = job_folder(typed_overrides(job), words, preset=job.sweeper.get("params") or ())
             values["run"]["dir"] = os.path.join(str(values["run"]["dir"]), folder)
         given = given_keys(composed, job)
         config = checked(inherit(values, given, ranks=launched_ranks()), given)
-
-        from ..training.loop import train  # after the checks, which need not wait for transformers
-        from ..training.stopping import announce_stop
-
         try:
-            path = train(config, _tasks(config)) if config.validation.tasks else train(config)
+            is_finished = _train(config)
         except Diverged:
-            if not self.is_sweep:
+            if not is_sweep:
                 raise
             log.warning("This job diverged. The sweep goes on.")
-            self.diverged.append(config.run.dir or " ".join(typed_overrides(job)))
+            diverged.append(config.run.dir or " ".join(typed_overrides(job)))
             return
-        if path and not (path / FINISHED).exists():
-            if config.checkpoint.enabled:  # or the same command would start over, and stop again
-                announce_stop()
-            if self.is_sweep:
-                raise SystemExit(0)  # a request to stop holds for the later jobs too
+        if is_sweep and not is_finished:
+            raise SystemExit(0)  # A request to stop applies to the later jobs too.
 
-    def conclude(self) -> None:
-        """Reports how a sweep ended, to its user and to a batch script that sets `TNL_SWEEP_FINISHED`."""
-        if self.diverged:
-            raise RunError(f"These jobs diverged, and need a lower optimizer.lr: {'; '.join(self.diverged)}")
-        if self.is_sweep and (marker := os.environ.get("TNL_SWEEP_FINISHED")):
+    sys.argv[1:] = words  # Hydra reads its arguments only from here.
+    run()
+    with plain_errors():
+        if diverged:
+            raise RunError(f"These jobs diverged, and need a lower optimizer.lr: {'; '.join(diverged)}")
+        if is_sweep and (marker := os.environ.get("TNL_SWEEP_FINISHED")):  # A batch script can wait for this file.
             Path(marker).parent.mkdir(parents=True, exist_ok=True)
             Path(marker).touch()
+
+
+def _train(config: Config) -> bool:
+    """Runs one job, and returns False if it was stopped with steps left."""
+    from ..training.loop import train  # These are slow to import, and a mistake in the config need not wait for them.
+    from ..training.stopping import announce_stop
+
+    if config.validation.tasks:
+        from ..eval.scoring.during_training import Tasks
+
+        path = train(config, Tasks(config.validation))
+    else:
+        path = train(config)
+    is_finished = path is None or (path / FINISHED).exists()
+    if not is_finished and config.checkpoint.enabled:  # Without a checkpoint, a requeued job would start over.
+        announce_stop()
+    return is_finished

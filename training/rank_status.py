@@ -1,4 +1,4 @@
-"""The one exchange of a step in which every rank hears how the others are."""
+"""The collective at the end of each step, in which every rank learns the status of all others."""
 
 from typing import NamedTuple
 
@@ -9,13 +9,13 @@ from .world import World
 
 
 class RankStatus(NamedTuple):
-    stop_cause: int  # `StopRequest.cause`
+    stop_cause: int  # This is the value of `StopRequest.cause`.
     has_failed_write: bool
     arrival: RankTimes
 
 
 def all_gather_status(world: World, own: RankStatus) -> list[RankStatus]:
-    """Every rank's answer. All ranks call it together."""
+    """Returns the status of every rank. All ranks must call it together."""
     if world.size == 1:
         return [own]
     row = [own.stop_cause, own.has_failed_write, *own.arrival]

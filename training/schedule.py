@@ -6,7 +6,7 @@ from ..configs.schema import Schedule, Train
 
 
 def learning_rate(step: int, steps: int, peak: float, schedule: Schedule) -> float:
-    """The rate of a step from 1 to `steps`."""
+    """Returns the learning rate of a step. Steps count from 1 to `steps`."""
     if step <= schedule.warmup_steps:
         return peak * step / schedule.warmup_steps
     start = schedule.warmup_steps

@@ -8,7 +8,7 @@ _open_blocks: list[None] = []
 
 @contextmanager
 def slow_work() -> Iterator[None]:
-    """A block in which this rank works by itself, as on a disk. It must hold no collective."""
+    """Marks local work that may take long, such as disk I/O. The block must not contain a collective."""
     _open_blocks.append(None)
     try:
         yield

@@ -1,4 +1,4 @@
-"""The ranks of a run: finding each other, and agreeing on things."""
+"""The ranks of a run: connecting them, and running a function on one or all of them."""
 
 import atexit
 import os
@@ -18,18 +18,21 @@ T = TypeVar("T")
 
 
 class MeshPosition(NamedTuple):
-    """Which part of a step's batch one rank works on. Neighbouring ranks share a sequence."""
+    """A rank's coordinates in the mesh of data-parallel and sequence-parallel ranks.
 
-    data_rank: int  # among those that read different rows
+    Data ranks read different rows. Sequence ranks, which are consecutive, each take a slice of the same rows.
+    """
+
+    data_rank: int
     data_ranks: int
-    sequence_rank: int  # among those that share the same rows
+    sequence_rank: int
     sequence_ranks: int
     device: torch.device
 
 
 @dataclass(frozen=True)
 class World:
-    """Known from the launcher's variables alone, before any rank has connected."""
+    """This process's rank, the world size and the device, all read from the launcher's environment variables."""
 
     rank: int
     size: int
@@ -62,12 +65,12 @@ class World:
         return MeshPosition(data_rank, self.size // sequence_ranks, sequence_rank, sequence_ranks, self.device)
 
     def connect(self, timeout_minutes: float) -> None:
-        """Joins the other ranks, unless that is done. Every process group, present or future, gets the timeout."""
+        """Initialises the default process group if necessary, and sets the timeout of all present and future groups."""
         set_timeout_of_all_groups(timeout_minutes)
         if dist.is_initialized():
             return
         options: dict[str, Any] = {"timeout": timedelta(minutes=timeout_minutes)}
-        if self.size == 1:  # needs no port
+        if self.size == 1:  # An in-memory store needs no port.
             options |= {"store": dist.HashStore(), "rank": 0, "world_size": 1}
         if self.on_gpu:
             torch.cuda.set_device(self.device)
@@ -76,13 +79,16 @@ class World:
         atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
 
     def sum(self, x: torch.Tensor) -> torch.Tensor:
-        """Sums over all ranks, in place."""
+        """All-reduces `x` in place, and returns it."""
         if self.size > 1:
             dist.all_reduce(x)
         return x
 
     def on_all(self, function: Callable[[], T]) -> list[T]:
-        """Every rank's result. If one raises a `RunError` or an `OSError`, all do, and none is left waiting."""
+        """Calls `function` on every rank and all-gathers the results.
+
+        If it raises a `RunError` or an `OSError` on any rank, all ranks raise a `RunError`, so that none hangs.
+        """
         outcome: Any
         try:
             with slow_work():
@@ -98,16 +104,16 @@ class World:
         return outcomes
 
     def barrier(self) -> None:
-        """Waits until every rank is here."""
+        """Waits until every rank has called it."""
         self.on_all(lambda: None)
 
     def on_main(self, function: Callable[[], T]) -> T:
-        """Rank 0's result, on every rank."""
+        """Calls `function` on rank 0, and returns its result on every rank."""
         results: list[Any] = self.on_all(function if self.is_main else lambda: None)
         return results[0]
 
     def store(self, name: str) -> dist.Store:
-        """Keys and values that all ranks share under this name. Any thread may use it, as it is no collective."""
+        """Returns a key-value store that all ranks share. It uses no collectives, so any thread may call it."""
         return dist.PrefixStore(name, distributed_c10d._get_default_store())
 
 
@@ -120,9 +126,10 @@ def _tasks_of_another_launcher() -> int:
 
 
 def set_timeout_of_all_groups(minutes: float) -> None:
-    """A new group inherits no timeout, and DeepSpeed and the device mesh give theirs none: they get torch's defaults.
+    """Sets the timeout of every existing process group, and torch's default for new ones.
 
-    torch has no public way to set those, or to list the groups that an earlier job of a sweep has left.
+    DeepSpeed and the device mesh create groups with that default. torch has no public API to set it, or to list the
+    groups that an earlier job of a sweep has left.
     """
     timeout = timedelta(minutes=minutes)
     distributed_c10d.default_pg_timeout = timeout

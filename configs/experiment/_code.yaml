@@ -1,12 +1,12 @@
 # @package _global_
-# As _minutes, on installed Python packages, in FP8.
+# The settings of _minutes, in FP8 and on the source code of the installed Python packages.
 defaults:
   - _minutes
   - override /data: packages
   - _self_
 
 data:
-  shuffle_rows: 32768  # 67M tokens, so that a step has many packages
+  shuffle_rows: 32768  # This is 67M tokens, so that each batch mixes many packages.
 train:
   precision: fp8
 schedule:

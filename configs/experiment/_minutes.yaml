@@ -1,5 +1,5 @@
 # @package _global_
-# 17M tokens, in steps of 32,768: under a minute of steps for a 50m model on a Hopper GPU.
+# 17M tokens, in steps of 32,768: under a minute of training for a 50m model on a Hopper GPU.
 defaults:
   - _sweep
   - override /model: tnl_50m
@@ -8,7 +8,7 @@ defaults:
 hydra:
   sweeper:
     params:
-      model: tnl_50m  # first, so that the jobs of one model follow each other and compile once
+      model: tnl_50m  # This comes first, so that each model's jobs are consecutive and compile once.
       optimizer.lr: 0.0003,0.001,0.003,0.01
       run.seed: 0
 data:

@@ -1,5 +1,5 @@
 # @package _global_
-# What the pretraining experiments share.
+# The settings that the pretraining experiments share.
 data:
   tokenizer: openai-community/gpt2
 train:

@@ -1,5 +1,5 @@
 # @package _global_
-# For a model whose weights and optimizer do not fit one GPU: each node of eight holds one copy between its GPUs.
+# Hybrid sharding, for a model that does not fit on one GPU: each node shards one replica over its eight GPUs.
 parallel:
   zero_stage: 3
   shard_ranks: 8

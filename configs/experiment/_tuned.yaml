@@ -1,5 +1,5 @@
 # @package _global_
-# As _code, with Muon and all that the search in docs/quality.md found.
+# The settings of _code, with Muon and the tuned hyperparameters.
 defaults:
   - _code
   - override /optimizer: muon

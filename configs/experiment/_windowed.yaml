@@ -1,5 +1,5 @@
 # @package _global_
-# What the windowed experiments share: Muon, and FP8, which needs a GPU from Hopper or Ada on.
+# The windowed experiments use Muon and FP8. FP8 needs an Ada, Hopper or later GPU.
 defaults:
   - override /optimizer: muon
   - _self_

@@ -1,5 +1,5 @@
 # @package _global_
-# The paper's model and recipe on code at 2K: the loss that the others have to reach.
+# The paper's model and recipe on code at a length of 2K, as the baseline for the other experiments.
 defaults:
   - _code
   - _self_

@@ -1,5 +1,5 @@
 # @package _global_
-# The windowed model and the tuned LLaMA at 32K, on 17M tokens of code. A step has four sequences, from all over.
+# The windowed model and the tuned LLaMA at 32K, on 17M tokens of code. A batch is four shuffled sequences.
 defaults:
   - _tuned
   - _self_

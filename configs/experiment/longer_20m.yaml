@@ -13,7 +13,7 @@ model:
   num_attention_heads: 2
   intermediate_size: 704
 data:
-  shuffle_rows: 50_880  # all of the run
+  shuffle_rows: 50_880  # This shuffles the whole run.
 train:
   steps: 1590
   batch_size: 32

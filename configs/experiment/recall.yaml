@@ -21,8 +21,8 @@ train:
   steps: 500
   seq_len: 256
   batch_size: 16
-  length_warmup: [[150, 16], [210, 32], [270, 64], [340, 128]]  # from 4 pairs on, which is learnt far sooner
-  max_diverged_steps: 0  # a mixer that fails at more pairs has not diverged
+  length_warmup: [[150, 16], [210, 32], [270, 64], [340, 128]]  # It starts at 4 pairs, which are learnt far sooner.
+  max_diverged_steps: 0  # A mixer that fails at more pairs has not diverged.
 validation:
   every: 125
   tokens: 65_536

@@ -1,5 +1,5 @@
 # @package _global_
-# The windowed model between the paper's and a LLaMA that has all of its other gains, on code at 2K.
+# Compares the windowed model with the paper's, and with a LLaMA that has the same tuning, on code at 2K.
 defaults:
   - _tuned
   - _self_

@@ -1,5 +1,5 @@
 # @package _global_
-# Every token mixer at 2K, at each rate of a short list. Add data.path=...
+# Every token mixer at 2K, at a few learning rates. Add data.path=...
 defaults:
   - _minutes
   - _self_

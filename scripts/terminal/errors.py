@@ -23,9 +23,9 @@ FIXES = {
 OTHER_FIX = "Check the paths in the command, and their disks."
 OUT_OF_MEMORY = "Out of memory. Lower the lengths, the batch or the model's size, or use a larger machine."
 
-# Compiled libraries have no exception types for these two, so their wording has to do.
-RUSTS_OS_ERROR = re.compile(r"\(os error (\d+)\)")  # from tokenizers and safetensors
-PYTORCHS_MEMORY_ERROR = re.compile(r"out of memory|can't allocate memory|size calculation overflowed|bad_alloc")
+# Compiled libraries have no exception types for these two, so we match their messages.
+RUST_OS_ERROR = re.compile(r"\(os error (\d+)\)")  # tokenizers and safetensors raise these.
+PYTORCH_MEMORY_ERROR = re.compile(r"out of memory|can't allocate memory|size calculation overflowed|bad_alloc")
 
 
 class _Formatter(logging.Formatter):
@@ -35,7 +35,7 @@ class _Formatter(logging.Formatter):
 
 @contextmanager
 def plain_errors() -> Iterator[None]:
-    """Ends the program with one message if the fault lies outside it. A bug keeps its traceback."""
+    """Exits with a one-line message for an error of the user or of the system. A bug keeps its traceback."""
     with _progress_on_stderr() as log:
         try:
             try:
@@ -56,13 +56,13 @@ def _explain(error: Exception) -> str | None:
     """Returns the cause and the fix, or None for a bug."""
     if isinstance(error, UserError):
         return str(error)
-    if isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and PYTORCHS_MEMORY_ERROR.search(str(error))):
+    if isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and PYTORCH_MEMORY_ERROR.search(str(error))):
         return OUT_OF_MEMORY
     if isinstance(error, OSError):
         place = f"{error.filename}: " if error.filename else ""
         cause = " ".join(str(error.strerror or error).split()).rstrip(".")
         return f"{place}{cause}. {FIXES.get(error.errno or 0, OTHER_FIX)}"
-    if found := RUSTS_OS_ERROR.search(str(error)):
+    if found := RUST_OS_ERROR.search(str(error)):
         return _explain(OSError(int(found[1]), str(error)))
     return None
 
@@ -72,7 +72,7 @@ def _flush_output() -> None:
     try:
         sys.stdout.flush()
     except OSError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes again when it exits.
         raise
 
 

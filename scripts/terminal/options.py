@@ -9,18 +9,17 @@ from typing import Any, TypeVar, get_args, get_origin, get_type_hints
 
 from ...common.errors import ConfigError
 from ...common.options import REQUIRED, Key, check_values, keys_of
-from ...configs.keys import check_key
+from ...configs.keys import as_typed, check_key
 
 T = TypeVar("T")
 
 HELP_WIDTH = 110
-HELP_COLUMN = 36  # where a key's help starts
-NULL = "null"
+HELP_COLUMN = 36  # A key's help starts in this column.
 BOOLEANS = dict.fromkeys(("true", "yes", "y", "on", "1"), True) | dict.fromkeys(("false", "no", "n", "off", "0"), False)
 KINDS = {int: "a whole number", float: "a number", bool: "true or false"}
 LIST_ITEM = re.compile(
     r"""
-    '(?P<single>(?:[^']|'')*)' (?=\s*(?:,|\Z))  # within single quotes, two stand for one
+    '(?P<single>(?:[^']|'')*)' (?=\s*(?:,|\Z))  # Within single quotes, two quotes stand for one.
     | "(?P<double>[^"]*)" (?=\s*(?:,|\Z))
     | (?P<bare>[^,\s](?:[^,]*[^,\s])?)
     """,
@@ -62,19 +61,14 @@ def _check_encoding(name: str, text: str) -> None:
 def _read(name: str, text: str, kind: Any) -> Any:
     """Parses `text` as a value of the type `kind`."""
     if NoneType in get_args(kind):
-        return None if text == NULL else _read(name, text, _likeliest(text, get_args(kind)))
+        kinds = [each for each in get_args(kind) if each is not NoneType]  # A union of two lists `int` first.
+        return None if text == "null" else _read(name, text, kinds[0] if re.fullmatch(r"-?\d+", text) else kinds[-1])
     if get_origin(kind) is list:
         return [_read(name, item, get_args(kind)[0]) for item in _list_items(text)]
     try:
         return BOOLEANS[text.lower()] if kind is bool else kind(text)
     except (KeyError, ValueError):
         raise ConfigError(f"{name} must be {KINDS.get(kind, kind.__name__)}, not {text!r}.") from None
-
-
-def _likeliest(text: str, kinds: tuple[Any, ...]) -> Any:
-    """Chooses, for an option that takes a whole number or something else, the type that `text` looks like."""
-    kinds = tuple(kind for kind in kinds if kind is not NoneType)
-    return kinds[0] if re.fullmatch(r"-?\d+", text) else kinds[-1]
 
 
 def _list_items(text: str) -> list[str]:
@@ -97,7 +91,7 @@ def describe_keys(keys: Iterable[Key]) -> str:
     """Lists each key with its default, its help and its allowed values."""
     lines = []
     for key in keys:
-        setting = f"  {key.name}={_as_typed(key.default)}"
+        setting = f"  {key.name}={'...' if key.default is REQUIRED else as_typed(key.default)}"
         help_lines = textwrap.wrap(_help_of(key), HELP_WIDTH - HELP_COLUMN, break_on_hyphens=False)
         if help_lines and len(setting) + 2 <= HELP_COLUMN:
             setting = setting.ljust(HELP_COLUMN) + help_lines.pop(0)
@@ -114,15 +108,3 @@ def _help_of(key: Key) -> str:
     if key.option.example is not None:
         notes.append(f"such as {key.option.example}")
     return f"{key.option.help} ({'; '.join(notes)})".lstrip() if notes else key.option.help
-
-
-def _as_typed(value: Any) -> str:
-    if value is REQUIRED:
-        return "..."
-    if value is None:
-        return NULL
-    if isinstance(value, bool):
-        return str(value).lower()
-    if isinstance(value, list | tuple):
-        return f"[{','.join(map(_as_typed, value))}]"
-    return str(value)

@@ -112,7 +112,7 @@ def test_an_experiment_sets_the_model_and_the_command_line_overrides_it():
         ("model.mixers=[no_such_package.Mixer]", "cannot be imported.*PYTHONPATH"),
         ("model.mixers=[pathlib.Path]", "must be a subclass of tnl.model.mixer.Mixer"),
         ("model.linear_kernel=lightning1 train.segment_len=64", "Set model.linear_kernel=lightning2"),
-        ("train.steps=true", "train.steps is no switch"),
+        ("train.steps=true", "train.steps is not a boolean"),
         ("model=llama_tiny model.softmax_kernel=cudnn", "Set data.reset_documents=false"),
     ],
 )

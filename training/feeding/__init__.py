@@ -1,1 +1,1 @@
-"""Which text a run reads, and which of its tokens each rank gets, for training and for validation."""
+"""Data loading: which text a run reads, and which tokens each rank gets for training and validation."""

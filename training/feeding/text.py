@@ -23,9 +23,9 @@ TRIAL_TOKENS = 5_000_000  # This is less than half of the standard library, and 
 
 
 class Text(NamedTuple):
-    mixture: TokenSource  # to train on
-    held_out: dict[str, Corpus]  # to validate on, by name
-    sets: dict[str, Corpus] = {}  # the further texts of `validation.sets`
+    mixture: TokenSource  # The run trains on this.
+    held_out: dict[str, Corpus]  # These give `val_loss`.
+    sets: dict[str, Corpus] = {}  # These are the texts of `validation.sets`.
 
 
 def check_data_is_named(config: Config, stored: dict[str, Any] | None) -> None:
@@ -94,7 +94,7 @@ def _open_sources(data: Data) -> Mixture:
     if prepared := _first_prepared(data):
         if tokenizer is not None:
             check_tokenizer(prepared, tokenizer, data.end_token)
-        tokenizer = str(prepared.tokenizer_dir)  # so that the sources of raw text need no hub either
+        tokenizer = str(prepared.tokenizer_dir)  # Raw sources then need no access to the hub either.
     corpora = {
         name: open_corpus(
             None if source.path == STANDARD_LIBRARY else source.path,
@@ -113,7 +113,7 @@ def _open_sources(data: Data) -> Mixture:
 
 
 def _as_an_earlier_release_read(data: Data, fingerprint: str) -> Mixture | None:
-    """Finds a run's tokens in the cache, if an earlier release put them there. This one may read the text otherwise."""
+    """Finds a run's tokens in the cache of an earlier release, which may have parsed the same text differently."""
     sources, prepared = sources_of(data), _which_are_prepared(data)
     if all(prepared[source.path] for source in sources.values()):
         return None
@@ -134,7 +134,7 @@ def _fraction(corpus: Corpus) -> float:
 
 
 def tokenizer_size(data: Data) -> int:
-    """How many ids the text will have, found without tokenising any of it."""
+    """Returns the data's vocabulary size, without tokenising any text."""
     if data.recall_pairs:
         return data.recall_vocabulary
     prepared = _first_prepared(data)
@@ -142,14 +142,14 @@ def tokenizer_size(data: Data) -> int:
 
 
 def sources_of(data: Data) -> dict[str, Source]:
-    """The sources of a mixture, or the one that `data.path` names."""
+    """Returns the sources of a mixture, or the single source that `data.path` names."""
     if data.sources:
         return data.sources
     return {SINGLE_SOURCE: Source(path=data.path, subset=data.subset, split=data.split, max_tokens=data.max_tokens)}
 
 
 def _shared_column(data: Data, path: str | None) -> str | None:
-    """`data.text_column`, for a path that has none of its own. Beside raw text, prepared folders are not held to it."""
+    """Returns `data.text_column` for a path, or None for a prepared folder that is mixed with raw text."""
     prepared = _which_are_prepared(data)
     return None if prepared[path] and not all(prepared.values()) else data.text_column
 
@@ -158,11 +158,11 @@ def _first_prepared(data: Data) -> Corpus | None:
     prepared = _which_are_prepared(data)
     paths = (source.path for source in sources_of(data).values())
     corpora = [Corpus(path) for path in paths if path and prepared[path]]
-    return max(corpora, key=lambda corpus: corpus.chat is not None, default=None)  # raw conversations get its template
+    return max(corpora, key=lambda corpus: corpus.chat is not None, default=None)  # Raw chats use its template.
 
 
 def _which_are_prepared(data: Data) -> dict[str | None, bool]:
-    """For each path to train or validate on, whether it is a prepared folder."""
+    """Returns whether each training and validation path is a prepared folder."""
     paths = {f"data.sources.{name}.path": source.path for name, source in data.sources.items()}
     paths = paths or {"data.path": data.path}
     if data.validation_path:

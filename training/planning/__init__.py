@@ -1,1 +1,1 @@
-"""From the config that a user asked for to the one that runs. Nothing here writes or communicates."""
+"""Resolves the user's config into the one that runs. Nothing here writes files or communicates."""

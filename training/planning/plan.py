@@ -23,14 +23,14 @@ from .graphs import uses_graph
 from .memory import budget_gib, held_tokens, peak_gib
 from .precision import choose_precision
 
-MICRO_BATCH_TOKENS = 32_768  # enough to keep a large GPU busy
+MICRO_BATCH_TOKENS = 32_768  # This many keep a large GPU busy.
 LR_TIMES_WIDTH = 0.6  # The default learning rate falls with the width, and is 6e-4 at 1,024.
-FINE_TUNING_LR_RATIO = 0.1  # Trained weights continue at the rate at which the default schedule ends.
-VOCABULARY_MULTIPLE = 128  # whole tiles for the head's products
+FINE_TUNING_LR_RATIO = 0.1  # Trained weights start at the default schedule's final learning rate.
+VOCABULARY_MULTIPLE = 128  # The head's matmuls then have whole tiles.
 
 
 def resolve(asked: Config, world: World, vocabulary: int | None = None, start: Start | None = None) -> Config:
-    """The config that runs. It refuses what this hardware cannot do, before any text is tokenised.
+    """Returns the config that runs. It refuses what this hardware cannot do, before any text is tokenised.
 
     Args:
         vocabulary: the number of ids in the data, by default that of its tokenizer.
@@ -43,24 +43,24 @@ def resolve(asked: Config, world: World, vocabulary: int | None = None, start: S
     config = with_counts(config, start.manifest.step, start.manifest.tokens) if start else with_counts(config)
     check(config, world.size)
     train = _as_on_a_gpu(config) if plans_for_a_gpu(config, world) else config.train
-    train = for_device(train, config.model, config.parallel, world)
-    model = with_vocabulary(config.model, tokenizer_size(config.data) if vocabulary is None else vocabulary)
+    train = _for_device(train, config.model, config.parallel, world)
+    model = _with_vocabulary(config.model, tokenizer_size(config.data) if vocabulary is None else vocabulary)
     config = replace(
         config,
         model=with_all_options(model),
-        train=with_recomputation(train, model, config.parallel, world, dry=config.run.dry),
+        train=_with_recomputation(train, model, config.parallel, world, dry=config.run.dry),
         optimizer=_with_matrices(_with_learning_rate(config, start), start),
     )
     return replace(config, train=replace(config.train, cuda_graph=uses_graph(config, world)))
 
 
 def plans_for_a_gpu(config: Config, world: World) -> bool:
-    """Whether this is a dry run on a CPU that has been told the size of a GPU."""
+    """Returns whether this is a dry run on a CPU that was given a GPU's memory size."""
     return config.run.dry and config.train.memory_limit_gib is not None and not world.on_gpu
 
 
-def for_device(train: Train, model: Architecture, parallel: Parallel, world: World) -> Train:
-    """Chooses the precision, compilation and the micro-batch."""
+def _for_device(train: Train, model: Architecture, parallel: Parallel, world: World) -> Train:
+    """Chooses the precision, whether to compile, and the micro-batch size."""
     precision = choose_precision(train.precision, model, world)
     try:
         backend = resolve_backend(model.backend, world.device, DTYPES[precision])
@@ -77,7 +77,7 @@ def for_device(train: Train, model: Architecture, parallel: Parallel, world: Wor
 
 
 def choose_micro_batch(train: Train, parallel: Parallel, ranks: int) -> int:
-    """As asked, or else the most rows that divide a rank's share of the batch and stay within `MICRO_BATCH_TOKENS`."""
+    """Returns the given micro-batch size, or the largest divisor of a rank's batch within `MICRO_BATCH_TOKENS`."""
     if train.micro_batch_size:
         return train.micro_batch_size
     rows = train.batch_size // (ranks // parallel.sequence)
@@ -85,7 +85,7 @@ def choose_micro_batch(train: Train, parallel: Parallel, ranks: int) -> int:
     return max((n for n in range(1, most + 1) if rows % n == 0), default=1)
 
 
-def with_vocabulary(model: Architecture, ids: int) -> Architecture:
+def _with_vocabulary(model: Architecture, ids: int) -> Architecture:
     if model.vocab_size is None:
         return replace(model, vocab_size=math.ceil(ids / VOCABULARY_MULTIPLE) * VOCABULARY_MULTIPLE)
     if model.vocab_size < ids:
@@ -96,8 +96,8 @@ def with_vocabulary(model: Architecture, ids: int) -> Architecture:
     return model
 
 
-def with_recomputation(train: Train, model: Architecture, parallel: Parallel, world: World, dry: bool = False) -> Train:
-    """Chooses the fastest level that fits, or else the smallest."""
+def _with_recomputation(train: Train, model: Architecture, parallel: Parallel, world: World, dry: bool) -> Train:
+    """Chooses the fastest recomputation level that fits in memory, or else full recomputation."""
     if train.recompute != "auto":
         return train
     budget = budget_gib(train.memory_limit_gib, world.device, dry)
@@ -132,6 +132,6 @@ def _as_on_a_gpu(config: Config) -> Train:
 
 
 def _should_compile(precision: str, model: Architecture, parallel: Parallel) -> bool:
-    """In FP8 the sublayers are fused already, and only a mixer's own steps are left to compile."""
+    """Returns whether compiling is safe and helps. FP8 sublayers are fused already, so only some layers gain."""
     gains = precision != "fp8" or any(layer.gains_from_compiling(model) for layer in components_of(model).values())
     return gains and can_compile(parallel)

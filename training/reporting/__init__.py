@@ -1,1 +1,1 @@
-"""What a run measures about itself and tells its user: in the terminal, in its folder and on wandb."""
+"""A run's metrics, and how they reach the terminal, the run folder and wandb."""

@@ -1,6 +1,6 @@
-"""What helps to find the cause of a spike: norms by layer, the largest state, and the loss by source.
+"""Metrics that help to explain a loss spike: per-layer norms, the largest recurrent state and per-source losses.
 
-They come from passes of their own, which are not compiled and change nothing. So the steps stay as they are.
+They come from separate, uncompiled forward passes, so they do not change the training steps.
 """
 
 import math
@@ -17,13 +17,13 @@ from ...data.sampling.stream import Batch
 from ..feeding.dataset import TrainingDataset
 from ..step.engine import Engine
 
-STATE_TOKENS = 4096  # of the document whose last state is looked at
+STATE_TOKENS = 4096  # The recurrent state is inspected after at most this many tokens of a document.
 
 Metrics = dict[str, Any]
 
 
 def batch_diagnostics(engine: Engine, dataset: TrainingDataset, batch: Batch, row_starts: Sequence[int]) -> Metrics:
-    """For one micro-batch of each rank, before its step. `row_starts` are its rows' places in the dataset."""
+    """Measures one micro-batch per rank before its step. `row_starts` holds its rows' stream positions."""
     with _residual_squares(engine) as squares:
         losses = engine.token_losses(batch)
     *sums, count = engine.world.sum(squares).tolist()
@@ -35,7 +35,7 @@ def batch_diagnostics(engine: Engine, dataset: TrainingDataset, batch: Batch, ro
 
 
 def norms_by_layer(norms: dict[str, tuple[float, float]]) -> Metrics:
-    """From the norms of each weight and of its gradient, by its name."""
+    """Combines each parameter's (weight norm, gradient norm), given by name, into per-layer metrics."""
     layers: dict[str, list[tuple[float, float]]] = defaultdict(list)
     for name, pair in norms.items():
         parts = name.removeprefix("model.").split(".")
@@ -48,22 +48,22 @@ def norms_by_layer(norms: dict[str, tuple[float, float]]) -> Metrics:
 
 @contextmanager
 def _residual_squares(engine: Engine) -> Iterator[Tensor]:
-    """The sum of squares of what leaves each block, and then how many values each sum has."""
+    """Yields a tensor that accumulates each block's sum of squared outputs. Its last entry counts the elements."""
     blocks = engine.model.model.layers
     squares = torch.zeros(len(blocks) + 1, dtype=torch.float64, device=engine.world.device)
 
-    def note(layer: int, _block: Any, _inputs: Any, output: tuple[Tensor, Any]) -> None:
+    def accumulate(layer: int, _block: Any, _inputs: Any, output: tuple[Tensor, Any]) -> None:
         squares[layer] += torch.linalg.vector_norm(output[0], dtype=torch.float32).double().square()
         squares[-1] += output[0].numel() if layer == 0 else 0
 
     with ExitStack() as hooks:
         for layer, block in enumerate(blocks):
-            hooks.enter_context(block.register_forward_hook(partial(note, layer)))
+            hooks.enter_context(block.register_forward_hook(partial(accumulate, layer)))
         yield squares
 
 
 def _largest_states(engine: Engine, batch: Batch) -> dict[str, float]:
-    """The largest value that each mixer hands on, at the end of this rank's longest document."""
+    """Returns the largest absolute value in each mixer's state at the end of this rank's longest document."""
     config = engine.config
     seq_len = batch.input_ids.shape[1]
     edges = batch.cu_seqlens if config.data.reset_documents else torch.tensor([0, seq_len])
@@ -81,14 +81,14 @@ def _loss_by_source(
     engine: Engine, dataset: TrainingDataset, batch: Batch, row_starts: Sequence[int], losses: Tensor
 ) -> Metrics:
     names = list(dataset.corpora)
-    sources = torch.zeros_like(batch.labels)  # of each input
+    sources = torch.zeros_like(batch.labels)  # This gets the source index of each input token.
     for row, start in zip(sources, row_starts):
         column = 0
         for piece in dataset.row_pieces(start, len(row)):
             row[column : column + piece.end - piece.start] = names.index(piece.source)
             column += piece.end - piece.start
     counted = (batch.labels >= 0) & ~losses.isnan()
-    sums = torch.zeros(2, len(names), dtype=torch.float64)  # of the losses, and of the targets
+    sums = torch.zeros(2, len(names), dtype=torch.float64)  # The rows sum the losses and count the targets.
     sums[0].index_add_(0, sources[counted], losses.double()[counted])
     sums[1] = sources[counted].bincount(minlength=len(names))
     totals, counts = engine.world.sum(sums.to(engine.world.device)).tolist()

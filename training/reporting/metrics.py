@@ -20,7 +20,7 @@ from .tracker import Tracker
 
 
 class Stopwatch:
-    """Times steps. A lap is all the time since the last, so waiting for data and logging count against the speed."""
+    """Measures throughput. A lap is all the time since the previous one, including data loading and logging."""
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
@@ -31,7 +31,7 @@ class Stopwatch:
         self._start = time.perf_counter()
 
     def lap(self, batches: Sequence[Batch]) -> dict[str, Any]:
-        """The speed of the step just taken. On a GPU a lap can hold the update before it, in the place of its own."""
+        """Returns the speed metrics of the last step. On a GPU, a lap may include the previous update, not its own."""
         now = time.perf_counter()
         seconds = now - self._start
         self._start = now
@@ -41,7 +41,7 @@ class Stopwatch:
         return {
             "seconds": seconds,
             "tgs": tgs,
-            "mfu": flops / peak if peak and flops <= peak else None,  # a peak measured on a busy GPU is too low
+            "mfu": flops / peak if peak and flops <= peak else None,  # A peak measured on a busy GPU is too low.
             "peak_memory_gib": self._engine.take_peak_memory_gib(),
         }
 

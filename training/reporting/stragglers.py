@@ -1,4 +1,4 @@
-"""Finds the slowest rank. A step takes all ranks equally long, so each times only what comes before its waiting."""
+"""Finds the slowest rank. Collectives make a step equally long on all ranks, so each times its work before them."""
 
 import statistics
 import time
@@ -11,48 +11,48 @@ from ..step.engine import Engine
 
 
 class RankTimes(NamedTuple):
-    """The seconds that a rank took to two points of a step."""
+    """The seconds that a rank took to reach two points of a step."""
 
-    compute_start: float = 0.0  # to the start of its passes
-    first_collective: float = 0.0  # to where it may have to wait for the others
+    compute_start: float = 0.0  # The rank starts its first forward pass.
+    first_collective: float = 0.0  # The rank may have to wait for the others.
 
 
 class RankTimer:
-    """Times this rank from `restart` to two points of a step: the start of its passes, and where it meets the others.
+    """Times this rank from `restart` to the start of its computation and to its first collective.
 
-    Ranks meet after all passes, to reduce the loss. From ZeRO-2 on they meet within a backward pass, so the second
-    point is the end of the first forward pass. The first point shows a late start where an earlier collective would
-    hide it, as under ZeRO-3. On a GPU both are CUDA events, and the host waits for neither.
+    The first collective is the loss reduction after all backward passes. ZeRO-2 and ZeRO-3 communicate during the
+    backward pass, so there the end of the first forward pass stands for it. The start of computation shows a delay that
+    ZeRO-3's all-gathers would hide. On a GPU both points are CUDA events, which do not block the CPU.
     """
 
     def __init__(self, engine: Engine) -> None:
         self._world = engine.world
         self._start: Any = None
-        self._moments: dict[str, Any] = {}  # by the fields of `RankTimes`
+        self._timestamps: dict[str, Any] = {}  # The keys are the fields of `RankTimes`.
         if self._world.size > 1:
-            engine.before_passes = lambda: self._note("compute_start")
-            engine.after_passes = lambda: self._note("first_collective")
+            engine.before_passes = lambda: self._record("compute_start")
+            engine.after_passes = lambda: self._record("first_collective")
             if engine.config.parallel.zero_stage >= 2:
-                engine.model.register_forward_hook(lambda *_: self._note("first_collective"), prepend=True)
+                engine.model.register_forward_hook(lambda *_: self._record("first_collective"), prepend=True)
         self.restart()
 
     def restart(self) -> None:
         if self._world.size > 1:
-            self._start = self._moment()
-            self._moments = {}
+            self._start = self._timestamp()
+            self._timestamps = {}
 
     def arrival(self) -> RankTimes:
-        """Call it after the step, when the host has the loss and the device is therefore past both points."""
-        return RankTimes(**{point: self._seconds_to(moment) for point, moment in self._moments.items()})
+        """Returns the step's times. Call it after reading the loss, when the GPU has passed both points."""
+        return RankTimes(**{point: self._seconds_to(timestamp) for point, timestamp in self._timestamps.items()})
 
-    def _note(self, point: str) -> None:
-        if point not in self._moments:
-            self._moments[point] = self._moment()
+    def _record(self, point: str) -> None:
+        if point not in self._timestamps:
+            self._timestamps[point] = self._timestamp()
 
-    def _seconds_to(self, moment: Any) -> float:
-        return self._start.elapsed_time(moment) / 1000 if self._world.on_gpu else moment - self._start
+    def _seconds_to(self, timestamp: Any) -> float:
+        return self._start.elapsed_time(timestamp) / 1000 if self._world.on_gpu else timestamp - self._start
 
-    def _moment(self) -> Any:
+    def _timestamp(self) -> Any:
         if not self._world.on_gpu:
             return time.perf_counter()
         event = torch.cuda.Event(enable_timing=True)
@@ -60,10 +60,10 @@ class RankTimer:
         return event
 
 
-def slowest_rank(arrivals: Sequence[RankTimes]) -> dict[str, float]:
-    """The metrics for the rank that came to a point furthest behind the median rank. One rank alone has none."""
-    if len(arrivals) == 1:
+def slowest_rank(rank_times: Sequence[RankTimes]) -> dict[str, float]:
+    """Returns the rank that lagged furthest behind the median at either point, and its lag. One rank has neither."""
+    if len(rank_times) == 1:
         return {}
-    lags = [(max(times) - statistics.median_low(times), times.index(max(times))) for times in zip(*arrivals)]
+    lags = [(max(times) - statistics.median_low(times), times.index(max(times))) for times in zip(*rank_times)]
     lag, rank = max(lags)
     return {"slowest_rank": rank, "slowest_rank_lag": lag}

@@ -1,4 +1,4 @@
-"""What a run tells its user about itself."""
+"""The summary, the warnings and the advice that a run prints."""
 
 import torch
 
@@ -19,9 +19,9 @@ from ..start.finding import Start
 from ..world import World
 
 LABEL_WIDTH = 10
-MOST_EPOCHS = 4  # up to which repeated text is nearly as good as new text (arXiv 2305.16264)
-TUNED_GENERATION = 9  # of CUDA: Hopper
-FP8_GAIN = "trains the 0.4B to 3B presets 1.3 to 1.6 times as fast"  # as docs/precision.md measures
+MOST_EPOCHS = 4  # Up to this many, repeated text is nearly as good as new text (arXiv 2305.16264).
+TUNED_GENERATION = 9  # This is Hopper's compute capability.
+FP8_GAIN = "trains the 0.4B to 3B presets 1.3 to 1.6 times as fast"  # See docs/precision.md.
 
 
 def describe(asked: Config, config: Config, world: World, dataset: TrainingDataset, start: Start | None) -> str:
@@ -29,7 +29,7 @@ def describe(asked: Config, config: Config, world: World, dataset: TrainingDatas
     model = meta_model(config.model)
     tokens = planned_tokens(config, start)
     lines = {
-        "Model": f"{config.run.name}, {model.num_parameters():,} parameters, from {_first_weights(config, start)}",
+        "Model": f"{config.run.name}, {model.num_parameters():,} parameters, from {_initial_weights(config, start)}",
         "Data": f"\n{' ' * LABEL_WIDTH}".join(_data(config, dataset, tokens)),
         "Training": _training(config, tokens),
         "Hardware": _hardware(config, world),
@@ -42,13 +42,13 @@ def describe(asked: Config, config: Config, world: World, dataset: TrainingDatas
 
 
 def data_warnings(config: Config, dataset: TrainingDataset, start: Start | None) -> list[str]:
-    """For each source that the run would read more than `MOST_EPOCHS` times, or whose conversations it cuts."""
+    """Warns of each source that the run repeats more than `MOST_EPOCHS` times, or whose conversations it splits."""
 
     def called(name: str) -> str:
         return f"the source {name}" if config.data.sources else "its data"
 
     repeated = [
-        f"This run reads {called(name)} {epochs:,.1f} times. After about {MOST_EPOCHS}, a model learns it by heart "
+        f"This run reads {called(name)} {epochs:,.1f} times. After about {MOST_EPOCHS}, a model memorises it "
         "and gains little. Add text, or train on fewer tokens."
         for name, epochs in dataset.epochs(planned_tokens(config, start)).items()
         if epochs > MOST_EPOCHS
@@ -68,7 +68,7 @@ def planned_tokens(config: Config, start: Start | None) -> int:
     return tokens + max(0, config.train.steps - step) * config.train.batch_size * config.train.seq_len
 
 
-def _first_weights(config: Config, start: Start | None) -> str:
+def _initial_weights(config: Config, start: Start | None) -> str:
     if start:
         return f"step {start.manifest.step:,} of {start.run}"
     return f"the weights of {config.run.init_from}" if config.run.init_from else "random weights"
@@ -150,7 +150,7 @@ def _fp8_advice(config: Config, world: World) -> str | None:
         return None
     is_tuned = torch.cuda.get_device_capability(world.device)[0] == TUNED_GENERATION
     if config.train.precision == "fp8" and not is_tuned:
-        return "its kernels are tuned for Hopper. On this card, check that they beat train.precision=bf16"
+        return "its kernels are tuned for Hopper. On this GPU, check that they beat train.precision=bf16"
     if config.train.precision == "bf16" and is_tuned:
         return f"train.precision=fp8 {FP8_GAIN}, and a run can switch when it resumes"
     return None
@@ -167,7 +167,7 @@ def _memory(config: Config, world: World, was_chosen: bool) -> str:
 
 
 def memory_advice(config: Config, world: World) -> str:
-    """The message of a run that is out of memory: what to change, from the cheapest on."""
+    """Returns the message for a run that is out of memory, which lists the cheapest fixes first."""
     train, parallel = config.train, config.parallel
     fixes = []
     if leaner := RECOMPUTE_LEVELS[RECOMPUTE_LEVELS.index(train.recompute) + 1 :]:

@@ -1,10 +1,11 @@
-"""Metrics to wandb. It never prompts, and its failures never stop a run."""
+"""Logs metrics to wandb, without ever prompting, and without letting a failure of wandb stop a run."""
 
 import logging
 import os
 import re
 import secrets
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, cast
 
@@ -15,12 +16,12 @@ log = logging.getLogger(__name__)
 
 ID_FILE = "wandb-id"
 RUN_ID = re.compile(r"[\w.=+-]{1,128}")
-NOT_UTF8 = re.compile(r"[\udc80-\udcff]")  # what Python makes of such bytes in a path
-LOCAL_MODES = ("offline", "dryrun", "disabled")  # wandb's modes that need no login
+NOT_UTF8 = re.compile(r"[\udc80-\udcff]")  # Python decodes a path's invalid bytes to these surrogates.
+LOCAL_MODES = ("offline", "dryrun", "disabled")  # These modes of wandb need no login.
 
 
 class Tracker:
-    """One wandb run for each folder, however often it is resumed."""
+    """Logs to one wandb run per folder, however often the run is resumed."""
 
     def __init__(self, settings: Wandb, folder: Path, config: dict[str, Any], x_axis: str) -> None:
         self._run: Any = None
@@ -30,37 +31,36 @@ class Tracker:
                 self._run = _start(settings, attempt, folder, config, x_axis)
                 log.info("wandb: %s", f"offline, in {folder / 'wandb'}" if attempt in LOCAL_MODES else self._run.url)
                 break
-            except Exception as error:  # wandb has no common base for its own errors and the network's
+            except Exception as error:  # wandb's errors and the network's have no common base class.
                 log.warning("wandb did not start %s: %s", attempt, error)
 
     def log(self, metrics: dict[str, Any]) -> None:
-        """Sends metrics, of which one is the x axis: wandb's own step cannot go back, and drops replayed steps."""
-        try:
-            if self._run is not None:
+        """Logs metrics that include the x axis. wandb's own step cannot go back, so it would drop repeated steps."""
+        if self._run is not None:
+            with self._detaching_on_error("wandb failed, and gets no more metrics"):
                 self._run.log(metrics)
-        except Exception as error:
-            log.warning("wandb failed, and gets no more metrics: %s", error)
-            self._give_up()
 
     def close(self, failed: bool = False) -> None:
-        try:
-            if self._run is not None:
+        if self._run is not None:
+            with self._detaching_on_error("wandb failed to finish"):
                 self._run.finish(exit_code=int(failed))
-        except Exception as error:
-            log.warning("wandb failed to finish: %s", error)
-            self._give_up()
 
-    def _give_up(self) -> None:
-        """Lets go of wandb's service, which a SIGTERM to the whole job kills. At exit, wandb would show a traceback."""
+    @contextmanager
+    def _detaching_on_error(self, warning: str) -> Iterator[None]:
+        """Stops using wandb after an error. A SIGTERM to the job kills its service, and it would fail again at exit."""
         import wandb
 
-        self._run = None
-        with suppress(Exception, SystemExit):  # it fails for the reason already given
-            wandb.teardown(exit_code=1)
+        try:
+            yield
+        except Exception as error:
+            log.warning("%s: %s", warning, error)
+            self._run = None
+            with suppress(Exception, SystemExit):  # The cause of a failure here has just been logged.
+                wandb.teardown(exit_code=1)
 
 
 def choose_mode(mode: str) -> str:
-    """The mode to start in. For `auto` that is wandb's own, and one that uploads needs a login."""
+    """Returns the mode to start in. `auto` follows wandb's own setting, and without a login the run is offline."""
     if mode in LOCAL_MODES:
         return mode
     try:
@@ -76,7 +76,7 @@ def choose_mode(mode: str) -> str:
 
 
 def _ask_wandb(mode: str) -> tuple[str, bool]:
-    """The mode, with `auto` replaced by wandb's own, and whether it has the login for it. No server is asked."""
+    """Resolves `auto` to wandb's own mode, and also returns whether that mode can start. It contacts no server."""
     import wandb
 
     session = wandb.setup().settings
@@ -84,8 +84,8 @@ def _ask_wandb(mode: str) -> tuple[str, bool]:
     chosen = own_mode if mode == "auto" else mode
     if chosen in LOCAL_MODES:
         return chosen, True
-    session.mode = "online"  # in another mode it denies having a login
-    session.silent = True  # or it would fetch the user's name to greet them
+    session.mode = "online"  # In any other mode, wandb reports no login.
+    session.silent = True  # Otherwise wandb would fetch the user's name for a greeting.
     try:
         return chosen, wandb.login(prompt=False, verify=False)
     finally:
@@ -106,7 +106,7 @@ def _start(settings: Wandb, mode: str, folder: Path, config: dict[str, Any], x_a
         resume="allow" if mode == "online" else None,
         dir=folder,
         config=config,
-        mode=cast(Any, mode),  # it may be wandb's own
+        mode=cast(Any, mode),  # It may be one of wandb's modes that we do not list.
         settings=wandb.Settings(silent=True, console="off", init_timeout=30, finish_timeout=60),
     )
     run.define_metric("*", step_metric=x_axis)
@@ -114,12 +114,12 @@ def _start(settings: Wandb, mode: str, folder: Path, config: dict[str, Any], x_a
 
 
 def _run_id(path: Path) -> str:
-    """The id that the file holds, perhaps as an editor saved it. If there is none, it gets a new one."""
+    """Reads the wandb run id from `path`, or else generates one and stores it there."""
     if path.exists():
         stored = path.read_text(encoding="utf-8-sig", errors="replace").strip()
         if RUN_ID.fullmatch(stored):
             return stored
-        log.warning("%s is damaged, so a new wandb run starts. To go on with the old one, write its id there.", path)
+        log.warning("%s is damaged, so a new wandb run starts. To continue the old one, write its id there.", path)
     run_id = secrets.token_hex(6)
     write_text(path, run_id)
     return run_id

@@ -1,4 +1,4 @@
-"""The two ways to add up fp32 gradients between ranks. They travel as `dtype`, and arrive as fp32 again."""
+"""Bucketed reduce-scatter and all-reduce of fp32 gradients, which are cast to `dtype` for communication."""
 
 import functools
 import math
@@ -11,14 +11,14 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from ...common.sharding import overlap
-from .buckets import Bucket, Finish, cut_into_runs
+from .buckets import Bucket, Finish, assign_buckets
 
 
 class ReduceScatter:
-    """Leaves each rank with the sum of its own run of `flat`, where the gradients of `weights` lie end to end.
+    """Gives each rank the sum over all ranks of its own shard of `flat`, the concatenated gradients of `weights`.
 
-    A bucket falls within the runs of few ranks, and to sum it there would leave the other links idle. So every rank
-    sums an equal chunk of every bucket, and one small exchange then takes the chunks to their owners.
+    A bucket overlaps the shards of only a few ranks, so reducing it to its owners would leave the other links idle.
+    Instead every rank reduces an equal chunk of every bucket, and one all-to-all then moves the chunks to their owners.
     """
 
     def __init__(
@@ -27,29 +27,30 @@ class ReduceScatter:
         self._flat = flat
         self._ranks = ranks
         count, me = ranks.size(), ranks.rank()
-        self._chunks = flat.new_zeros(len(flat) // count, dtype=dtype)  # this rank's, in the order of `flat`
+        self._chunks = flat.new_zeros(len(flat) // count, dtype=dtype)  # This rank's chunks, in the order of `flat`.
 
-        # Rounded up to whole chunks, a bucket takes a few values from those behind it, which have left before it.
+        # Bucket boundaries are rounded up to a multiple of the world size. A bucket may so include a few elements of
+        # the next parameter, whose gradient is already complete because the backward pass groups in reverse.
         sizes = [weight.numel() for weight in weights]
         bounds = [count * math.ceil(bound / count) for bound in (0, *accumulate(sizes))]
-        runs = cut_into_runs(sizes, total)
-        spans = [range(bounds[run.start], bounds[run.stop]) for run in runs]
+        groups = assign_buckets(sizes, total)
+        spans = [range(bounds[indices.start], bounds[indices.stop]) for indices in groups]
         self.buckets = [
-            Bucket([weights[index] for index in run], functools.partial(self._send, span))
-            for run, span in zip(runs, spans)
+            Bucket([weights[index] for index in indices], functools.partial(self._send, span))
+            for indices, span in zip(groups, spans)
         ]
 
-        def pieces(summer: int, owner: int) -> list[range]:
+        def pieces(reducer: int, owner: int) -> list[range]:
             owned = _chunk(range(len(flat)), owner, count)
-            return [overlap(_chunk(span, summer, count), owned) for span in reversed(spans)]
+            return [overlap(_chunk(span, reducer, count), owned) for span in reversed(spans)]
 
-        arriving = [pieces(summer=rank, owner=me) for rank in range(count)]
-        self._sent = [sum(map(len, pieces(summer=me, owner=rank))) for rank in range(count)]
+        arriving = [pieces(reducer=rank, owner=me) for rank in range(count)]
+        self._sent = [sum(map(len, pieces(reducer=me, owner=rank))) for rank in range(count)]
         self._received = [sum(map(len, of_rank)) for of_rank in arriving]
         self._targets = [flat[piece.start : piece.stop] for of_rank in arriving for piece in of_rank if piece]
 
     def collect(self) -> None:
-        """Once all buckets are summed, puts the sums into this rank's run. The other runs keep their local values."""
+        """Moves the reduced chunks into this rank's shard after all buckets have finished. The rest stays unreduced."""
         received = self._chunks.new_empty(sum(self._received))
         sent = self._chunks[: sum(self._sent)]
         dist.all_to_all_single(received, sent, self._received, self._sent, group=self._ranks)
@@ -68,22 +69,25 @@ class ReduceScatter:
 def all_reduce_buckets(
     flat: Tensor, weights: Sequence[Tensor], sizes: Sequence[int], total: int, ranks: ProcessGroup, dtype: torch.dtype
 ) -> list[Bucket]:
-    """Buckets that leave every rank with the mean of `flat`, which has `sizes` values for each of `weights`."""
+    """Returns buckets that average `flat` over the ranks. It holds `sizes[i]` elements for `weights[i]`."""
 
     def send(values: Tensor) -> Finish:
-        communication_dtype = values.to(dtype)
-        work = dist.all_reduce(communication_dtype, group=ranks, async_op=True)
+        buffer = values.to(dtype)
+        work = dist.all_reduce(buffer, group=ranks, async_op=True)
 
         def finish() -> None:
             work.wait()
-            values.copy_(communication_dtype).div_(ranks.size())
+            values.copy_(buffer).div_(ranks.size())
 
         return finish
 
     bounds = [0, *accumulate(sizes)]
     return [
-        Bucket([weights[index] for index in run], functools.partial(send, flat[bounds[run.start] : bounds[run.stop]]))
-        for run in cut_into_runs(sizes, total)
+        Bucket(
+            [weights[index] for index in indices],
+            functools.partial(send, flat[bounds[indices.start] : bounds[indices.stop]]),
+        )
+        for indices in assign_buckets(sizes, total)
     ]
 
 

@@ -1,4 +1,4 @@
-"""`run.branch_from`: a run that goes on from another's checkpoint, in a folder of its own."""
+"""Implements `run.branch_from`, which continues another run's checkpoint in a new folder."""
 
 import logging
 from dataclasses import replace
@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 
 def with_parent(config: Config, start: Start | None) -> Config:
-    """Completes a branch's config with its parent's absolute path, the step at which it left it, and the tokenizer."""
+    """Completes a branch's config with the parent's absolute path, the branching step and the tokenizer."""
     if start is None:
         return config
     run, data = config.run, config.data
@@ -38,25 +38,27 @@ def with_parent(config: Config, start: Start | None) -> Config:
 
 
 def open_dataset(config: Config, mixture: TokenSource, start: Start | None) -> TrainingDataset:
-    """Positions a run in its data. A new branch is checked against its parent, and logs where each source continues."""
+    """Opens the dataset at the run's position, after checking the config against the checkpoint that it continues."""
     if start is None:
         return TrainingDataset(mixture, config)
     saved = start.manifest
     if not start.is_parent:
         check_same_run(start.run, saved, config, mixture)
         if config.run.skip_steps != saved.config["run"]["skip_steps"]:
-            raise RunError("run.skip_steps is settled when a branch begins. Branch again, into a new run.dir.")
+            raise RunError("run.skip_steps cannot change after a branch begins. Branch again, into a new run.dir.")
         return TrainingDataset(mixture, config, DataOffset(**saved.origin))
 
     check_branch(start.run, saved, config, mixture)
     if _is_same_stream(saved, config, mixture):
         return TrainingDataset(mixture, config, _with_skips(DataOffset(**saved.origin), saved, config))
     if config.run.skip_steps:
-        raise ConfigError("With other data, the parent's steps never come. Leave out run.skip_steps, or that change.")
+        raise ConfigError(
+            "With other data, the parent's batches never occur. Leave out run.skip_steps, or that change."
+        )
     dataset = TrainingDataset(
-        mixture, config, DataOffset(saved.tokens, starts=saved.handover or _recounted_handover(start, mixture))
+        mixture, config, DataOffset(saved.tokens, starts=saved.handover or _recount_source_offsets(start, mixture))
     )
-    _announce(dataset, saved)
+    _log_source_offsets(dataset, saved)
     return dataset
 
 
@@ -70,19 +72,19 @@ def _is_same_stream(saved: Manifest, config: Config, mixture: TokenSource) -> bo
     )
 
 
-def _with_skips(origin: DataOffset, saved: Manifest, config: Config) -> DataOffset:
+def _with_skips(offset: DataOffset, saved: Manifest, config: Config) -> DataOffset:
     steps = sorted(set(config.run.skip_steps))
     if not steps:
-        return origin
+        return offset
     step_tokens = config.train.batch_size * config.train.seq_len
     if step_tokens != saved.config["train"]["batch_size"] * saved.config["train"]["seq_len"]:
         raise ConfigError("run.skip_steps needs as many tokens in a step as the parent has. Keep its batch.")
     if steps[0] <= saved.step:
-        raise ConfigError(f"Step {steps[0]} is trained on by step {saved.step}. Set an earlier run.branch_step.")
-    return origin.skipping([saved.tokens + (step - 1 - saved.step) * step_tokens for step in steps], step_tokens)
+        raise ConfigError(f"The checkpoint has trained on step {steps[0]} already. Set an earlier run.branch_step.")
+    return offset.skipping([saved.tokens + (step - 1 - saved.step) * step_tokens for step in steps], step_tokens)
 
 
-def _recounted_handover(start: Start, mixture: TokenSource) -> dict[str, int]:
+def _recount_source_offsets(start: Start, mixture: TokenSource) -> dict[str, int]:
     """Counts the tokens that each source gave the parent, which checkpoints before format 3 do not record."""
     saved = start.manifest
     config = from_values(with_paths_found(saved.config, start))
@@ -98,7 +100,7 @@ def _recounted_handover(start: Start, mixture: TokenSource) -> dict[str, int]:
     return TrainingDataset(mixture, config).source_offsets(saved.tokens)
 
 
-def _announce(dataset: TrainingDataset, saved: Manifest) -> None:
+def _log_source_offsets(dataset: TrainingDataset, saved: Manifest) -> None:
     for name, corpus in dataset.corpora.items():
         source = Path(corpus.manifest["source"] or name).name if len(dataset.corpora) == 1 else name
         if dataset.starts[name]:

@@ -1,4 +1,4 @@
-"""Resumes runs that an earlier release began on raw conversations, for which it found other targets."""
+"""Resumes runs on raw conversations that were begun by an earlier release, which computed other loss masks."""
 
 import logging
 from dataclasses import asdict
@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 
 
 def warn_of_earlier_targets(saved: Manifest, config: Config, fingerprint: str) -> None:
-    """Says which targets such a run resumes on, given the fingerprint of the text that it has opened."""
+    """Tells the user which loss masks such a run resumes with. `fingerprint` is that of the text it has opened."""
     if not has_earlier_targets(saved, config):
         return
     if saved.corpus == fingerprint:
@@ -27,7 +27,7 @@ def warn_of_earlier_targets(saved: Manifest, config: Config, fingerprint: str) -
 
 
 def has_earlier_targets(saved: Manifest, config: Config) -> bool:
-    """Whether a checkpoint trained on this config's raw conversations, with the targets of an earlier release."""
+    """Returns whether a checkpoint trained on this config's raw conversations with an earlier release's loss masks."""
     if not saved.chat or "stop_ids" in saved.chat:
         return False
     paths = [source.path for source in config.data.sources.values()] or [config.data.path]
@@ -36,6 +36,6 @@ def has_earlier_targets(saved: Manifest, config: Config) -> bool:
 
 
 def _selection(data: dict[str, Any]) -> list[str]:
-    """The settings that choose a run's conversations. A path counts by its last part, since a project may move."""
+    """Returns the settings that select a run's conversations. Paths count by their last part, as a project may move."""
     keys = ("path", "weight", "text_column", "subset", "split", "max_tokens", "chat_template", "validation_fraction")
     return [Path(str(source.get(key))).name for source in (data, *data["sources"].values()) for key in keys]

@@ -11,7 +11,7 @@ import yaml
 from ...artifacts.run_files import BRANCH, CONFIG, LOCK, TOKENIZER
 from ...common.errors import ConfigError, RunError
 from ...common.paths import user_path
-from ...configs.counts import STANDS_FOR
+from ...configs.counts import ALTERNATIVES
 from ...configs.keys import SETS, SOURCES, as_typed, find_key
 from ...configs.load import nested, settings_in
 from ...configs.schema import SINGLE_SOURCE, STANDARD_LIBRARY, with_defaults
@@ -39,7 +39,7 @@ def inherit(values: Values, given: Collection[str], ranks: int) -> Values:
     if stored and isinstance(values["data"]["sources"], dict):
         stored = _with_inherited_data(stored, values["data"], given, may_change=start is None or start.is_parent)
     own = dict(settings_in(values))
-    excluded = {*given, *OF_ONE_PROCESS, *(key for key, plain in STANDS_FOR.items() if plain in given)}
+    excluded = {*given, *OF_ONE_PROCESS, *(key for key, plain in ALTERNATIVES.items() if plain in given)}
     inherited = {
         key: value
         for key, value in stored.items()

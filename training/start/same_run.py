@@ -1,7 +1,6 @@
-"""Whether a config can go on from a checkpoint: as the same run, or as a branch of it."""
+"""Checks that a config can continue from a checkpoint, either as the same run or as a branch of it."""
 
 from pathlib import Path
-from typing import Any
 
 from ...artifacts.checkpoint.folder import Manifest
 from ...common.errors import RunError
@@ -17,9 +16,9 @@ from .earlier_targets import has_earlier_targets
 def check_same_run(run: Path, saved: Manifest, config: Config, mixture: TokenSource) -> None:
     """Refuses a checkpoint whose model, optimizer or data is not this config's."""
     keys = _keys_that(OnResume.REFUSED)
-    if config.data.shuffle_rows or saved.chat is not None:  # the rows that are shuffled, or packed, have this length
+    if config.data.shuffle_rows or saved.chat is not None:  # Shuffled or packed rows depend on the length.
         keys.append("train.seq_len")
-    changes = _misfits(saved, config, mixture, keys)
+    changes = _incompatibilities(saved, config, mixture, keys)
     is_other_corpus = saved.corpus != mixture.fingerprint and not has_earlier_targets(saved, config)
     if saved.tokenizer == mixture.tokenizer_fingerprint and is_other_corpus:
         data = saved.config["data"]
@@ -32,9 +31,9 @@ def check_same_run(run: Path, saved: Manifest, config: Config, mixture: TokenSou
 
 
 def check_branch(parent: Path, saved: Manifest, config: Config, mixture: TokenSource) -> None:
-    """Refuses a branch that the checkpoint would not fit. Its data may be any that has the same tokenizer."""
+    """Refuses a branch that does not fit the checkpoint. It may use any data that has the same tokenizer."""
     keys = [key for key in _keys_that(OnResume.REFUSED) if not key.startswith("data.")]
-    if changes := _misfits(saved, config, mixture, keys):
+    if changes := _incompatibilities(saved, config, mixture, keys):
         raise RunError(
             f"This cannot be a branch of {parent}: {'; '.join(changes)}. Leave those settings out. "
             "To keep only the weights, export them and start from that with run.init_from."
@@ -42,12 +41,12 @@ def check_branch(parent: Path, saved: Manifest, config: Config, mixture: TokenSo
 
 
 def changed_settings(saved: Manifest, config: Config) -> list[str]:
-    """The changes that a resumed run may make, but that alter its result."""
+    """Describes the changed settings that a resumed run accepts, but that alter its result."""
     return _changes(saved, config, _keys_that(OnResume.WARNS))
 
 
-def _misfits(saved: Manifest, config: Config, mixture: TokenSource, keys: list[str]) -> list[str]:
-    """The changes of those keys, of the weights' type and of the tokenizer."""
+def _incompatibilities(saved: Manifest, config: Config, mixture: TokenSource, keys: list[str]) -> list[str]:
+    """Describes any changes to `keys`, to the weights' dtype and to the tokenizer."""
     if DTYPES[saved.config["train"]["precision"]] != DTYPES[config.train.precision]:
         keys = [*keys, "train.precision"]
     changes = _changes(saved, config, keys)
@@ -65,7 +64,7 @@ def _changes(saved: Manifest, config: Config, keys: list[str]) -> list[str]:
     changes = []
     for key in keys:
         section, name = key.split(".")
-        then: Any = saved.config[section][name]
+        then = saved.config[section][name]
         now = getattr(getattr(config, section), name)
         if key == "model.options":
             changes += changed_options(then, config.model)

@@ -1,4 +1,4 @@
-"""What a rank's threads are doing, as a thread of its own sees it."""
+"""Samples what a rank's threads are doing, from a background thread."""
 
 import gc
 import os
@@ -13,21 +13,19 @@ from torch.distributed import distributed_c10d
 
 from ..slow_work import is_in_slow_work
 
-# The compilers' entry points, below which a thread may wait long for another process.
+# A thread inside one of these compilers may wait a long time for a subprocess.
 COMPILER = re.compile(r"torch/_dynamo/convert_frame\.py|torch/_inductor/compile_fx\.py|triton/compiler/")
-
-Stack = list[tuple[str, int]]  # files and lines, from the innermost
 
 
 class Heartbeat:
-    """Looks at the thread that made it, and at autograd's, which runs and compiles a GPU's backward pass."""
+    """Samples the thread that created it, and autograd's threads, which run and compile a GPU's backward pass."""
 
     def __init__(self) -> None:
         self._training_thread = threading.get_ident()
         self._position = 0
 
-    def take(self, allow_slow: bool) -> dict[str, Any]:
-        """The rank's part of a report. `allow_slow`: any code that moves is work that the other ranks must wait for."""
+    def sample(self, allow_slow: bool) -> dict[str, Any]:
+        """Returns the rank's fields of a `Report`. With `allow_slow`, any progress counts as work to wait for."""
         stacks = self._stacks()
         collectives = _count_collectives()
         position = hash((collectives, *(tuple(stack) for stack in stacks.values())))
@@ -42,8 +40,11 @@ class Heartbeat:
             "where": f"{os.path.basename(file)}:{line}",
         }
 
-    def _stacks(self) -> dict[int, Stack]:
-        """By thread. Those that Python started are left out: a progress bar moves in a run that hangs, too."""
+    def _stacks(self) -> dict[int, list[tuple[str, int]]]:
+        """Returns each thread's files and lines, innermost first.
+
+        Other Python threads are left out, because one such as a progress bar's keeps moving while a run hangs.
+        """
         helpers = {thread.ident for thread in threading.enumerate() if not thread.name.startswith("Dummy-")}
         helpers.discard(self._training_thread)
         return {
@@ -54,7 +55,7 @@ class Heartbeat:
 
 
 def _current_frames() -> dict[int, FrameType]:
-    """Python 3.11 can deadlock if it collects garbage within this call."""
+    """Calls `sys._current_frames` without garbage collection, which can deadlock it in Python 3.11."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -65,9 +66,9 @@ def _current_frames() -> dict[int, FrameType]:
 
 
 def _count_collectives() -> int:
-    """Those that this rank has entered. torch has no public way to count them, and this one asks no device."""
+    """Counts the collectives that this rank has entered, without a GPU sync. torch has no public API for it."""
     groups: list[Any] = list(distributed_c10d._world.pg_map)
     try:
         return sum(group._get_sequence_number_for_group() for group in groups)
-    except RuntimeError:  # a backend that does not count. No rank is then named for being behind
+    except RuntimeError:  # This backend keeps no count, so no rank will be named for lagging behind.
         return 0

@@ -1,4 +1,4 @@
-"""Messages between processes, as lines of JSON. Nothing here waits for the other side."""
+"""Non-blocking messages between processes, as lines of JSON."""
 
 import json
 import os
@@ -13,32 +13,32 @@ def encode(message: dict[str, Any]) -> bytes:
 
 
 class Link:
-    """One end of a pipe or a socket, by its file descriptor."""
+    """Sends and receives messages on the file descriptor of a pipe or a socket."""
 
     def __init__(self, descriptor: int) -> None:
         os.set_blocking(descriptor, False)
         self._descriptor = descriptor
-        self._unfinished = b""
-        self.has_ended = False  # the other side is gone
+        self._partial_line = b""
+        self.is_closed = False
 
     def fileno(self) -> int:
         return self._descriptor
 
     def send(self, message: dict[str, Any]) -> None:
-        """Sends it, unless the other side is gone or has long stopped reading."""
+        """Sends a message, or drops it if the other end is closed or its buffer is full."""
         with suppress(OSError):
             os.write(self._descriptor, encode(message))
 
     def receive(self) -> list[dict[str, Any]]:
-        """The messages that have come. A line that is none, as after a send that was cut short, is left out."""
+        """Returns the messages that have arrived. It drops malformed lines, which an incomplete send can leave."""
         try:
             data = os.read(self._descriptor, 16 * LONGEST_LINE)
         except BlockingIOError:
             return []
         except OSError:
             data = b""
-        *lines, self._unfinished = (self._unfinished + data).split(b"\n")
-        self.has_ended = not data or len(self._unfinished) > LONGEST_LINE
+        *lines, self._partial_line = (self._partial_line + data).split(b"\n")
+        self.is_closed = not data or len(self._partial_line) > LONGEST_LINE
         messages = []
         for line in lines:
             with suppress(ValueError, RecursionError):

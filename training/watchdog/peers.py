@@ -7,35 +7,33 @@ import socket
 from contextlib import suppress
 from typing import Any
 
-from .diagnosis import Diagnosis, Limits, Report, State
+from .diagnosis import EXITED, Diagnosis, Limits, Report, State
 from .link import Link
-
-LEFT = (State.FINISHED, State.FAILED)
 
 
 class Peer:
-    """Another monitor, and its latest report."""
+    """The connection to another rank's monitor."""
 
     def __init__(self, link: Link, report: Report, now: float) -> None:
         self.link = link
-        self.diagnosis: Diagnosis | None = None  # if it has sent one
+        self.diagnosis: Diagnosis | None = None
         self._report = report
-        self._heard = now
+        self._last_message = now
 
     def latest(self, now: float, limits: Limits) -> Report:
-        """Takes in its messages. A monitor that is gone or mute stands for a rank that is."""
+        """Returns the peer's latest report. A monitor that is gone or silent counts as a dead or unreachable rank."""
         for message in self.link.receive():
-            self._heard = now
+            self._last_message = now
             if "diagnosis" in message:
                 self.diagnosis = Diagnosis(*message["diagnosis"])
             if "report" in message:
                 self._report = Report(*message["report"])
-        if self._report.state in LEFT:
+        if self._report.state in EXITED:
             return self._report
-        if self.link.has_ended:
+        if self.link.is_closed:
             return self._report._replace(state=State.DEAD)
-        if now - self._heard >= limits.waiting / 2:
-            return self._report._replace(state=State.UNREACHABLE, silent=now - self._heard, busy=False)
+        if now - self._last_message >= limits.stall / 2:
+            return self._report._replace(state=State.UNREACHABLE, since_heartbeat=now - self._last_message, busy=False)
         return self._report
 
 
@@ -47,34 +45,34 @@ class Listener:
         self._listener.setblocking(False)
         self._token = token
         self._expected = expected
-        self._callers: list[Link] = []
+        self._pending: list[Link] = []
 
     @property
     def sources(self) -> list[Any]:
-        """On which news may come."""
-        return [self._listener, *self._callers] if self._expected else []
+        """The sockets to poll for new connections and their tokens."""
+        return [self._listener, *self._pending] if self._expected else []
 
-    def admit(self, now: float) -> list[Peer]:
-        """The monitors that have come since the last call. Each gets an answer."""
+    def accept(self, now: float) -> list[Peer]:
+        """Acknowledges and returns the monitors that have connected since the last call."""
         if not self._expected:
             return []
-        with suppress(OSError):  # until nobody else is calling
+        with suppress(OSError):  # `accept` raises when no connection is waiting.
             while True:
                 connection, _ = self._listener.accept()
                 connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                self._callers.append(Link(connection.detach()))
-        admitted = []
-        callers, self._callers = self._callers, []
-        for link in callers:
+                self._pending.append(Link(connection.detach()))
+        accepted = []
+        pending, self._pending = self._pending, []
+        for link in pending:
             messages = link.receive()
             if messages and messages[0].get("token") == self._token:
                 link.send({})
-                admitted.append(Peer(link, Report(*messages[0]["report"]), now))
-            elif messages or link.has_ended:
+                accepted.append(Peer(link, Report(*messages[0]["report"]), now))
+            elif messages or link.is_closed:
                 link.close()
             else:
-                self._callers.append(link)
-        self._expected -= len(admitted)
+                self._pending.append(link)
+        self._expected -= len(accepted)
         if not self._expected:
             self._listener.close()
-        return admitted
+        return accepted

@@ -1,4 +1,4 @@
-"""A rank's side of the watchdog: it starts its monitor, and keeps it told of what it does."""
+"""The rank's side of the watchdog, which starts the monitor process and sends it heartbeats."""
 
 import json
 import logging
@@ -24,15 +24,15 @@ from .link import encode
 
 log = logging.getLogger(__name__)
 
-# The monitor finds this folder as a package of its own, and so starts without torch or site-packages.
+# The monitor imports this folder as a top-level package, so that it starts without torch or site-packages.
 MONITOR = "import sys; sys.path.insert(0, sys.argv[1]); from watchdog.monitor import main; main()"
 LOOPBACK = ("127.0.0.1", "localhost")
 CONNECT_SECONDS = 30
-GLOOS_ERROR = re.compile(r"gloo/|Connection (closed|reset) by peer")  # it has no type of its own
+GLOO_ERROR = re.compile(r"gloo/|Connection (closed|reset) by peer")  # Gloo raises a plain RuntimeError.
 
 
 class Coordinator(NamedTuple):
-    """Where rank 0's monitor listens."""
+    """The address of rank 0's monitor, and what another monitor needs to connect to it."""
 
     address: tuple[str, int]
     token: str
@@ -40,9 +40,9 @@ class Coordinator(NamedTuple):
 
 
 class Watchdog:
-    """Within its block, a rank that hangs or dies ends every rank within the timeout. All ranks enter together.
+    """A context in which a rank that hangs or dies ends all ranks within the timeout. All ranks enter together.
 
-    A single rank keeps nobody waiting, and is not watched.
+    A job of one rank is not watched, since it keeps no other waiting.
     """
 
     def __init__(self, world: World, timeout_minutes: float) -> None:
@@ -53,19 +53,21 @@ class Watchdog:
         self._monitor: subprocess.Popen | None = None
         self._allow_slow = False
         self._leaving = threading.Event()
-        self._beating = threading.Thread(target=self._beat, args=(Heartbeat(),), name="watchdog", daemon=True)
+        self._heartbeat_thread = threading.Thread(
+            target=self._send_heartbeats, args=(Heartbeat(),), name="watchdog", daemon=True
+        )
 
     def __enter__(self) -> "Watchdog":
         if self._world.size == 1:
             return self
         try:
-            coordinator = self._world.on_main(self._open_coordinator)
+            coordinator = self._world.on_main(self._start_coordinator)
             self._world.on_all(lambda: None if self._world.is_main else self._join(coordinator))
         except RunError as error:
             self._leave(State.FINISHED)
             log.warning(
                 "The watchdog is off, so a rank that hangs is not named, and may not end the job: %s. "
-                "Let all nodes reach any TCP port of rank 0's at MASTER_ADDR.",
+                "Let all nodes reach any TCP port of rank 0's node, at MASTER_ADDR.",
                 error,
             )
         return self
@@ -73,18 +75,18 @@ class Watchdog:
     def __exit__(self, _: type | None, error: BaseException | None, __: object) -> None:
         if error is None:
             self._leave(State.FINISHED)
-        elif _is_from_a_collective(error):
+        elif isinstance(error, dist.DistError) or (type(error) is RuntimeError and GLOO_ERROR.search(str(error))):
             if self._monitor:
                 log.error("Rank %d: %s", self._world.rank, str(error).partition("\n")[0])
-            self._leave(State.CUT_OFF)  # the monitor ends this process, once it knows which rank is to blame
+            self._leave(State.COLLECTIVE_FAILED)  # The monitor kills this process once it has a diagnosis.
         else:
             self._leave(State.FAILED)
 
     @contextmanager
     def during(self, activity: str, allow_slow: bool = False) -> Iterator[None]:
-        """Names what all ranks do from now on, as in "step 7".
+        """Names the current activity for error messages, as in "step 7".
 
-        In a `allow_slow` block, ranks may wait beyond the timeout for one that is seen to be working.
+        With `allow_slow`, the other ranks wait beyond the timeout for a rank that is making progress.
         """
         self._send({"activity": activity})
         if not (allow_slow and self._monitor):
@@ -98,10 +100,10 @@ class Watchdog:
             self._allow_slow = False
             set_timeout_of_all_groups(self._timeout_minutes)
 
-    def _open_coordinator(self) -> Coordinator:
+    def _start_coordinator(self) -> Coordinator:
         host = os.environ.get("MASTER_ADDR", self._report.host)
         token = secrets.token_hex()
-        with _listener(host, backlog=self._world.size) as listener:
+        with _listening_socket(host, backlog=self._world.size) as listener:
             self._start_monitor(listener, token=token, ranks=self._world.size, coordinator=None)
             return Coordinator((host, listener.getsockname()[1]), token, self._report)
 
@@ -128,38 +130,34 @@ class Watchdog:
             stdout=subprocess.DEVNULL,
             pass_fds=[own_socket.fileno()],
             bufsize=0,
-            start_new_session=True,  # a signal to the rank's process group must not stop it too
+            start_new_session=True,  # A signal to the rank's process group must not suspend the monitor too.
         )
-        self._beating.start()
+        self._heartbeat_thread.start()
 
-    def _beat(self, heartbeat: Heartbeat) -> None:
-        while not self._leaving.wait(self._limits.tick):
-            self._send(heartbeat.take(self._allow_slow))
+    def _send_heartbeats(self, heartbeat: Heartbeat) -> None:
+        while not self._leaving.wait(self._limits.interval):
+            self._send(heartbeat.sample(self._allow_slow))
 
     def _send(self, message: dict[str, Any]) -> None:
         if self._monitor and self._monitor.stdin:
-            with suppress(BrokenPipeError):  # the other monitors take a lost monitor for a lost rank
+            with suppress(BrokenPipeError):  # The other monitors treat a dead monitor as a dead rank.
                 self._monitor.stdin.write(encode(message))
 
     def _leave(self, state: State) -> None:
         if self._monitor is None:
             return
         self._leaving.set()
-        self._beating.join()
+        self._heartbeat_thread.join()
         self._send({"state": state, "busy": False})
-        with self._monitor:  # which closes the pipe, but only after the monitor has ended
+        with self._monitor:  # The pipe closes only after the monitor has exited, or it would report a dead rank.
             self._monitor.wait()
         self._monitor = None
 
 
-def _listener(host: str, backlog: int) -> socket.socket:
-    """A free port on every interface, like the process group's store, unless the job stays on one machine."""
+def _listening_socket(host: str, backlog: int) -> socket.socket:
+    """Listens on a free port of every interface, as the process group's store does, unless the job is local."""
     if host in LOOPBACK:
         return socket.create_server(("127.0.0.1", 0), backlog=backlog)
     if socket.has_dualstack_ipv6():
         return socket.create_server(("", 0), family=socket.AF_INET6, dualstack_ipv6=True, backlog=backlog)
     return socket.create_server(("", 0), backlog=backlog)
-
-
-def _is_from_a_collective(error: BaseException) -> bool:
-    return isinstance(error, dist.DistError) or (type(error) is RuntimeError and bool(GLOOS_ERROR.search(str(error))))

@@ -1,6 +1,6 @@
-"""All that knows DeepSpeed: its engine, its optimizers and our workarounds.
+"""The only package that uses DeepSpeed. It wraps the ZeRO engine and holds our workarounds.
 
-The names below are the whole interface. DeepSpeed is imported when a run first needs it.
+The names below are its whole interface. DeepSpeed is imported when a run first needs it.
 """
 
 from .building import build_model

@@ -1,4 +1,4 @@
-"""Gradients under ZeRO-1 in 16 bits, where DeepSpeed's `BF16_Optimizer` holds an fp32 sum of each on every rank."""
+"""Gradient accumulation and reduction for ZeRO-1 in bf16, where `BF16_Optimizer` keeps full fp32 gradient buffers."""
 
 import functools
 from typing import Any
@@ -12,18 +12,18 @@ from ..sharded.reductions import ReduceScatter
 
 
 class GradientAccumulator:
-    """Adds to those sums in DeepSpeed's place, and adds them up between the ranks once a step.
+    """Replaces DeepSpeed's accumulation into its fp32 gradient buffers, and reduce-scatters them once per step.
 
-    DeepSpeed's own hook notes in Python which gradients exist. Replayed past that as a CUDA graph, the norm would be 0,
-    and both clipping and the skip of a non-finite step would stop without a word. Its own reduction would send every
-    sum to every rank, in fp32, after the backward pass.
+    DeepSpeed's hook records in Python which gradients exist. A CUDA graph's replay skips it, so the norm would be 0,
+    which silently disables clipping and the skipping of non-finite steps. DeepSpeed would also all-reduce all gradients
+    in fp32, with no overlap with the backward pass.
     """
 
     def __init__(self, engine: Any, data_ranks: int, dtype: torch.dtype) -> None:
         self._optimizer = optimizer = engine.optimizer
         self._ranks = optimizer.dp_process_group
         self._data_ranks = data_ranks
-        self._shares = optimizer.fp32_groups_gradient_flat_partition
+        self._shards = optimizer.fp32_groups_gradient_flat_partition
         self.reducer: BucketReducer | None = None
         self._scattered: list[ReduceScatter] = []
         if self._ranks.size() > 1:
@@ -40,11 +40,11 @@ class GradientAccumulator:
             for weights, totals in zip(optimizer.bf16_groups, optimizer.fp32_groups_gradients)
             for weight, total in zip(weights, totals)
         ]
-        self.norm = 0.0  # of the last gradient that led to a step
+        self.norm = 0.0  # This is the gradient norm of the last step that was not skipped.
         self._hooks.append(optimizer.optimizer.register_step_pre_hook(self._read_norm))
         engine.buffered_allreduce_fallback = self._reduce
         optimizer.get_grads_for_norm = self._gradients
-        optimizer.zero_grad = lambda: None  # the engine calls this after the step, which has cleared the sums
+        optimizer.zero_grad = lambda: None  # The step has cleared the buffers before the engine calls this.
 
     def close(self) -> None:
         for hook in self._hooks:
@@ -57,23 +57,23 @@ class GradientAccumulator:
             self.reducer.mark_ready(weight)
 
     def _reduce(self, **_: Any) -> None:
-        """Leaves the mean gradient in this rank's shares. Ranks that share a sequence each hold a part of one."""
+        """Leaves the gradient in this rank's shards, summed over sequence ranks and averaged over data ranks."""
         if self.reducer:
             self.reducer.finish()
             for scattered in self._scattered:
                 scattered.collect()
-            torch._foreach_div_(self._shares, self._data_ranks)
+            torch._foreach_div_(self._shards, self._data_ranks)
 
     def _gradients(self, for_clipping: bool = False) -> Any:
-        """What the optimizer clips, or else tensors that together have the gradient's norm."""
-        if for_clipping:  # the host has just waited for the norm, so the GPU now waits for each launch
-            return self._shares
-        if not self.reducer:  # a sum that no pass reached is 0
+        """Returns the tensors for the optimizer to clip, or else tensors whose joint norm is the gradient's."""
+        if for_clipping:  # The GPU is idle after the wait for the norm, so a few large tensors clip faster.
+            return self._shards
+        if not self.reducer:  # The buffer of a weight without a gradient is zero.
             return [total for totals in self._optimizer.fp32_groups_gradients for total in totals], {}
-        squares = torch.stack([torch.linalg.vector_norm(share) for share in self._shares]).square().sum()
+        squares = torch.stack([torch.linalg.vector_norm(shard) for shard in self._shards]).square().sum()
         dist.all_reduce(squares, group=self._ranks)
         return [squares.sqrt()], {}
 
     def _read_norm(self, *_: Any) -> None:
-        """Reads it before the update is queued, so that the host can log and start the next step during that."""
+        """Reads the norm before the update is queued, so that the CPU need not wait for the update to log it."""
         self.norm = float(self._optimizer._global_grad_norm)

@@ -9,12 +9,13 @@ import torch
 
 
 def start_deepspeed(device: torch.device) -> Any:
-    """The `deepspeed` module, joined to the process group, which must exist."""
+    """Imports and returns `deepspeed`, attached to the default process group, which must already exist."""
     os.environ.setdefault("DS_ACCELERATOR", device.type)  # DeepSpeed reads this when it is imported.
     import deepspeed
 
     logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
-    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)  # DeepSpeed's calls
+    # DeepSpeed calls collectives that torch has deprecated.
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
     # We use none of its C++ ops. Probing them takes seconds, and on a CPU it would compile one for a minute.
     # This switch is private, and setting it does no harm to a release that lacks it.
     deepspeed.ops.__compatible_ops__ = {}

@@ -1,4 +1,4 @@
-"""ZeRO-3 within each run of neighbouring ranks, such as a node, and a whole copy of the model for each such run."""
+"""Hybrid sharding: ZeRO-3 within each group of consecutive ranks, such as a node, and replication between groups."""
 
 from itertools import accumulate
 from types import SimpleNamespace
@@ -15,14 +15,14 @@ from ..world import World
 
 
 class Replicas:
-    """DeepSpeed sees only the ranks of one copy. We average the gradients between the copies, once a step."""
+    """Shows DeepSpeed only the ranks of one replica, and averages gradients between the replicas once per step."""
 
     def __init__(self, world: World, parallel: Parallel) -> None:
         sharing = parallel.sharing_ranks(world.size)
         self.is_first = world.rank < sharing
         self.sharing_group, _ = dist.new_subgroups(sharing)
-        same_share = [list(range(first, world.size, sharing)) for first in range(sharing)]
-        self._same_share_group, _ = dist.new_subgroups_by_enumeration(same_share)
+        same_shard = [list(range(first, world.size, sharing)) for first in range(sharing)]
+        self._same_shard_group, _ = dist.new_subgroups_by_enumeration(same_shard)
         self._sequence_group = dist.new_subgroups(parallel.sequence)[0] if parallel.sequence > 1 else None
         self._sequence_ranks = parallel.sequence
 
@@ -32,7 +32,7 @@ class Replicas:
         return cls(world, parallel) if has_several else None
 
     def as_model_parallel_unit(self) -> Any:
-        """The groups, in the form that DeepSpeed takes from Megatron."""
+        """Returns the process groups as a Megatron-style `mpu` object, which is how DeepSpeed accepts them."""
         group = self.sharing_group
         return SimpleNamespace(
             get_data_parallel_group=lambda: group,
@@ -46,7 +46,7 @@ class Replicas:
         )
 
     def join(self, engine: Any, dtype: torch.dtype) -> BucketReducer:
-        """Makes an engine's step use the mean of all copies' gradients."""
+        """Hooks into a DeepSpeed engine, so that its optimizer steps with the mean gradient of all replicas."""
         optimizer = engine.optimizer
         flat = optimizer.grad_partitions_flat_buffer
         sizes = [[weight.partition_numel() for weight in weights] for weights in optimizer.fp16_groups]
@@ -54,22 +54,22 @@ class Replicas:
         buckets = [
             bucket
             for weights, of_group, start in zip(optimizer.fp16_groups, sizes, starts)
-            for bucket in all_reduce_buckets(flat[start:], weights, of_group, len(flat), self._same_share_group, dtype)
+            for bucket in all_reduce_buckets(flat[start:], weights, of_group, len(flat), self._same_shard_group, dtype)
         ]
-        sender = BucketReducer(buckets, model_order=list(engine.module.parameters()), device=flat.device)
-        keep_shares, step = optimizer.partition_grads, optimizer.step
+        reducer = BucketReducer(buckets, model_order=list(engine.module.parameters()), device=flat.device)
+        partition_grads, step = optimizer.partition_grads, optimizer.step
 
-        def keep_and_note(weights: list[Tensor], shares: list[Tensor]) -> Any:
-            result = keep_shares(weights, shares)
+        def partition_and_mark(weights: list[Tensor], shards: list[Tensor]) -> Any:
+            result = partition_grads(weights, shards)
             for weight in weights:
-                sender.mark_ready(weight)
+                reducer.mark_ready(weight)
             return result
 
         def step_with_mean() -> None:
-            sender.finish()
+            reducer.finish()
             step()
-            flat.zero_()  # or a weight that the next step does not reach would keep this gradient
+            flat.zero_()  # Otherwise a weight that gets no gradient in the next step would keep this one.
 
-        optimizer.partition_grads = keep_and_note
+        optimizer.partition_grads = partition_and_mark
         optimizer.step = step_with_mean
-        return sender
+        return reducer

@@ -4,7 +4,7 @@ lrpe_layers: []
 norm: rms
 glu_activation: silu
 scale_embedding: false
-at_size:  # a narrower gated unit pays for the larger mixer, so that it has about as many parameters as tnl
+at_size:  # A narrower GLU offsets the larger mixer, for about as many parameters as tnl has.
   tiny: {intermediate_size: 352}
   50m: {intermediate_size: 1344}
   0.4b: {intermediate_size: 2560}

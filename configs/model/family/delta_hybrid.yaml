@@ -8,7 +8,7 @@ queries_per_key: 2
 qk_norm: true
 softmax_gate: true
 rotary_fraction: 0.25
-at_size:  # a narrower gated unit pays for the larger mixer, so that it has about as many parameters as tnl
+at_size:  # A narrower GLU offsets the larger mixer, for about as many parameters as tnl has.
   tiny: {intermediate_size: 352}
   50m: {intermediate_size: 1344}
   0.4b: {intermediate_size: 2688}

@@ -2,4 +2,4 @@
 mixers: [gla]
 lrpe_layers: []
 at_size:
-  tiny: {intermediate_size: 400}  # so that it has about as many parameters as tnl
+  tiny: {intermediate_size: 400}  # This gives about as many parameters as tnl has.

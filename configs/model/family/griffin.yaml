@@ -4,8 +4,8 @@ lrpe_layers: []
 window: 2048
 queries_per_key: ${.num_attention_heads}
 rotary_fraction: 0.5
-at_size:  # a wider gated unit makes up for the smaller mixers, so that it has about as many parameters as tnl
-  tiny: {intermediate_size: 432, window: 256}  # the default sequence
+at_size:  # A wider GLU offsets the smaller mixers, for about as many parameters as tnl has.
+  tiny: {intermediate_size: 432, window: 256}  # The window is the default sequence length.
   50m: {intermediate_size: 1600}
   0.4b: {intermediate_size: 3328}
   1b: {intermediate_size: 6528}

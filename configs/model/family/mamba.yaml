@@ -1,7 +1,7 @@
-# Mamba in every layer, each with a gated unit, as in Jamba.
+# Mamba in every layer, each with a GLU, as in Jamba.
 mixers: [mamba]
 lrpe_layers: []
-at_size:  # a narrower gated unit pays for the larger mixer, so that it has about as many parameters as tnl
+at_size:  # A narrower GLU offsets the larger mixer, for about as many parameters as tnl has.
   tiny: {intermediate_size: 272}
   50m: {intermediate_size: 1088}
   0.4b: {intermediate_size: 2048}

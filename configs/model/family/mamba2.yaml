@@ -1,10 +1,10 @@
-# Mamba-2 in every layer, each with a gated unit, as in Granite 4.0.
+# Mamba-2 in every layer, each with a GLU, as in Granite 4.0.
 mixers: [mamba2]
 lrpe_layers: []
 norm: rms
 glu_activation: silu
 scale_embedding: false
-at_size:  # a narrower gated unit pays for the larger mixer, so that it has about as many parameters as tnl
+at_size:  # A narrower GLU offsets the larger mixer, for about as many parameters as tnl has.
   tiny: {intermediate_size: 288}
   50m: {intermediate_size: 1088}
   0.4b: {intermediate_size: 2176}

@@ -1,4 +1,4 @@
 # TransNormerLLM: the defaults in model/architecture.py.
 at_size:
   15b:
-    gate_rank: 16  # as in the released model
+    gate_rank: 16  # The released model has this rank.

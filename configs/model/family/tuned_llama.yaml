@@ -1,4 +1,4 @@
-# LLaMA with all that helps the windowed family and does not change its attention's reach: the baseline to beat.
+# The strongest baseline: LLaMA with full attention, and every other improvement of the windowed family.
 mixers: [softmax]
 lrpe_layers: []
 norm: rms

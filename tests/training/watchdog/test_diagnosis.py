@@ -13,7 +13,9 @@ LIMITS = Limits(timeout=100)
 
 def job(ranks=8, **changed):
     """Ranks that have all stood in a collective for 95 seconds, but for changes such as `rank_3={...}`."""
-    waiting = [Report(rank, f"node{rank // 4}", still=95, collectives=7, where="x.py:1") for rank in range(ranks)]
+    waiting = [
+        Report(rank, f"node{rank // 4}", since_progress=95, collectives=7, where="x.py:1") for rank in range(ranks)
+    ]
     return [report._replace(**changed.get(f"rank_{report.rank}", {})) for report in waiting]
 
 
@@ -21,10 +23,13 @@ def job(ranks=8, **changed):
     ("reports", "cause"),
     [
         (job(), "none is known to be the cause"),
-        ([report._replace(silent=95) for report in job(rank_5={"collectives": 6})], "rank 5 on node1 kept the others"),
+        (
+            [report._replace(since_heartbeat=95) for report in job(rank_5={"collectives": 6})],
+            "rank 5 on node1 kept the others",
+        ),
         (job(rank_2={"state": State.STOPPED}, rank_3={"state": State.DEAD}), "rank 2 on node0 was stopped"),
         (job(**{f"rank_{rank}": {"state": State.UNREACHABLE} for rank in range(2, 8)}), "and 2 more cannot be reached"),
-        (job(rank_4={"state": State.CUT_OFF}), "a collective failed on rank 4"),
+        (job(rank_4={"state": State.COLLECTIVE_FAILED}), "a collective failed on rank 4"),
     ],
 )
 def test_the_surest_cause_is_named(reports, cause):
@@ -33,8 +38,8 @@ def test_the_surest_cause_is_named(reports, cause):
 
 
 def test_slow_work_gets_ten_timeouts_and_no_more():
-    assert not is_lost(job(rank_0={"busy": True, "still": 700}), LIMITS, since_busy=0)
-    too_slow = job(rank_0={"busy": True, "still": 950})
+    assert not is_lost(job(rank_0={"busy": True, "since_progress": 700}), LIMITS, since_busy=0)
+    too_slow = job(rank_0={"busy": True, "since_progress": 950})
     assert is_lost(too_slow, LIMITS, since_busy=0)
     assert "rank 0 on node0 took too long at x.py:1" in diagnose(too_slow, LIMITS, "step 9").message
 
@@ -57,6 +62,6 @@ def test_the_coordinator_admits_only_monitors_of_its_own_run():
     for greeting in [*greetings, encode({"token": "ours", "report": Report(1, "a")})]:
         with socket.create_connection(address) as caller:
             caller.sendall(greeting)
-            admitted += server.admit(now=0)
+            admitted += server.accept(now=0)
     assert [peer.latest(0, LIMITS).rank for peer in admitted] == [1]
     assert server.sources == []
