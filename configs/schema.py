@@ -12,7 +12,6 @@ from ..common.options import BELOW_ONE, FRACTION, NOT_NEGATIVE, POSITIVE, Allowe
 from ..model.architecture import Architecture
 
 RECOMPUTE_LEVELS = ("none", "elementwise", "mlp", "full")  # These go from the fastest to the one with least memory.
-OPTIMIZERS = {"adamw": "AdamW", "muon": "Muon"}
 STANDARD_LIBRARY = "stdlib:"  # As a path, this names the source code of Python's standard library.
 SINGLE_SOURCE = "train"  # This is the name of the only source when `data.path` is used.
 
@@ -30,6 +29,7 @@ WSD = Allowed("schedule.kind=wsd", lambda config: config.schedule.kind == "wsd")
 TRACKING = Allowed("wandb, which is disabled", lambda config: config.wandb.mode != "disabled")
 SHARDED_WEIGHTS = Allowed("parallel.zero_stage=3", lambda config: config.parallel.zero_stage == 3)
 RECALLING = Allowed("data.recall_pairs", lambda config: config.data.recall_pairs is not None)
+NEXT_TOKEN = Allowed("objective.kind=next_token", lambda config: config.objective.kind == "next_token")
 LONGER_ROWS = Allowed("a longer train.seq_len", lambda config: config.train.seq_len > config.train.segment_len)
 SCORING = Allowed("validation.tasks", lambda config: bool(config.validation.tasks))
 BRANCHING = Allowed("run.branch_from", lambda config: config.run.branch_from is not None)
@@ -123,7 +123,9 @@ class Train:
     batch_tokens: int | None = option(
         None, "Tokens per step, such as 4194304 or 4M, instead of train.batch_size. Here 1K is 1,024", POSITIVE
     )
-    z_loss: float = warned(0.0, "The weight of the z-loss, logsumexp(logits) squared. 1e-4 is usual", between(0, 0.01))
+    z_loss: float = warned(
+        0.0, "The weight of the z-loss, logsumexp(logits) squared. 1e-4 is usual", between(0, 0.01), needs=NEXT_TOKEN
+    )
     profile_step: int | None = option(None, "Trace this step instead of the one that train.profile picks", POSITIVE)
     diagnostics_every: int = option(
         200, "Steps between logs of per-layer norms, the largest state and per-source losses. 0 is never", NOT_NEGATIVE
@@ -132,7 +134,10 @@ class Train:
 
 @dataclass
 class Optimizer:
-    kind: str = fixed("adamw", "muon updates the blocks' matrices, and AdamW the rest", one_of(*OPTIMIZERS))
+    kind: str = fixed(
+        "adamw", "adamw, muon (for the blocks' matrices, with AdamW for the rest), or a class such as my_package.Lion"
+    )
+    options: dict[str, Any] = warned({}, "The keys that your own optimizer declares, as optimizer.options.NAME")
     lr: float | None = warned(
         None,
         "The peak learning rate. By default 0.6 / model.hidden_size, and a tenth of that with run.init_from",
@@ -152,6 +157,12 @@ class Optimizer:
     vector_lr_ratio: float = fixed(
         1.0, "The learning rate of norms, convolution filters and decays, as a multiple of lr", POSITIVE
     )
+
+
+@dataclass
+class Objective:
+    kind: str = fixed("next_token", "The training loss: next_token, or a class such as my_package.Distillation")
+    options: dict[str, Any] = warned({}, "The keys that your own objective declares, as objective.options.NAME")
 
 
 @dataclass
@@ -182,6 +193,12 @@ class Validation:
     tasks: list[str] = option([], "Tasks of `tnl eval` to score during training", example="[hellaswag,mine.jsonl]")
     tasks_every: int = option(1000, "Score the tasks every this many steps, and at the last", POSITIVE, needs=SCORING)
     tasks_limit: int | None = option(None, "Score only this many items of each task", POSITIVE, needs=SCORING)
+
+
+@dataclass
+class Callbacks:
+    classes: list[str] = option([], "Your own classes to call after each step", example="[my_package.EarlyStopping]")
+    options: dict[str, Any] = option({}, "The keys that those classes declare, as callbacks.options.NAME")
 
 
 @dataclass
@@ -282,9 +299,11 @@ class Config:
     model: Architecture = field(default_factory=Architecture)
     data: Data = field(default_factory=Data)
     train: Train = field(default_factory=Train)
+    objective: Objective = field(default_factory=Objective)
     optimizer: Optimizer = field(default_factory=Optimizer)
     schedule: Schedule = field(default_factory=Schedule)
     validation: Validation = field(default_factory=Validation)
+    callbacks: Callbacks = field(default_factory=Callbacks)
     checkpoint: Checkpoint = field(default_factory=Checkpoint)
     parallel: Parallel = field(default_factory=Parallel)
     run: Run = field(default_factory=Run)
@@ -301,6 +320,10 @@ class Config:
     def last_step(self) -> int:
         """The step after which this process stops training."""
         return min(self.train.steps, self.run.stop_at_step or self.train.steps)
+
+
+def optimizer_name(kind: str) -> str:
+    return {"adamw": "AdamW", "muon": "Muon"}.get(kind, kind)
 
 
 def with_defaults(stored: dict[str, Any]) -> dict[str, Any]:

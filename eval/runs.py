@@ -18,7 +18,8 @@ from ..data.tokenizer import Encoder
 
 log = logging.getLogger(__name__)
 
-SECTIONS = ("model", "data", "train", "optimizer", "schedule", "parallel")  # runs that agree in these are seeds of one
+# Runs that agree in these are seeds of one.
+SECTIONS = ("model", "data", "train", "objective", "optimizer", "schedule", "parallel")
 HELD_OUT_KEYS = ("path", "sources", "subset", "split", "text_column", "max_tokens", "validation_fraction")
 
 Settings = dict[str, Any]  # by keys such as optimizer.lr, and "name"

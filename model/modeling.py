@@ -158,7 +158,6 @@ class TnlModel(TnlPreTrainedModel):
 
 class TnlForCausalLM(TnlPreTrainedModel, TnlGenerationMixin):
     _tied_weights_keys = {"lm_head.weight": "model.embed_tokens.weight"}
-    z_loss = 0.0  # as `linear_cross_entropy` takes it, for the loss of `targets`
     fp8_head_loss: Callable[..., Tensor] | None = None  # an FP8 run sets it
 
     def __init__(self, config: TnlConfig) -> None:
@@ -185,13 +184,15 @@ class TnlForCausalLM(TnlPreTrainedModel, TnlGenerationMixin):
         return_dict: bool | None = None,
         prefill_chunk: int | None = None,
         position_ids: Tensor | None = None,
+        loss_of: Callable[[Tensor], Tensor] | None = None,
         **kwargs: Any,
     ) -> CausalLMOutputWithPast | tuple:
-        """As any causal language model of transformers, with four more arguments.
+        """As any causal language model of transformers, with five more arguments.
 
         Args:
             targets: `[B, T]`, the token after each input, or -100. Gives the loss alone and never holds all logits.
                 Unlike the loss of `labels`, it does not include the auxiliary loss, which is `aux_loss` in the output.
+            loss_of: with `targets`, maps the last hidden states `[B * T, d]` to a loss other than the cross-entropy.
             cu_seqlens: document boundaries over the `B * T` flattened tokens, with one at the start of each row.
             layout: replaces `cu_seqlens` when the input is a slice of longer sequences.
             prefill_chunk: with a cache and `logits_to_keep=1`, the most columns that pass through the layers at once.
@@ -228,7 +229,7 @@ class TnlForCausalLM(TnlPreTrainedModel, TnlGenerationMixin):
         x = body.last_hidden_state
         logits = loss = None
         if targets is not None:
-            loss = self.head_loss(x.flatten(0, 1), targets.flatten())
+            loss = loss_of(x.flatten(0, 1)) if loss_of else self.head_loss(x.flatten(0, 1), targets.flatten())
         else:
             logits = self.lm_head(kept_columns(x, logits_to_keep))
             if labels is not None:
@@ -254,14 +255,14 @@ class TnlForCausalLM(TnlPreTrainedModel, TnlGenerationMixin):
             ban_padding(self.generation_config, tokens=tokens, vocab_size=self.config.vocab_size)
         return embedding
 
-    def head_loss(self, x: Tensor, targets: Tensor) -> Tensor:
+    def head_loss(self, x: Tensor, targets: Tensor, z_loss: float = 0.0) -> Tensor:
         """Returns the mean cross-entropy of the head's logits for the hidden states `[N, d]`."""
         if self.fp8_head_loss is not None and self.training:
-            return self.fp8_head_loss(x, self.lm_head.weight, targets, z_loss=self.z_loss)
+            return self.fp8_head_loss(x, self.lm_head.weight, targets, z_loss=z_loss)
         if x.is_cpu and not torch.compiler.is_compiling():  # on a GPU the host would wait to learn how many count
             counts = targets != IGNORE
             x, targets = x[counts], targets[counts]
-        return linear_cross_entropy(x, self.lm_head.weight, targets, self.config.backend, self.z_loss)
+        return linear_cross_entropy(x, self.lm_head.weight, targets, self.config.backend, z_loss)
 
     def optimizer_roles(self) -> dict[nn.Parameter, OptimizerRole]:
         return optimizer_roles(self, blocks=self.model.layers)

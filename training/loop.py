@@ -3,7 +3,6 @@
 import logging
 import shlex
 import time
-from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -14,6 +13,7 @@ from torch.profiler import record_function
 from ..common.errors import ConfigError, Diverged, RunError
 from ..configs.schema import Config
 from ..configs.unused import unused_settings
+from .callbacks.validation import TaskScorer
 from .feeding.dataset import check_dataset
 from .feeding.text import check_data_is_named, open_run_text
 from .planning.plan import resolve
@@ -27,8 +27,7 @@ from .schedule import learning_rate
 from .start.branch import open_dataset
 from .start.earlier_targets import warn_of_earlier_targets
 from .start.finding import find_start
-from .step.engine import Engine
-from .stopping import StopRequest, reason_to_stop
+from .stopping import BY_CALLBACK, StopRequest, reason_to_stop
 from .trainer import Trainer, open_trainer
 from .watchdog.watch import Watchdog
 from .world import World
@@ -36,12 +35,11 @@ from .world import World
 log = logging.getLogger(__name__)
 
 TRACE = "trace.json.gz"
-PROFILED_STEP = 4  # of this process: by then compilation and allocation are over
-TaskScorer = Callable[[Engine, Path], dict[str, float]]  # of the model in training and its run folder
+PROFILED_STEP = 4  # By this step of a process, compilation and allocation are over.
 
 
 def train(config: Config, score_tasks: TaskScorer | None = None) -> Path | None:
-    """Trains, or resumes if `run.dir` holds a checkpoint. Returns the run folder, or None after a dry run."""
+    """Trains a model, or resumes if `run.dir` holds a checkpoint. Returns the run folder, or None after a dry run."""
     if config.validation.tasks and score_tasks is None:
         raise ConfigError("For validation.tasks, pass score_tasks=Tasks(config.validation), as docs/python.md shows.")
     world = World.find()
@@ -68,53 +66,54 @@ def train(config: Config, score_tasks: TaskScorer | None = None) -> Path | None:
     try:
         with Watchdog(world, resolved.parallel.timeout_minutes) as watchdog, ExitStack() as stack:
             with watchdog.during("its start", allow_slow=True):
-                trainer = stack.enter_context(open_trainer(resolved, config, world, text, dataset, start))
-            with StopRequest(world, deadline) as stop:
-                _run(trainer, stop, watchdog, score_tasks)
+                trainer = stack.enter_context(open_trainer(resolved, config, world, text, dataset, start, score_tasks))
+            with StopRequest(deadline) as stop:
+                _run(trainer, stop, watchdog)
     except torch.OutOfMemoryError as error:
         raise RunError(memory_advice(resolved, world)) from error
     return trainer.path
 
 
-def _run(trainer: Trainer, stop: StopRequest, watchdog: Watchdog, score_tasks: TaskScorer | None) -> None:
-    """The loop: step, validate, log, save."""
-    config = trainer.config
+def _run(trainer: Trainer, stop: StopRequest, watchdog: Watchdog) -> None:
+    """Runs the training loop: step, validate, log, save."""
+    config, world, callbacks = trainer.config, trainer.engine.world, trainer.callbacks
     if trainer.step >= config.last_step:
         log.info("Nothing is left to train. Raise train.steps to go on, or set a new run.dir for a new run.")
     profiled_step = _profiled_step(trainer)
-    first_step = trainer.step + 1  # which compiles
-    stopwatch = Stopwatch(trainer.engine)
-    work = RankTimer(trainer.engine)
-    last_save: dict[str, float] = {}  # its metrics, which come too late for its own step's line
+    slow_steps = (trainer.step + 1, profiled_step)  # The first step compiles.
+    stopwatch, rank_timer = Stopwatch(trainer.engine), RankTimer(trainer.engine)
+    save_metrics: dict[str, float] = {}  # A save comes after its own step's line, so the next line reports it.
 
-    while trainer.step < config.last_step:
-        step = trainer.step + 1
-        scoring = score_tasks if _is_due(step, config.validation.tasks_every, config) else None
-        with watchdog.during(f"step {step}", allow_slow=step in (first_step, profiled_step) or scoring is not None):
-            with tracing(trainer.path / TRACE if step == profiled_step and trainer.engine.world.is_main else None):
-                metrics = _take_step(trainer, stopwatch) | last_save
-            scores = _validate(trainer, scoring)
-            stop_reason, of_all_ranks = _hear_all_ranks(trainer, stop, work)
+    for step in range(trainer.step + 1, config.last_step + 1):
+        with watchdog.during(f"step {step}", allow_slow=step in slow_steps or callbacks.is_slow(step)):
+            with tracing(trainer.path / TRACE if step == profiled_step and world.is_main else None):
+                metrics = _take_step(trainer, stopwatch) | save_metrics
+            with stopwatch.paused():
+                callbacks.after_step(step, metrics)  # Validation is one of them.
+            stop_reason, rank_metrics = _exchange_status(trainer, stop, rank_timer)
 
         is_last = stop_reason is not None or step == config.last_step
         saving = _is_save_due(trainer, is_last)
         if trainer.reporter:
-            trainer.reporter.report(metrics | scores | of_all_ranks, durable=saving or is_last)
+            trainer.reporter.report(metrics | rank_metrics, durable=saving or is_last)
 
         _stop_if_diverged(trainer, watchdog)
         if trainer.health.weights_are_healthy:  # This step's loss was that of the weights that the last save holds.
             trainer.checkpoints.prune_after_save()
-        last_save = _save(trainer, watchdog, is_last) if saving else {}
+        save_metrics = _save(trainer, watchdog, is_last) if saving else {}
 
+        if stop_reason == BY_CALLBACK:
+            log.info("A callback has ended the run.")
+            break
         if stop_reason and step < config.last_step:
             advice = f"Add run.dir={shlex.quote(str(trainer.path))} to resume." if saving else "Nothing was saved."
             log.info("Stopped by %s after step %d. %s", stop_reason, step, advice)
             return
-        if saving or scores or step == profiled_step:
+        if saving or step == profiled_step:
             stopwatch.restart()
-            work.restart()
+            rank_timer.restart()
 
-    trainer.engine.world.on_main(lambda: RunFolder.mark_finished(trainer.path))
+    world.on_main(lambda: RunFolder.mark_finished(trainer.path))
     log.info("At step %d of %d. The run is in %s", trainer.step, config.train.steps, trainer.path)
 
 
@@ -130,30 +129,20 @@ def _take_step(trainer: Trainer, stopwatch: Stopwatch) -> dict[str, Any]:
             row_starts = trainer.loader.row_starts(step, position=trainer.tokens)
             diagnostics = batch_diagnostics(engine, trainer.dataset, batches[0], row_starts)
     lr = learning_rate(step, config.train.steps, peak=config.optimizer.lr or 0.0, schedule=config.schedule)
+    torch.manual_seed(hash((config.run.seed, step, engine.world.rank)))  # Dropout in a plug-in then resumes exactly.
     result = engine.step(batches, lr, masked=trainer.dataset.has_masks, with_norms=diagnosing)
     trainer.step = step
     trainer.tokens += trainer.loader.tokens_per_step
 
     metrics: dict[str, Any] = {"step": step, "loss": result.loss, "lr": lr, "grad_norm": result.grad_norm}
     metrics["tokens"] = trainer.tokens
-    metrics |= stopwatch.lap(batches) | engine.layer_metrics
+    metrics |= stopwatch.lap(batches) | engine.metrics
     metrics |= trainer.health.flags(step, result)
     if trainer.engine.saturated is not None:
         metrics |= trainer.health.saturation(step, trainer.engine.saturated)
     if config.data.sources:
         metrics["source_tokens"] = trainer.dataset.source_tokens(trainer.tokens)
     return metrics | diagnostics | (norms_by_layer(engine.norms) if engine.norms else {})
-
-
-def _validate(trainer: Trainer, score_tasks: TaskScorer | None) -> dict[str, float]:
-    """The held-out losses if they are due, and the tasks' scores."""
-    scores: dict[str, float] = {}
-    if _is_due(trainer.step, trainer.config.validation.every, trainer.config):
-        for validator in trainer.validators:
-            scores |= validator.run(trainer.engine)
-    if score_tasks:
-        scores |= trainer.engine.world.on_all(lambda: score_tasks(trainer.engine, trainer.path))[0]
-    return scores
 
 
 def _profiled_step(trainer: Trainer) -> int | None:
@@ -165,26 +154,24 @@ def _profiled_step(trainer: Trainer) -> int | None:
     return train.profile_step
 
 
-def _hear_all_ranks(trainer: Trainer, stop: StopRequest, work: RankTimer) -> tuple[str | None, dict[str, Any]]:
-    """Why the run should stop, if any rank wants it to, and the metrics that take all ranks to know."""
-    own = RankStatus(
-        stop_cause=stop.cause(),
-        has_failed_write=trainer.checkpoints.has_failed_write,
-        arrival=work.arrival(),
-    )
-    answers = all_gather_status(trainer.engine.world, own)
-    work.restart()  # all ranks leave the all-gather at the same moment
-    metrics = slowest_rank([answer.arrival for answer in answers])
-    if any(answer.has_failed_write for answer in answers):
+def _exchange_status(trainer: Trainer, stop: StopRequest, rank_timer: RankTimer) -> tuple[str | None, dict[str, Any]]:
+    """Gathers all ranks' status. Returns why the run should stop, if it should, and metrics about the ranks."""
+    cause = stop.cause(trainer.callbacks.run.should_finish)
+    own = RankStatus(cause, trainer.checkpoints.has_failed_write, rank_timer.arrival())
+    statuses = all_gather_status(trainer.engine.world, own)
+    rank_timer.restart()  # All ranks leave the all-gather at the same moment.
+    metrics = slowest_rank([status.arrival for status in statuses])
+    if any(status.has_failed_write for status in statuses):
         metrics |= trainer.checkpoints.report_failed_write()
-    return reason_to_stop(answer.stop_cause for answer in answers), metrics
+    return reason_to_stop(status.stop_cause for status in statuses), metrics
 
 
 def _save(trainer: Trainer, watchdog: Watchdog, is_last: bool) -> dict[str, float]:
     """Saves, in the background unless this process takes no more steps. Returns the time it took, as a metric."""
     start = time.perf_counter()
     with watchdog.during(f"the save of step {trainer.step}", allow_slow=True):
-        trainer.checkpoints.save(trainer.engine, trainer.step, trainer.tokens, background=not is_last)
+        states = trainer.callbacks.states()
+        trainer.checkpoints.save(trainer.engine, trainer.step, trainer.tokens, states, background=not is_last)
         if is_last and trainer.health.weights_are_healthy:  # No later step will tell.
             trainer.checkpoints.prune_after_save()
     seconds = time.perf_counter() - start
@@ -209,18 +196,15 @@ def _stop_if_diverged(trainer: Trainer, watchdog: Watchdog) -> None:
             "run the same command with a lower optimizer.lr."
         )
     if health.should_abort(train.max_diverged_steps, is_final_step=trainer.step == train.steps):
-        with watchdog.during(f"step {trainer.step}", allow_slow=True):  # it waits for a write in progress
-            healthy = trainer.checkpoints.abandon_from(health.diverged_since - 1)  # whose weights gave that step's loss
+        with watchdog.during(f"step {trainer.step}", allow_slow=True):  # It waits for any write in progress.
+            # A step's loss comes from the weights of the step before it.
+            healthy = trainer.checkpoints.abandon_from(health.diverged_since - 1)
         way_back = f"to go on from step {healthy}" if healthy else "and a new run.dir, as no checkpoint is healthy"
         raise Diverged(
             f"The run has diverged: since step {health.diverged_since} its loss is far above its best, "
             f"{health.best_median:.2f}. Run it again with a lower optimizer.lr {way_back}. "
             "If the text has changed that much, set train.max_diverged_steps=0."
         )
-
-
-def _is_due(step: int, every: int, config: Config) -> bool:
-    return _is_multiple(step, every) or step == config.train.steps
 
 
 def _is_multiple(step: int, every: int) -> bool:

@@ -1,4 +1,4 @@
-"""Reasons to save and exit early: a signal, or the clock."""
+"""Requests to save and exit early, from a signal, the time limit or a callback."""
 
 import os
 import signal
@@ -12,20 +12,25 @@ from ..common.files import write_text
 from .world import World
 
 SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
-OUT_OF_TIME = -1  # a cause to stop, as a signal's number is
+BY_CALLBACK = "a callback"
+OUT_OF_TIME, FINISHED_EARLY = -1, -2  # A cause to stop is one of these, or a signal's number.
+REASONS = {
+    FINISHED_EARLY: BY_CALLBACK,
+    **{int(number): number.name for number in SIGNALS},
+    OUT_OF_TIME: "run.max_hours",
+}
 
 
 class StopRequest:
-    """Within its block a signal only sets a flag. The ranks then agree, so all stop after the same step."""
+    """Catches the stop signals within its block, so that all ranks can agree to stop after the same step."""
 
-    def __init__(self, world: World, deadline: float | None) -> None:
-        self._world = world
+    def __init__(self, deadline: float | None) -> None:
         self._deadline = deadline  # by `time.monotonic`
         self._signal = 0
         self._previous: dict[int, Any] = {}
 
     def __enter__(self) -> "StopRequest":
-        if threading.current_thread() is threading.main_thread():  # no other may set handlers
+        if threading.current_thread() is threading.main_thread():  # No other thread may set handlers.
             self._previous = {number: signal.signal(number, self._note) for number in SIGNALS}
         return self
 
@@ -33,8 +38,10 @@ class StopRequest:
         for number, handler in self._previous.items():
             signal.signal(number, handler)
 
-    def cause(self) -> int:
-        """Why this rank wants to stop, or 0."""
+    def cause(self, should_finish: bool) -> int:
+        """Returns why this rank wants to stop, or 0. `should_finish` says that a callback has ended the run."""
+        if should_finish:
+            return FINISHED_EARLY
         is_late = self._deadline is not None and time.monotonic() >= self._deadline
         return self._signal or (OUT_OF_TIME if is_late else 0)
 
@@ -43,10 +50,9 @@ class StopRequest:
 
 
 def reason_to_stop(causes: Iterable[int]) -> str | None:
-    """The name of the first among all ranks' causes, if there is any."""
-    names = {**{int(number): number.name for number in SIGNALS}, OUT_OF_TIME: "run.max_hours"}
+    """Names the weightiest of all ranks' causes to stop, if there is any."""
     given = set(causes)
-    return next((name for cause, name in names.items() if cause in given), None)
+    return next((name for cause, name in REASONS.items() if cause in given), None)
 
 
 def announce_stop() -> None:

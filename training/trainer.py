@@ -1,4 +1,4 @@
-"""Sets a run up: takes its folder, starts or resumes its engine, and gives each part its section of the config."""
+"""Sets up a run: takes its folder, builds or restores its model, and assembles the parts that the loop uses."""
 
 import logging
 from collections.abc import Iterator
@@ -8,14 +8,17 @@ from pathlib import Path
 from typing import Any
 
 from ..artifacts.run_files import Branch, read_metrics
+from ..common.errors import RunError
 from ..configs.counts import with_counts
 from ..configs.schema import Config
 from .agreement import check_agreement, check_shared_folder
+from .callbacks.base import Callback, Callbacks, Run
+from .callbacks.validation import TaskScorer, TaskScores, Validation
 from .feeding.dataset import TrainingDataset
 from .feeding.loader import Loader
 from .feeding.text import Text
-from .feeding.validation import RecallValidator, SetsValidator, Validator, validator_of
 from .huggingface.lineage import inherited_lineage, with_inherited_template
+from .plugins import find_callbacks
 from .reporting.health import Health
 from .reporting.metrics import Reporter
 from .saving.checkpoints import Checkpoints
@@ -32,14 +35,14 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class Trainer:
-    """All that the loop works with."""
+    """The state of a run, and the parts that the training loop calls."""
 
     config: Config  # resolved, with its run.dir
     path: Path
     engine: Engine
     dataset: TrainingDataset
     loader: Loader
-    validators: list[Validator | RecallValidator | SetsValidator]
+    callbacks: Callbacks
     checkpoints: Checkpoints
     health: Health
     reporter: Reporter | None  # on rank 0
@@ -49,7 +52,13 @@ class Trainer:
 
 @contextmanager
 def open_trainer(
-    config: Config, asked: Config, world: World, text: Text, dataset: TrainingDataset, found: Start | None
+    config: Config,
+    asked: Config,
+    world: World,
+    text: Text,
+    dataset: TrainingDataset,
+    found: Start | None,
+    score_tasks: TaskScorer | None,
 ) -> Iterator[Trainer]:
     """Takes the run folder, and builds the trainer at the step where the run starts. All ranks enter together.
 
@@ -100,10 +109,7 @@ def open_trainer(
             engine=engine,
             dataset=dataset,
             loader=Loader(dataset.rows, train, mesh, dataset.offset),
-            validators=[
-                validator_of(text, config, mesh),
-                SetsValidator(text.sets, train, mesh, config.validation.tokens),
-            ],
+            callbacks=_callbacks(Run(config, path, engine), text, score_tasks, start),
             checkpoints=checkpoints,
             health=Health(
                 earlier=world.on_main(lambda: _losses_since(path, tokens=dataset.offset.tokens)),
@@ -120,6 +126,11 @@ def _restore(start: Start, config: Config, world: World) -> Engine:
     if saved.ranks != world.size:
         log.info("Moving the checkpoint from %d ranks to %d.", saved.ranks, world.size)
     engine = Engine(config, world)
+    if engine.objective.frozen_fingerprint != saved.frozen and not start.is_parent:
+        engine.close()
+        raise RunError(
+            f"The objective's frozen model is not the one that {start.run} trained with. Restore that model."
+        )
     engine.zero.state.load(start.folder)
     if start.is_parent:
         log.info("Branched from step %d of %s.", saved.step, start.run)
@@ -130,7 +141,16 @@ def _restore(start: Start, config: Config, world: World) -> Engine:
     return engine
 
 
+def _callbacks(run: Run, text: Text, score_tasks: TaskScorer | None, start: Start | None) -> Callbacks:
+    """Builds the run's callbacks. The built-in ones come first, so that the user's see their scores."""
+    callbacks: list[Callback] = [Validation(run, text)] if run.config.validation.every else []
+    if score_tasks:
+        callbacks.append(TaskScores(run, score_tasks))
+    callbacks += [callback(run) for callback in find_callbacks(run.config.callbacks.classes)]
+    return Callbacks(run, callbacks, states=start.manifest.callbacks if start else {})
+
+
 def _losses_since(path: Path, tokens: int) -> list[dict[str, Any]]:
-    """Those of a parent that read other text say nothing about this run's."""
+    """Reads the losses that were logged after this many tokens. A parent's losses on other data are not comparable."""
     lines = [line for line in read_metrics(path) if not tokens or line.get("tokens", 0) > tokens]
     return [{key: line.get(key) for key in ("step", "loss", "skipped")} for line in lines]

@@ -43,6 +43,8 @@ class Manifest:
     handover: dict[str, int] | None = None  # how many tokens each source has supplied
     chat: dict[str, Any] | None = None  # the corpus's `chat` record, if the run trains on conversations
     lineage: dict[str, Any] | None = None  # the fields of `Lineage`: what the model keeps from earlier training
+    frozen: str | None = None  # the fingerprint of the objective's frozen models
+    callbacks: dict[str, Any] = field(default_factory=dict)  # each callback's state, by the name of its class
 
 
 class DamagedCheckpoint(RunError):

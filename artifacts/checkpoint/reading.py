@@ -13,6 +13,7 @@ from .folder import WEIGHTS, DamagedCheckpoint, folder_of, read_manifest, saved_
 from .pickled import ShardedReader, UnshardedReader
 from .tensors import INDEX, TensorReader
 
+OBJECTIVE = "objective."  # The names of the objective's own weights start with this.
 Reader = TensorReader | ShardedReader | UnshardedReader
 
 
@@ -69,10 +70,10 @@ def read_weights(folder: Path) -> dict[str, Tensor]:
 def read_mean_weights(folders: Sequence[Path]) -> dict[str, Tensor]:
     """Averages the weights of some checkpoints of one run, with two of them in memory at a time.
 
-    Integer buffers are not averaged, and come from the first checkpoint.
+    It leaves out the objective's weights. Integer buffers are not averaged, and come from the first checkpoint.
     """
     with _suggesting_another_step(folders[0]):
-        total = read_weights(folders[0])
+        total = {name: x for name, x in read_weights(folders[0]).items() if not name.startswith(OBJECTIVE)}
     averaged = [name for name, x in total.items() if x.is_floating_point() and len(folders) > 1]
     for folder in folders[1:]:
         with _suggesting_another_step(folder):

@@ -21,7 +21,7 @@ from tnl.model.mixer import Mixer, OptimizerRole
 from tnl.model.modeling import TnlForCausalLM
 from tnl.scripts import export, generate
 from tnl.testing.mixers import MixerTests
-from tnl.training.zero.optimizer import Groups
+from tnl.training.zero.groups import Groups
 
 MANUAL = Path(__file__).parents[2] / "docs" / "mixers.md"
 MIXER, ITS_TESTS = re.findall(r"```python\n(.*?)```", MANUAL.read_text(), re.DOTALL)
@@ -113,7 +113,7 @@ def test_parameters_start_as_declared_or_as_constructed_and_loading_keeps_traine
 
 def test_muon_and_weight_decay_follow_the_roles(declaring):
     groups = Groups(declaring, compose(["optimizer=muon"]).optimizer).optimizer.param_groups
-    settings = {x: (group["muon"], group["weight_decay"] > 0) for group in groups for x in group["params"]}
+    settings = {x: (group["is_matrices"], group["weight_decay"] > 0) for group in groups for x in group["params"]}
     weights = {name: x for name, x in declaring.model.layers[0].mixer.named_parameters() if "bias" not in name}
     assert {name: settings[x] for name, x in weights.items()} == {
         "part.rate": (False, False),

@@ -99,7 +99,7 @@ def steps_of(text, masked, *settings):
         result = engine.step(batches, lr=0.0, masked=masked, with_norms=True)
         norms = {name: torch.tensor(gradient) for name, (_, gradient) in engine.norms.items()}
         own = batches if engine.mesh.sequence_rank == 0 else []
-        results.append((engine.config.model, start, own, result.loss, engine.layer_metrics, norms))
+        results.append((engine.config.model, start, own, result.loss, engine.metrics, norms))
         engine.close()
     return results
 
@@ -135,7 +135,7 @@ def replayed_and_eager(text, precision):
         words = [EXPERTS, f"train.precision={precision}", f"train.cuda_graph={graph}", "train.micro_batch_size=4"]
         engine, loader, _ = build(text, *words, "model.hidden_size=256", "train.seq_len=256")
         steps = (engine.step(loader.batches(n + 1, position=n * loader.tokens_per_step), lr=0.01) for n in range(4))
-        runs.append([{"loss": step.loss, "norm": step.grad_norm} | engine.layer_metrics for step in steps])
+        runs.append([{"loss": step.loss, "norm": step.grad_norm} | engine.metrics for step in steps])
         engine.close()
     return runs
 

@@ -8,7 +8,7 @@ from typing import Any
 from ...artifacts.checkpoint.folder import Manifest
 from ...artifacts.run_files import METRICS, TOKENIZER, read_metrics
 from ...common.markdown import escape, table
-from ...configs.schema import OPTIMIZERS
+from ...configs.schema import optimizer_name
 from ...data.origins.packages import SCHEME
 from ...data.tokenizer import Encoder
 from ...model.architecture import Architecture
@@ -71,11 +71,16 @@ def run_facts(run: Path, manifest: Manifest, model: TnlForCausalLM) -> dict[str,
         "branch_step": config["run"]["branch_step"],
         "ranks": manifest.ranks,
         "train": {name: config["train"][name] for name in ("steps", "seq_len", "batch_size", "precision")},
-        "optimizer": config["optimizer"],
+        **{name: _without_private_paths(config[name]) for name in ("objective", "optimizer", "callbacks")},
         "schedule": config["schedule"],
         "seed": config["run"]["seed"],
         "model": stated_options(model.config.architecture),
     }
+
+
+def _without_private_paths(section: dict[str, Any]) -> dict[str, Any]:
+    options = {name: _public_name(x) if isinstance(x, str) else x for name, x in section["options"].items()}
+    return section | {"options": options}
 
 
 def model_card(name: str, facts: dict[str, Any], own_code: bool) -> str:
@@ -91,7 +96,8 @@ def model_card(name: str, facts: dict[str, Any], own_code: bool) -> str:
         "Tokenizer": facts["tokenizer"],
         "Trained on": f"{facts['tokens']:,} tokens: step {facts['step']:,} of {train['steps']:,}",
         "Batch": f"{train['batch_size']:,} sequences of {train['seq_len']:,} tokens, in {train['precision']}",
-        "Optimizer": OPTIMIZERS[facts["optimizer"]["kind"]],
+        "Objective": facts["objective"]["kind"] != "next_token" and facts["objective"]["kind"],
+        "Optimizer": optimizer_name(facts["optimizer"]["kind"]),
         "Learning rate": f"{facts['optimizer']['lr']:.3g} at its peak, {facts['schedule']['kind']} schedule",
         "Training loss": facts["loss"] and f"{facts['loss']:.4f}",
         "Validation loss": facts["val_loss"] and f"{facts['val_loss']:.4f}",

@@ -5,6 +5,7 @@ from ...configs.schema import Config
 from ...kernels.backend import resolve_backend
 from ...model.stack import components_of
 from ..hardware import DTYPES
+from ..objectives.registry import find_objective
 from ..world import World
 from ..zero import accumulates_locally
 from .memory import budget_gib, peak_gib, validation_gib
@@ -46,6 +47,8 @@ def _obstacle(config: Config, world: World) -> str | None:
         return "the sequences pass in slices"
     if resolve_backend(config.model.backend, world.device, DTYPES[train.precision]) == "torch":
         return "the PyTorch kernels make the host wait"
+    if not find_objective(config.objective.kind).can_replay:
+        return f"the objective {config.objective.kind} does not say that it can be replayed"
     for name, component in components_of(config.model).items():
         if not component.can_replay(config.model):
             return f"the layer {name} does not say that it can be replayed"

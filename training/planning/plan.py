@@ -14,6 +14,7 @@ from ...model.architecture import Architecture
 from ...model.stack import check_device, components_of, with_all_options
 from ..feeding.text import tokenizer_size
 from ..hardware import DTYPES
+from ..plugins import with_plugin_options
 from ..start.branch import with_parent
 from ..start.finding import Start
 from ..start.init_from import with_export
@@ -42,6 +43,7 @@ def resolve(asked: Config, world: World, vocabulary: int | None = None, start: S
     config = with_export(with_parent(asked, start), start)
     config = with_counts(config, start.manifest.step, start.manifest.tokens) if start else with_counts(config)
     check(config, world.size)
+    config = with_plugin_options(config)
     train = _as_on_a_gpu(config) if plans_for_a_gpu(config, world) else config.train
     train = _for_device(train, config.model, config.parallel, world)
     model = _with_vocabulary(config.model, tokenizer_size(config.data) if vocabulary is None else vocabulary)

@@ -1,8 +1,8 @@
 """Timing a step, and sending its metrics to the run folder, the terminal and wandb."""
 
 import time
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -29,6 +29,13 @@ class Stopwatch:
 
     def restart(self) -> None:
         self._start = time.perf_counter()
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Leaves a block's time out of the current lap."""
+        start = time.perf_counter()
+        yield
+        self._start += time.perf_counter() - start
 
     def lap(self, batches: Sequence[Batch]) -> dict[str, Any]:
         """Returns the speed metrics of the last step. On a GPU, a lap may include the previous update, not its own."""

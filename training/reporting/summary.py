@@ -2,7 +2,7 @@
 
 import torch
 
-from ...configs.schema import OPTIMIZERS, RECOMPUTE_LEVELS, STANDARD_LIBRARY, Config
+from ...configs.schema import RECOMPUTE_LEVELS, STANDARD_LIBRARY, Config, optimizer_name
 from ...data.sampling.recall import RecallTask
 from ...kernels.backend import BACKEND_NAMES, resolve_backend, triton_obstacle
 from ...model.modeling import TnlForCausalLM
@@ -107,7 +107,7 @@ def _training(config: Config, tokens: int) -> str:
     if config.parallel.sequence > 1:
         parts.append(f"each sequence over {config.parallel.sequence} ranks")
     return ", ".join(
-        [*parts, f"by {OPTIMIZERS[config.optimizer.kind]} at a peak learning rate of {config.optimizer.lr:.3g}"]
+        [*parts, f"by {optimizer_name(config.optimizer.kind)} at a peak learning rate of {config.optimizer.lr:.3g}"]
     )
 
 

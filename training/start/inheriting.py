@@ -39,6 +39,7 @@ def inherit(values: Values, given: Collection[str], ranks: int) -> Values:
     if stored and isinstance(values["data"]["sources"], dict):
         stored = _with_inherited_data(stored, values["data"], given, may_change=start is None or start.is_parent)
     own = dict(settings_in(values))
+    stored = _without(stored, _options_of_replaced_plugins(stored, own, given))
     excluded = {*given, *OF_ONE_PROCESS, *(key for key, plain in ALTERNATIVES.items() if plain in given)}
     inherited = {
         key: value
@@ -113,6 +114,16 @@ def _as_asked(resolved: Values) -> Settings:
     if settings.get("data.tokenizer") in suppliers:  # The export or the parent may be gone.
         settings.pop("data.tokenizer", None)
     return settings
+
+
+def _options_of_replaced_plugins(stored: Settings, own: Settings, given: Collection[str]) -> list[str]:
+    """Lists the stored options of a section in which the command names none of the stored classes."""
+    sections = []
+    for key in ("objective.kind", "optimizer.kind", "callbacks.classes"):
+        then, now = (x if isinstance(x, list) else [x] for x in (stored.get(key), own.get(key)))
+        if key in given and not any(name in now for name in then):
+            sections.append(key.partition(".")[0] + ".options.")
+    return [key for key in stored if key.startswith(tuple(sections))]
 
 
 def _with_inherited_data(stored: Settings, own: Values, given: Collection[str], may_change: bool) -> Settings:

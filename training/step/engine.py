@@ -17,6 +17,7 @@ from ...model.configuration import TnlConfig
 from ...model.decoding.generation import CACHE
 from ...model.mixer import State
 from ..hardware import DTYPES, GIB, configure_allocator, take_peak_memory_gib
+from ..objectives.registry import find_objective
 from ..world import World
 from ..zero import Replicas, Zero, build_model
 from .compiling import Compiler
@@ -53,10 +54,12 @@ class Engine:
         model_config = TnlConfig(**asdict(config.model))
         self.model = build_model(model_config, world, config.parallel.zero_stage, replicas, weights)
         self.model.set_recompute(train.recompute)
-        self.model.z_loss = train.z_loss
+        # As a submodule, the objective has its weights trained, sharded and saved with the model's.
+        self.objective = self.model.objective = find_objective(config.objective.kind)(config)
+        self.objective.place(world.device, self.dtype)
         self.norms: dict[str, tuple[float, float]] | None = None  # after `with_norms`: of each weight and its gradient
         self.saturated: int | None = None  # in FP8: the last step's gradient values, on all ranks, that were too large
-        self.layer_metrics: dict[str, float] = {}  # the last step's means of what the feed-forward layers reported
+        self.metrics: dict[str, float] = {}  # what the objective and the layers reported in the last step
         self._fp8 = None
         self.before_passes: Callable[[], None] = lambda: None  # `RankTimer` times a step through these two.
         self.after_passes: Callable[[], None] = lambda: None
@@ -83,7 +86,7 @@ class Engine:
         with record_function("update"):  # which waits for those copies
             grad_norm, self.norms = self.zero.update_with_norms(lr) if with_norms else (self.zero.update(lr), None)
         self.saturated = None if saturated is None else int(saturated)
-        self.layer_metrics = {} if sums is None else dict(zip(names, (sums / self.mesh.data_ranks).tolist()))
+        self.metrics = {} if sums is None else dict(zip(names, (sums / self.mesh.data_ranks).tolist()))
         return StepResult(loss.item(), grad_norm, skipped=not math.isfinite(grad_norm))
 
     def accumulate(self, batches: Sequence[Batch], ends_step: bool = False, masked: bool = False) -> Tensor:

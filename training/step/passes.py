@@ -12,6 +12,7 @@ from ...kernels.lightning.split import Split
 from ...kernels.tails import share
 from ...model.decoding.cache import TnlCache
 from ...model.mixer import State
+from ..objectives.base import Head, MicroBatch
 from ..world import MeshPosition
 from ..zero import Zero
 from .slices import Slice, cut
@@ -39,6 +40,7 @@ class Passes:
         self._mesh = mesh
         self._packed = packed
         self._segment_len = segment_len
+        self._objective_metrics: dict[str, Tensor] = {}  # of the latest forward pass
         self._metric_sums: dict[str, Tensor] = {}  # updated in place, so that a CUDA graph can replay the updates
 
     def backward(self, batch: Batch, weights: Weights, is_last: bool = False) -> Tensor:
@@ -105,24 +107,43 @@ class Passes:
             part = self._cut(batch, columns)
             split = Split(self._zero.sequence_group.group_name, part.edges, length=seq_len, before=part.before)
             layout = part.layout._replace(split=split)
-            output = self._zero.forward(part.input_ids, targets=part.targets, layout=layout)
+            output = self._with_loss(MicroBatch(part.input_ids, part.targets, None), layout=layout)
         else:
             input_ids, targets, cu_seqlens = (x.to(self._mesh.device, non_blocking=True) for x in batch)
-            output = self._zero.forward(input_ids, targets=targets, cu_seqlens=cu_seqlens if self._packed else None)
+            tokens = MicroBatch(input_ids, targets, cu_seqlens if self._packed else None)
+            output = self._with_loss(tokens, cu_seqlens=tokens.cu_seqlens)
         return output, columns
 
+    def _with_loss(self, tokens: MicroBatch, **options: Any) -> Any:
+        """Returns the model's output. Its loss is the objective's in training, and otherwise the cross-entropy."""
+        model: Any = self._zero.model
+
+        def objective_loss(hidden: Tensor) -> Tensor:
+            loss, self._objective_metrics = model.objective(hidden, Head(model.lm_head.weight, model.head_loss), tokens)
+            return loss
+
+        loss_of = objective_loss if model.training else None
+        return self._zero.forward(tokens.input_ids, targets=tokens.targets, loss_of=loss_of, **options)
+
     def _weighted(self, output: Any, batch: Batch, columns: range, weights: Weights) -> tuple[Tensor, Tensor]:
-        """Returns these columns' parts of the step's cross-entropy and of its objective, and records their metrics."""
-        loss = output.loss * (weights.targets * _share_of_targets(batch, columns))
+        """Returns these columns' part of the step's loss, without and with the auxiliary loss, and notes metrics."""
+        by_targets = weights.targets * _share_of_targets(batch, columns)
+        loss = output.loss * by_targets
+        metrics, self._objective_metrics = self._objective_metrics, {}  # They would keep the pass's graph alive.
+        self._add_metrics({f"objective/{name}": x for name, x in metrics.items()}, by_targets)
         if "metrics" not in output:
             return loss.detach(), loss
-        weight = weights.tokens * (len(columns) / batch.labels.shape[1])
-        aux_loss = {} if output.aux_loss is None else {"aux_loss": output.aux_loss.detach()}
-        for name, value in (aux_loss | output.metrics).items():
+        by_tokens = weights.tokens * (len(columns) / batch.labels.shape[1])
+        self._add_metrics(
+            ({} if output.aux_loss is None else {"aux_loss": output.aux_loss}) | output.metrics, by_tokens
+        )
+        return loss.detach(), loss if output.aux_loss is None else loss + output.aux_loss * by_tokens
+
+    def _add_metrics(self, metrics: dict[str, Tensor], weight: Any) -> None:
+        for name, value in metrics.items():
             if name not in self._metric_sums:
                 self._metric_sums[name] = torch.zeros((), device=self._mesh.device)
-            self._metric_sums[name] += value.float() * weight
-        return loss.detach(), loss if output.aux_loss is None else loss + output.aux_loss * weight
+            self._metric_sums[name] += value.detach().float() * weight
 
     def _backward_in_segments(self, batch: Batch, weights: Weights, is_last: bool) -> Tensor:
         """Finds the state at each cut, and then backpropagates through the segments from the last to the first.
@@ -154,8 +175,11 @@ class Passes:
         blocks = self._zero.model.model.layers
         cache = TnlCache()
         cache.states = [block.enter_slice(state, part.layout) for block, state in zip(blocks, carry)]
-        wanted = {"targets": part.targets} if with_loss else {"logits_to_keep": 1}
-        output = self._zero.forward(part.input_ids, layout=part.layout, past_key_values=cache, **wanted)
+        options = {"layout": part.layout, "past_key_values": cache}
+        if with_loss:
+            output = self._with_loss(MicroBatch(part.input_ids, part.targets, None), **options)
+        else:
+            output = self._zero.forward(part.input_ids, logits_to_keep=1, **options)
         return output, [block.leave_slice(state, part.layout) for block, state in zip(blocks, cache.states)]
 
     def _empty_carry(self, batch: Batch) -> Carry:

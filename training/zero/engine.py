@@ -17,10 +17,10 @@ from ..hardware import DTYPES
 from ..world import World
 from .accumulation import GradientAccumulator
 from .building import cast_shares
+from .groups import Groups
 from .library import start_deepspeed
 from .limits import accumulates_locally, has_plain_optimizer
 from .norms import squared_norms
-from .optimizer import Groups
 from .partitions import sharded_partitions, whole_partitions
 from .regathering import keep_no_views_of_weights
 from .replicas import Replicas
@@ -70,12 +70,10 @@ class Zero:
             )
         sharded = sharded_partitions(self.deepspeed) if self._stage else None
         self._partitions = sharded or whole_partitions(self.optimizer, self._groups.members)
-        self._groups.find_matrices(sharded)
+        self._groups.locate_matrices(sharded)
         is_first_copy = replicas.is_first if replicas else self._stage > 0 or world.is_main
         self.state = State(self.deepspeed, self._groups, self._partitions, world, is_first_copy)
-        for state in self.optimizer.state.values():  # ZeRO-0 in bf16 allocates the moments by taking an empty step
-            if "step" in state:
-                state["step"].zero_()
+        self.optimizer.state.clear()  # ZeRO-0 in bf16 has taken a step without gradients, which must not count.
 
         communication_dtype = DTYPES["fp32" if train.precision == "fp32" else parallel.gradient_precision]
         self._sums = GradientAccumulator(self.deepspeed, mesh.data_ranks, communication_dtype) if is_local else None
@@ -125,7 +123,7 @@ class Zero:
 
         By then the device has finished all that was queued before this call, but perhaps not the update.
         """
-        self._groups.set(lr)
+        self._groups.set_learning_rate(lr)
         if self._plain:
             return self._update_plain_optimizer()
         self.deepspeed.step()

@@ -12,8 +12,8 @@ from ...artifacts.checkpoint.reading import Reader, open_checkpoint
 from ...artifacts.checkpoint.tensors import Shard
 from ...common.errors import RunError
 from ..world import World
+from .groups import Groups
 from .library import start_deepspeed
-from .optimizer import Groups
 from .partitions import Partition
 
 

@@ -12,8 +12,10 @@ from runs import SMALL, column, tnl_train
 from tnl.configs.load import compose
 from tnl.data.sampling.recall import RecallTask
 from tnl.scripts import compare, export
+from tnl.training.callbacks.base import Run
+from tnl.training.callbacks.validation import Validation
 from tnl.training.feeding.loader import Loader
-from tnl.training.feeding.validation import RecallValidator
+from tnl.training.feeding.text import Text
 from tnl.training.huggingface.pretrained import load_pretrained
 from tnl.training.planning.plan import resolve
 from tnl.training.step.engine import Engine
@@ -60,7 +62,8 @@ def first_step(*overrides):
         hits = (logits.argmax(-1) == batch.labels).sum() / (batch.labels >= 0).sum()
         return F.cross_entropy(logits.flatten(0, 1), batch.labels.flatten()), hits
 
-    metrics = RecallValidator(task, config.train, engine.mesh, tokens=24 * 301).run(engine)
+    config.validation.tokens = 24 * 301
+    metrics = Validation(Run(config, None, engine), Text(task, {})).scores()
     loss = engine.step(Loader(task.stream(0), config.train, engine.mesh).batches(1, 0), 0.01).loss
     gradient = {name: engine.zero.optimizer.state[x]["exp_avg"] for name, x in engine.model.named_parameters()}
 

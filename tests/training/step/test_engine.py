@@ -14,7 +14,7 @@ from tnl.data.sampling.stream import TokenStream
 from tnl.model.configuration import TnlConfig
 from tnl.model.mixers.linear import slopes
 from tnl.model.modeling import TnlForCausalLM
-from tnl.training.feeding.validation import spread_batches
+from tnl.training.callbacks.validation import spread_batches
 from tnl.training.step import compiling
 
 # With so large an epsilon the update is proportional to the gradient, so a wrong scale shows in the weights.

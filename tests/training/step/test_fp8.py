@@ -37,9 +37,10 @@ FAMILIES = {
 FP8 = "train.precision=fp8"
 
 
-def loss_and_gradients(model, tokens=67):
+def loss_and_gradients(model, tokens=67, z_loss=0.0):
     ids = torch.randint(384, (2, tokens), generator=torch.Generator().manual_seed(1)).to(model.device)
-    value = model.train()(ids, targets=ids.roll(1).masked_fill(ids < 40, -100)).loss
+    targets = ids.roll(1).masked_fill(ids < 40, -100)
+    value = model.train()(ids, targets=targets, loss_of=lambda x: model.head_loss(x, targets.flatten(), z_loss)).loss
     return value, gradients(model, value)
 
 
@@ -74,9 +75,9 @@ def test_without_its_rounding_it_is_the_plain_model(no_rounding, family):
 def test_without_its_rounding_z_loss_is_the_plain_models(no_rounding):
     plain = small_model()
     _, without = loss_and_gradients(plain)
-    plain.z_loss = 0.01
-    _, expected = loss_and_gradients(plain)
-    assert worst_error(loss_and_gradients(in_fp8(plain)[0])[1], expected) < 2e-5 < 1e-2 < worst_error(without, expected)
+    _, expected = loss_and_gradients(plain, z_loss=0.01)
+    _, actual = loss_and_gradients(in_fp8(plain)[0], z_loss=0.01)
+    assert worst_error(actual, expected) < 2e-5 < 1e-2 < worst_error(without, expected)
 
 
 @pytest.mark.parametrize("family", ["qkvu", "windowed", "gated_states", "recurrences"])

@@ -2,7 +2,7 @@
 
 from rich.filesize import decimal
 
-from ....configs.schema import OPTIMIZERS, Config
+from ....configs.schema import Config, optimizer_name
 from ....model.convert.llama import is_llama
 from ....model.stack import mixers_of
 from . import PlanOptions
@@ -17,7 +17,7 @@ def describe(plan: Forecast, config: Config, options: PlanOptions) -> str:
     train, card = config.train, CARDS[options.card]
     fits = plan.memory_gib <= plan.memory_limit_gib
     figures = {
-        "Model": f"{config.run.name}, {plan.parameters:,} parameters, by {OPTIMIZERS[config.optimizer.kind]}",
+        "Model": f"{config.run.name}, {plan.parameters:,} parameters, by {optimizer_name(config.optimizer.kind)}",
         "Hardware": f"{options.gpus:,} x {card.name}, {train.precision}, ZeRO-{config.parallel.zero_stage}",
         "Training": f"{plan.tokens:,} tokens: {plan.steps:,} steps of {train.batch_size:,} x {train.seq_len:,}, "
         f"of which {plan.warmup_steps:,} warm up",

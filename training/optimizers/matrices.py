@@ -31,7 +31,7 @@ class _Batch(NamedTuple):
     pieces: list[slice]  # of what this rank receives. End to end, they are the matrices
 
 
-class SharedMatrices:
+class ShardedMatrices:
     """The `matrices` that make up a group of parameters, in order. `ranks` is None if this one holds them alone.
 
     The ranks take equally long runs of them. Under ZeRO-1 and ZeRO-2 those are nearly the runs that they hold, so only

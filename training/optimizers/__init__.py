@@ -1,0 +1,1 @@
+"""Optimizers, which update one rank's shard of the weights. `base.py` has their interface."""

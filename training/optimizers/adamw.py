@@ -1,0 +1,27 @@
+"""AdamW, the default optimizer."""
+
+from typing import Any
+
+import torch
+
+from ...configs import schema
+from .base import Optimizer
+
+
+class AdamW(Optimizer):
+    """Steps every group that is not one of matrices with PyTorch's fused AdamW."""
+
+    def __init__(self, groups: list[dict[str, Any]], settings: schema.Optimizer) -> None:
+        beta1, beta2 = settings.betas
+        self._adam = torch.optim.AdamW(groups, betas=(beta1, beta2), eps=settings.eps, fused=True)
+        super().__init__(self._adam.param_groups, settings)
+
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        self._step_elementwise()
+
+    def _step_elementwise(self) -> None:
+        # ZeRO may show the optimizer only some of its groups at a time.
+        self._adam.param_groups = [group for group in self.param_groups if not group["is_matrices"]]
+        self._adam.state = self.state
+        if self._adam.param_groups:
+            self._adam.step()

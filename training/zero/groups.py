@@ -1,0 +1,91 @@
+"""Sorts a model's weights into the optimizer's parameter groups."""
+
+from itertools import accumulate
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...common.sharding import Sharding
+from ...configs import schema
+from ...model.mixer import OptimizerRole
+from ...model.modeling import TnlForCausalLM
+from ...model.parameters import stacked_rows
+from ..optimizers.matrices import Matrix, ShardedMatrices
+from ..optimizers.registry import find_optimizer
+from .partitions import Partition
+
+
+class GroupKey(NamedTuple):
+    """What the weights of one parameter group have in common."""
+
+    has_weight_decay: bool
+    matrix_columns: int = 0  # This is 0 unless the optimizer separates matrices and the group holds some.
+    lr_ratio: float = 1.0
+
+
+class Groups:
+    """The optimizer and its parameter groups.
+
+    Each group has its weights in the model's order, so that a backward pass finishes it from its end.
+    """
+
+    def __init__(self, model: TnlForCausalLM, settings: schema.Optimizer) -> None:
+        self._weight_decay = settings.weight_decay
+        optimizer_class = find_optimizer(settings.kind)
+        shapes = _with_whole_shapes(model)
+        roles = shapes.optimizer_roles()
+        stacks = {} if settings.split_matrices is False else stacked_rows(shapes)
+        embeddings = {shapes.model.embed_tokens.weight, shapes.lm_head.weight}
+        members: dict[GroupKey, list[Tensor]] = {}
+        self._matrix_shapes: dict[Tensor, list[tuple[int, int]]] = {}
+        for weight, twin in zip(model.parameters(), shapes.parameters(), strict=True):
+            if roles[twin] is not OptimizerRole.MATRIX:
+                lr_ratio = settings.embedding_lr_ratio if twin in embeddings else settings.vector_lr_ratio
+                key = GroupKey(roles[twin] is OptimizerRole.DECAYED, lr_ratio=lr_ratio)
+            elif optimizer_class.separates_matrices:
+                key = GroupKey(has_weight_decay=True, matrix_columns=twin.shape[1])
+                self._matrix_shapes[weight] = [(rows, twin.shape[1]) for rows in stacks.get(twin, [len(twin)])]
+            else:
+                key = GroupKey(has_weight_decay=True)
+            members.setdefault(key, []).append(weight)
+        self._keys = sorted(members, reverse=True)  # Checkpoints before format 4 rely on this order.
+        self.members = [members[key] for key in self._keys]
+        self.optimizer = optimizer_class([{"params": list(weights)} for weights in self.members], settings)
+        self.set_learning_rate(0.0)
+
+    def set_learning_rate(self, lr: float) -> None:
+        for key, group in zip(self._keys, self.optimizer.param_groups, strict=True):
+            decay = self._weight_decay if key.has_weight_decay else 0.0
+            group.update(lr=lr * key.lr_ratio, weight_decay=decay, is_matrices=key.matrix_columns > 0)
+
+    def locate_matrices(self, partitions: list[Partition] | None) -> None:
+        """Tells the optimizer where the matrices lie in DeepSpeed's `partitions`, of which stage 0 has none."""
+        for first, weights, sharding, ranks in partitions or self._whole_groups():
+            if weights[0] in self._matrix_shapes:
+                self.optimizer.matrices[first] = ShardedMatrices(self._matrices(weights), sharding, ranks)
+
+    def _whole_groups(self) -> list[Partition]:
+        """Describes each group at stage 0, where its first tensor stands for all of them."""
+        return [
+            Partition(group["params"][0], weights, Sharding([weight.numel() for weight in weights], ranks=1), None)
+            for group, weights in zip(self.optimizer.param_groups, self.members)
+        ]
+
+    def _matrices(self, weights: list[Tensor]) -> list[Matrix]:
+        matrices = []
+        for index, weight in enumerate(weights):
+            shapes = self._matrix_shapes[weight]
+            starts = accumulate((rows * columns for rows, columns in shapes), initial=0)
+            matrices += [Matrix(index, start, *shape) for start, shape in zip(starts, shapes)]
+        return matrices
+
+
+def _with_whole_shapes(model: TnlForCausalLM) -> TnlForCausalLM:
+    """Returns the model or, if it was built sharded and so has empty parameters, a twin on the meta device."""
+    if not any(hasattr(weight, "ds_shape") for weight in model.parameters()):
+        return model
+    with torch.device("meta"):
+        twin = TnlForCausalLM(model.config)
+    twin.objective = model.objective  # The objective is built whole.
+    return twin
