@@ -1,4 +1,4 @@
-"""Applies a function to whole matrices whose values lie on several ranks. Each matrix is one rank's work."""
+"""Applies a function to whole matrices that are sharded between ranks. One rank processes each matrix."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -12,12 +12,12 @@ from torch.distributed import ProcessGroup
 
 from ...common.sharding import Sharding
 
-BATCH_VALUES = 2**26  # of the matrices in one call, which bounds the memory that the function takes
+BATCH_VALUES = 2**26  # One call gets at most this many values, which bounds the function's memory.
 
 
 class Matrix(NamedTuple):
     parameter: int  # its index in the group
-    start: int  # of its values, within the parameter
+    start: int  # where it begins in the flattened parameter, which may stack several matrices
     rows: int
     columns: int
 
@@ -28,14 +28,14 @@ class Matrix(NamedTuple):
 
 class _Batch(NamedTuple):
     shape: tuple[int, int, int]
-    pieces: list[slice]  # of what this rank receives. End to end, they are the matrices
+    pieces: list[slice]  # Concatenated, these slices of what the rank receives are the matrices.
 
 
 class ShardedMatrices:
-    """The `matrices` that make up a group of parameters, in order. `ranks` is None if this one holds them alone.
+    """The `matrices` of one parameter group, in order. `ranks` is None if the group is not sharded.
 
-    The ranks take equally long runs of them. Under ZeRO-1 and ZeRO-2 those are nearly the runs that they hold, so only
-    the matrices that lie across a cut travel.
+    Each rank processes an equally large range of them. Under ZeRO-1 and ZeRO-2 that is nearly the range that it holds,
+    so only the matrices that straddle two partitions are communicated.
     """
 
     def __init__(self, matrices: Sequence[Matrix], sharding: Sharding, ranks: ProcessGroup | None = None) -> None:
@@ -47,7 +47,7 @@ class ShardedMatrices:
         def place(rank: int, matrix: Matrix) -> slice:
             return sharding.place(rank, matrix.parameter, matrix.values)
 
-        # A worker gets all of a rank's share from its own first matrix to the next worker's, with any padding.
+        # A worker gets a rank's shard from its own first matrix to the next worker's, with any padding.
         firsts = [next((m for m, w in zip(matrices, workers) if w >= worker), None) for worker in range(sharding.ranks)]
 
         def cut(rank: int, worker: int) -> int:
@@ -67,22 +67,22 @@ class ShardedMatrices:
             for batch in _of_equal_shapes(mine)
         ]
 
-    def apply(self, function: Callable[[Tensor], Tensor], share: Tensor) -> None:
-        """Replaces the values in this rank's `share`. `function` takes `[n, rows, columns]`. All ranks call this."""
-        mine = share
+    def apply(self, function: Callable[[Tensor], Tensor], shard: Tensor) -> None:
+        """Transforms this rank's `shard` in place by a function of `[n, rows, columns]`. All ranks call it together."""
+        mine = shard
         if self._ranks is not None:
-            mine = share.new_empty(sum(self._received))
-            dist.all_to_all_single(mine, share, self._received, self._sent, group=self._ranks)
+            mine = shard.new_empty(sum(self._received))
+            dist.all_to_all_single(mine, shard, self._received, self._sent, group=self._ranks)
         for batch in self._batches:
             pieces = [mine[piece] for piece in batch.pieces]
             result = function(torch.cat(pieces).view(batch.shape)).flatten()
             torch._foreach_copy_(pieces, result.split([piece.stop - piece.start for piece in batch.pieces]))
         if self._ranks is not None:
-            dist.all_to_all_single(share, mine, self._sent, self._received, group=self._ranks)
+            dist.all_to_all_single(shard, mine, self._sent, self._received, group=self._ranks)
 
 
 def _workers(matrices: Sequence[Matrix], ranks: int) -> list[int]:
-    """For each matrix, the rank whose equal run of all the values has its middle."""
+    """Splits all values evenly between the ranks, and assigns each matrix to the rank that gets its midpoint."""
     bounds = [0, *accumulate(len(matrix.values) for matrix in matrices)]
     return [(start + stop) * ranks // (2 * bounds[-1]) for start, stop in pairwise(bounds)]
 
@@ -99,7 +99,7 @@ def _of_equal_shapes(matrices: Sequence[Matrix]) -> list[list[Matrix]]:
 
 
 def _joined(pieces: Iterable[slice]) -> list[slice]:
-    """The same values in as few slices as possible. Each costs the host time in every step."""
+    """Merges adjacent slices, because each slice adds CPU overhead to every step."""
     joined: list[slice] = []
     for piece in pieces:
         if joined and joined[-1].stop == piece.start:

@@ -1,4 +1,4 @@
-"""A model in training, and its step."""
+"""Builds a model for training, and takes its optimizer steps."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -34,10 +34,10 @@ class StepResult(NamedTuple):
 
 
 class Engine:
-    """Puts together the model, its sharded optimizer and its passes, from a config that `plan.resolve` gave.
+    """Combines the model, its objective and its sharded optimizer, from a config that `plan.resolve` has resolved.
 
     Args:
-        weights: to start from, in the place of random ones.
+        weights: the initial weights, by default random ones.
     """
 
     def __init__(self, config: Config, world: World, weights: Mapping[str, Tensor] | None = None) -> None:
@@ -57,8 +57,8 @@ class Engine:
         # As a submodule, the objective has its weights trained, sharded and saved with the model's.
         self.objective = self.model.objective = find_objective(config.objective.kind)(config)
         self.objective.place(world.device, self.dtype)
-        self.norms: dict[str, tuple[float, float]] | None = None  # after `with_norms`: of each weight and its gradient
-        self.saturated: int | None = None  # in FP8: the last step's gradient values, on all ranks, that were too large
+        self.norms: dict[str, tuple[float, float]] | None = None
+        self.saturated: int | None = None  # how many gradient values overflowed FP8 in the last step, on all ranks
         self.metrics: dict[str, float] = {}  # what the objective and the layers reported in the last step
         self._fp8 = None
         self.before_passes: Callable[[], None] = lambda: None  # `RankTimer` times a step through these two.
@@ -75,15 +75,17 @@ class Engine:
         self._flops = FlopsByLength(self.model)
 
     def step(self, batches: Sequence[Batch], lr: float, masked: bool = False, with_norms: bool = False) -> StepResult:
-        """One optimizer step on this rank's micro-batches. The device may still be updating when it returns.
+        """Takes one optimizer step on this rank's micro-batches. The GPU may still be running it on return.
 
-        `masked`: the ranks may have different numbers of targets. All must say the same.
+        Args:
+            masked: whether micro-batches may have different numbers of targets. All ranks must pass the same value.
+            with_norms: whether to leave the norm of each weight and of its gradient in `norms`.
         """
         loss = self.accumulate(batches, ends_step=True, masked=masked).to("cpu", non_blocking=True)
         saturated = self._take_saturated().to("cpu", non_blocking=True) if self._fp8 else None
         names, sums = self._passes.take_metrics()
         sums = None if sums is None else self.world.sum(sums).to("cpu", non_blocking=True)
-        with record_function("update"):  # which waits for those copies
+        with record_function("update"):  # Reading the gradients' norm also waits for those copies.
             grad_norm, self.norms = self.zero.update_with_norms(lr) if with_norms else (self.zero.update(lr), None)
         self.saturated = None if saturated is None else int(saturated)
         self.metrics = {} if sums is None else dict(zip(names, (sums / self.mesh.data_ranks).tolist()))
@@ -92,8 +94,8 @@ class Engine:
     def accumulate(self, batches: Sequence[Batch], ends_step: bool = False, masked: bool = False) -> Tensor:
         """Runs the forward and backward passes, and returns the mean loss of all ranks' targets.
 
-        With `ends_step` the gradients leave for the other ranks during the last pass, and no other may follow it.
-        Unless `masked`, the host only queues work.
+        With `ends_step`, the last pass also reduces the gradients between ranks, so no pass may follow it before the
+        optimizer step. Unless `masked`, the CPU never waits for the GPU here.
         """
         self.before_passes()
         weights = self._shares_of_targets(batches) if masked else [1 / len(batches)] * len(batches)
@@ -109,12 +111,12 @@ class Engine:
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
-        """For passes without gradients, which are too short to repay a compilation."""
+        """Disables gradients and `torch.compile`, since evaluation is too short to repay a compilation."""
         with torch.no_grad(), self.zero.evaluating(), torch.compiler.set_stance("force_eager"):
             yield
 
     def evaluate(self, batches: Sequence[Batch]) -> float:
-        """The mean loss over all ranks' targets. Every rank must pass equally many batches."""
+        """Returns the mean cross-entropy of all ranks' targets. Every rank must pass equally many batches."""
         sums = torch.zeros(2, dtype=torch.float64, device=self.world.device)  # of the losses, and of the targets
         with self.evaluating():
             for batch in batches:
@@ -126,7 +128,7 @@ class Engine:
         return total / counted
 
     def accuracy(self, batches: Sequence[Batch]) -> float:
-        """The share of all ranks' targets that are the likeliest token. Each row passes whole, as one document."""
+        """Returns the share of all ranks' targets that the model predicts. Each row counts as one document."""
         device = self.world.device
         counts = torch.zeros(2, dtype=torch.int64, device=device)  # of the hits, and of the targets
         with self.evaluating():
@@ -140,24 +142,24 @@ class Engine:
         return hits / targets
 
     def token_losses(self, batch: Batch) -> Tensor:
-        """The loss at each input `[rows, seq_len]`. It is NaN in the columns that another rank has."""
+        """Returns the loss at each input `[rows, seq_len]`, and NaN in the columns that another rank handles."""
         with self.evaluating():
             return self._passes.token_losses(batch)
 
     def last_states(self, document: Tensor) -> list[State | None]:
-        """Each block's state after these ids."""
+        """Returns each block's state after these ids."""
         with self.evaluating():
             output = self.zero.forward(document[None].to(self.world.device), use_cache=True, logits_to_keep=1)
         return output[CACHE].states
 
     def flops_per_token(self, batches: Sequence[Batch]) -> float:
-        """The model's FLOPs for the average token of these batches."""
+        """Returns the model FLOPs of the average token in these batches."""
         if self._packed:
             return self._flops.per_token(np.concatenate([batch.cu_seqlens.diff().numpy() for batch in batches]))
         return self._flops.per_token(np.array([batches[0].input_ids.shape[1]]))
 
     def take_peak_memory_gib(self) -> float:
-        """As `hardware.take_peak_memory_gib`, with the tensors of a replayed graph."""
+        """Returns the peak memory since the last call, including what a replayed CUDA graph holds."""
         peak = take_peak_memory_gib(self.world.device)
         if self._graph is None:
             return peak
@@ -169,7 +171,7 @@ class Engine:
         self.zero.close()
 
     def _shares_of_targets(self, batches: Sequence[Batch]) -> list[float]:
-        """Each batch's targets, as a share of the mean rank's. That makes every target of the step count the same."""
+        """Weights each micro-batch by its targets, so that every target of the step counts the same on every rank."""
         counts = [int((batch.labels >= 0).sum()) for batch in batches]
         of_all_ranks = int(self.world.sum(torch.tensor(sum(counts), device=self.world.device)))
         return [count * self.world.size / max(1, of_all_ranks) for count in counts]

@@ -45,14 +45,14 @@ class GraphedPasses:
             del recording
             loss = self._run_and_record(batch, weights)
             if is_last:
-                self._zero.send_now()
+                self._zero.reduce_now()
             return loss
         _copy(batch, recording.inputs)
         for recorded, weight in zip(recording.weights, weights):
             recorded.fill_(weight)
         recording.graph.replay()
         if is_last:
-            self._zero.send_during_replay()
+            self._zero.reduce_during_replay()
         return recording.loss
 
     def close(self) -> None:

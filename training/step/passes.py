@@ -53,7 +53,7 @@ class Passes:
         output, columns = self._forward(batch)
         loss, objective = self._weighted(output, batch, columns, weights)
         if is_last:
-            self._zero.send_during_backward()
+            self._zero.reduce_during_backward()
         self._zero.backward(objective)
         return loss
 
@@ -164,7 +164,7 @@ class Passes:
             loss, objective = self._weighted(output, batch, columns, weights)
             del output  # it holds a state for every document of the segment
             if is_last and columns.start == 0:
-                self._zero.send_during_backward()
+                self._zero.reduce_during_backward()
             self._zero.backward(objective + later_losses(outgoing, gradients))
             gradients = [x.grad for state in incoming for x in state]
             total += loss

@@ -1,4 +1,4 @@
-"""Builds the model that a run trains. Under ZeRO-3 no rank ever holds more than its share and one sublayer."""
+"""Builds the model that a run trains. Under ZeRO-3 no rank ever holds more than its shard and one sublayer."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -20,7 +20,7 @@ from .settings import SHARDED_BUILD
 def build_model(
     config: TnlConfig, world: World, stage: int, replicas: Replicas | None, weights: Mapping[str, Tensor] | None
 ) -> TnlForCausalLM:
-    """A model in fp32, with `weights` or else with random ones. A seed gives the same ones at every stage."""
+    """Builds an fp32 model with these `weights`, or with random ones that are the same at every ZeRO stage."""
     library = start_deepspeed(world.device)
     if stage < 3:
         with world.device:
@@ -35,17 +35,17 @@ def build_model(
     return model
 
 
-def cast_shares(model: nn.Module, dtype: torch.dtype) -> None:
+def cast_shards(model: nn.Module, dtype: torch.dtype) -> None:
     """Casts the weights that were built sharded. DeepSpeed casts only those that it shards itself."""
     for weight in model.parameters():
-        if (share := getattr(weight, "ds_tensor", None)) is not None:
-            share.data = share.data.to(dtype)
+        if (shard := getattr(weight, "ds_tensor", None)) is not None:
+            shard.data = shard.data.to(dtype)
             weight.data = weight.data.to(dtype)
 
 
 @contextmanager
 def _whole_while_initialised(library: Any) -> Iterator[None]:
-    """Gathers each module's weights while it gets its first values. They would else be empty, and stay as they are."""
+    """Gathers each module's weights while they are initialised, since ZeRO-3 has left empty tensors in their place."""
     initialise = TnlPreTrainedModel._init_weights
 
     def gather_and_initialise(self: TnlPreTrainedModel, module: nn.Module) -> None:
@@ -62,11 +62,11 @@ def _whole_while_initialised(library: Any) -> Iterator[None]:
 
 @torch.no_grad()
 def _load(model: nn.Module, weights: Mapping[str, Tensor], library: Any) -> None:
-    """As `load_state_dict`, but one tensor at a time. A tied weight needs only its first name."""
+    """Loads a state dict one tensor at a time. A tied weight needs only its first name."""
     own = model.state_dict(keep_vars=True)
     first_names = {tensor: name for name, tensor in reversed(own.items())}
     if strays := sorted((set(weights) - set(own)) | (set(first_names.values()) - set(weights))):
-        raise RuntimeError(f"These are in only one of the model and its first weights: {', '.join(strays)}")
+        raise RuntimeError(f"These are in only one of the model and its initial weights: {', '.join(strays)}")
     for tensor, name in first_names.items():
         value = weights[name]
         with library.zero.GatheredParameters([tensor], modifier_rank=0):

@@ -1,4 +1,4 @@
-"""A model and its optimizer under DeepSpeed."""
+"""Wraps a model and its optimizer in DeepSpeed's engine."""
 
 import io
 import math
@@ -16,7 +16,7 @@ from ...model.modeling import TnlForCausalLM
 from ..hardware import DTYPES
 from ..world import World
 from .accumulation import GradientAccumulator
-from .building import cast_shares
+from .building import cast_shards
 from .groups import Groups
 from .library import start_deepspeed
 from .limits import accumulates_locally, has_plain_optimizer
@@ -29,9 +29,9 @@ from .state import State
 
 
 class Zero:
-    """Runs a model's passes and updates, with its state sharded between the ranks. They all call each method together.
+    """Runs a model's passes and optimizer steps under ZeRO. All ranks call each method together.
 
-    The model is one that `build_model` gave, for the same `replicas`.
+    The model must come from `build_model`, with the same `replicas`.
     """
 
     def __init__(
@@ -51,14 +51,15 @@ class Zero:
         self._groups = Groups(model, optimizer)
         self.optimizer = self._groups.optimizer
         if self._stage == 3:
-            cast_shares(model, DTYPES[train.precision])
+            cast_shards(model, DTYPES[train.precision])
             for block in model.model.layers:
                 keep_no_views_of_weights(block)
 
         mesh = world.mesh(parallel.sequence)
         has_mesh = mesh.sequence_ranks > 1 and not replicas
         is_local = accumulates_locally(self._stage, train.precision)
-        # Flattened under autograd, the weights' gradients would be tied to this stream, and no graph could record them.
+        # If DeepSpeed flattened the weights under autograd, their gradients would be tied to the default CUDA stream,
+        # and no CUDA graph could capture them.
         with redirect_stdout(io.StringIO()), torch.set_grad_enabled(not is_local):
             self.deepspeed, *_ = self._library.initialize(
                 model=model,
@@ -76,10 +77,13 @@ class Zero:
         self.optimizer.state.clear()  # ZeRO-0 in bf16 has taken a step without gradients, which must not count.
 
         communication_dtype = DTYPES["fp32" if train.precision == "fp32" else parallel.gradient_precision]
-        self._sums = GradientAccumulator(self.deepspeed, mesh.data_ranks, communication_dtype) if is_local else None
-        self._sender = self._sums.reducer if self._sums else None  # of the gradients that we send, and not DeepSpeed
+        self._accumulator = None
+        self._reducer = None  # It reduces the gradients that tnl, and not DeepSpeed, sends between ranks.
+        if is_local:
+            self._accumulator = GradientAccumulator(self.deepspeed, mesh.data_ranks, communication_dtype)
+            self._reducer = self._accumulator.reducer
         if replicas:
-            self._sender = replicas.join(self.deepspeed, communication_dtype)
+            self._reducer = replicas.join(self.deepspeed, communication_dtype)
 
     @property
     def sequence_group(self) -> ProcessGroup:
@@ -87,41 +91,42 @@ class Zero:
         return self.deepspeed.seq_parallel_group
 
     def forward(self, input_ids: Tensor, **options: Any) -> Any:
-        """The model's output."""
+        """Runs the model, and returns its output."""
         with record_function("forward"):
             return self.deepspeed(input_ids, **options)
 
     def backward(self, loss: Tensor) -> None:
-        """Adds the gradient of `loss`. It must be derived from the model's own, which DeepSpeed would rescale."""
+        """Accumulates the gradients of `loss`. It must not be the model's own output, which DeepSpeed would rescale."""
         with record_function("backward"):
             self.deepspeed.backward(loss)
-        if self._sender:
-            self._sender.end_pass()
+        if self._reducer:
+            self._reducer.end_pass()
 
-    def send_during_backward(self) -> None:
-        """Says that the next backward pass is the step's last, so that each gradient can leave once it is whole."""
-        if self._sender:
-            self._sender.begin_last_pass()
+    def reduce_during_backward(self) -> None:
+        """Marks the next backward pass as the step's last, so that it reduces each bucket as soon as that is ready."""
+        if self._reducer:
+            self._reducer.begin_last_pass()
 
-    def send_during_replay(self) -> None:
-        """The same for a CUDA graph of such a pass, right after its launch."""
-        if self._sender:
-            self._sender.follow_replay()
+    def reduce_during_replay(self) -> None:
+        """Queues the bucket reductions behind a CUDA graph of the step's last pass, which has just been launched."""
+        if self._reducer:
+            self._reducer.follow_replay()
 
-    def send_now(self) -> None:
-        """The same after a last pass that sent nothing. The other ranks' did, and all must keep one order."""
-        if self._sender:
-            self._sender.launch_remaining()
+    def reduce_now(self) -> None:
+        """Reduces all buckets after a last pass that reduced none, so that every rank issues the same collectives."""
+        if self._reducer:
+            self._reducer.launch_remaining()
 
     def wait_for_gradients(self) -> None:
         """Orders all later work after the reductions of the gradient buckets that are in flight."""
-        if self._sender:
-            self._sender.wait()
+        if self._reducer:
+            self._reducer.wait()
 
     def update(self, lr: float) -> float:
-        """Reduces and clips the gradients, and steps. Returns their norm: if it is not finite, nothing changed.
+        """Reduces and clips the gradients, steps the optimizer, and returns the gradients' norm.
 
-        By then the device has finished all that was queued before this call, but perhaps not the update.
+        If the norm is not finite, the step was skipped. On return, the GPU has finished the work that was queued before
+        this call, but may still be running the optimizer.
         """
         self._groups.set_learning_rate(lr)
         if self._plain:
@@ -129,10 +134,10 @@ class Zero:
         self.deepspeed.step()
         if not self.deepspeed.was_step_applied():
             return math.inf
-        return self._sums.norm if self._sums else float(self.deepspeed.get_global_grad_norm())
+        return self._accumulator.norm if self._accumulator else float(self.deepspeed.get_global_grad_norm())
 
     def update_with_norms(self, lr: float) -> tuple[float, dict[str, tuple[float, float]]]:
-        """As `update`. It also gives the norm of each weight before it, and of its gradient, by the weight's name."""
+        """Calls `update`, and also returns each weight's norm before the step and its gradient's norm, by name."""
         with squared_norms(self.optimizer, self._partitions) as squares:
             norm = self.update(lr)
         weights, gradients = torch.stack(list(squares.values())).double().sqrt().T
@@ -147,14 +152,14 @@ class Zero:
         self.deepspeed.train()
 
     def close(self) -> None:
-        if self._sums:
-            self._sums.close()
+        if self._accumulator:
+            self._accumulator.close()
         self.deepspeed.destroy()
         groups = self._library.utils.groups
-        groups.mesh_device = groups.mpu = None  # or the next engine would inherit them
+        groups.mesh_device = groups.mpu = None  # Otherwise the next engine would inherit them.
 
     def _update_plain_optimizer(self) -> float:
-        """Clips, or skips a non-finite step, between DeepSpeed's reduction and its step. Here it would do neither."""
+        """Steps at stage 0 in fp32, where DeepSpeed neither clips nor skips a non-finite step, so a hook does both."""
         norm = math.inf
         groups = self.optimizer.param_groups
         members = [group["params"] for group in groups]
@@ -164,7 +169,7 @@ class Zero:
             norm = float(torch.nn.utils.clip_grad_norm_(self.model.parameters(), self._settings.clip or math.inf))
             if not math.isfinite(norm):
                 self.optimizer.zero_grad()
-                for group in groups:  # Muon would step a weight that has no gradient
+                for group in groups:  # An optimizer may also step a weight that has no gradient.
                     group["params"] = []
 
         with self.optimizer.register_step_pre_hook(clip_or_skip):
