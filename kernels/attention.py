@@ -30,7 +30,7 @@ def lightning_attention(
     *,
     split: Split | None = None,
 ) -> tuple[Tensor, Tensor | None]:
-    """`S_t = a_t S_{t-1} + k_t^T v_t` and `o_t = scale q_t S_t`, where `a = exp(log_decay)`.
+    """Computes `S_t = a_t S_{t-1} + k_t^T v_t` and `o_t = scale q_t S_t`, where `a = exp(log_decay)`.
 
     Gradients flow to q, k, v, the decay and the initial state, from the outputs and the final state.
 
@@ -74,7 +74,7 @@ def silu_lightning_attention(
     *,
     split: Split | None = None,
 ) -> tuple[Tensor, Tensor | None]:
-    """`lightning_attention(*silu(qkv).chunk(3, dim=2), ...)` for a fused projection `[B, T, 3 H, K]`.
+    """Computes `lightning_attention(*silu(qkv).chunk(3, dim=2), ...)` for a fused projection `[B, T, 3 H, K]`.
 
     With a fixed decay and heads of 128, the kernels apply SiLU and its derivative on chip: neither reaches memory.
     """
@@ -94,7 +94,7 @@ def fused_lightning_attention(
     split: Split | None = None,
     silu: bool,
 ) -> tuple[Tensor, Tensor | None]:
-    """`silu_lightning_attention`, with or without the SiLU. Where it can, it writes the three gradients as one."""
+    """Attends on a fused projection, with or without SiLU. Where it can, it writes the three gradients as one."""
     if qkv.ndim != 4 or qkv.shape[2] % 3:
         raise ValueError(f"qkv must be [B, T, 3 H, K], but is {list(qkv.shape)}")
     check_qkv(*qkv.chunk(3, 2))
@@ -114,7 +114,7 @@ def fused_lightning_attention(
 
 
 def _per_token(log_decay: Tensor) -> bool:
-    """Whether the decay runs as one per token. A head's learned decay does: its gradient is the sum of its tokens'."""
+    """Returns whether the decay runs as one per token. A learned decay per head does, which gives its gradient."""
     return log_decay.ndim != 1 or (log_decay.requires_grad and torch.is_grad_enabled())
 
 

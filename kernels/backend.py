@@ -19,7 +19,7 @@ NAMESPACE = re.sub(r"\W", "_", __name__.rpartition(".")[0].encode("unicode_escap
 
 
 def resolve_backend(backend: str, device: torch.device, dtype: torch.dtype) -> str:
-    """`"triton"` or `"torch"`. `"auto"` is Triton wherever it runs compiled; asking for it elsewhere is an error."""
+    """Returns `"triton"` or `"torch"`. `"auto"` is Triton wherever that runs compiled, and it never fails."""
     if backend not in BACKENDS:
         raise ValueError(f"backend must be one of {BACKENDS}, not {backend!r}")
     if backend == "torch":
@@ -33,7 +33,7 @@ def resolve_backend(backend: str, device: torch.device, dtype: torch.dtype) -> s
 
 
 def triton_obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
-    """Why the Triton kernels cannot run on such tensors, or None if they can."""
+    """Returns why the Triton kernels cannot run on such tensors, or None if they can."""
     if device.type == "meta":  # an op computes only its shapes there
         return None
     if not HAS_TRITON:
@@ -50,15 +50,15 @@ def triton_obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
 
 
 def on_device_of(x: Tensor) -> contextlib.AbstractContextManager:
-    """Triton launches on the current device, whichever one its arguments are on."""
+    """Makes x's device the current one, because Triton launches there wherever its arguments are."""
     return torch.cuda.device(x.device.index if x.is_cuda else -1)
 
 
 def dot_precision(dtype: torch.dtype) -> str:
-    """fp32 inputs get true fp32 products, unless the user has allowed TF32 in PyTorch."""
+    """Returns Triton's matmul precision: true fp32 for fp32 inputs, unless the user has allowed TF32 in PyTorch."""
     return "ieee" if dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision != "tf32" else "tf32"
 
 
 def addressable(x: Tensor) -> Tensor:
-    """`[N, H, D]` with dense rows and 32-bit offsets inside a tile. Ordinary views pass without a copy."""
+    """Returns `[N, H, D]` with dense rows and 32-bit offsets inside a tile. Ordinary views pass without a copy."""
     return x if x.stride(2) == 1 and x.stride(0) < 2**23 else x.clone(memory_format=torch.contiguous_format)

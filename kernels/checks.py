@@ -14,7 +14,7 @@ def check_qkv(q: Tensor, k: Tensor, v: Tensor) -> None:
 
 
 def check_grouped_qkv(q: Tensor, k: Tensor, v: Tensor) -> None:
-    """As `check_qkv`, where several value heads may share a head of q and k."""
+    """Checks q, k and v for an op in which several value heads may share a head of q and k."""
     if q.ndim != 4 or v.ndim != 4 or q.shape != k.shape or q.shape[:2] != v.shape[:2]:
         shapes = f"{list(q.shape)}, {list(k.shape)} and {list(v.shape)}"
         raise ValueError(f"q and k must be [B, T, G, K] and v [B, T, H, V], but they are {shapes}")
@@ -53,13 +53,13 @@ def check_tensor(name: str, x: Tensor, shapes: list[tuple[int, ...]], device: to
 
 
 def check_bounds(cu_seqlens: Tensor, total: int) -> None:
-    """Reads the values, so on a GPU it makes the host wait."""
+    """Reads the values, so on a GPU it makes the CPU wait."""
     if cu_seqlens[0] != 0 or cu_seqlens[-1] != total or (cu_seqlens.diff() < 0).any():
         raise ValueError(f"cu_seqlens must rise from 0 to the number of tokens, {total}, but is {cu_seqlens}")
 
 
 def check_values(log_decay: Tensor | None, cu_seqlens: Tensor, total: int) -> None:
-    """Reads the values. On a GPU that is a device-side assertion, so the host does not wait."""
+    """Reads the values. On a GPU that is a device-side assertion, so the CPU does not wait."""
     decays = log_decay.amax() <= 0 if log_decay is not None and log_decay.numel() else None  # NaN fails too
     if cu_seqlens.is_cuda:
         rises = (cu_seqlens[0] == 0) & (cu_seqlens[-1] == total) & (cu_seqlens.diff() >= 0).all()
@@ -72,7 +72,7 @@ def check_values(log_decay: Tensor | None, cu_seqlens: Tensor, total: int) -> No
 
 
 def document_bounds(x: Tensor, cu_seqlens: Tensor | None) -> Tensor:
-    """int32 boundaries over the flattened tokens of `[B, T, ...]`. Without `cu_seqlens`, each row is a document."""
+    """Returns int32 `cu_seqlens` over the flattened tokens of `[B, T, ...]`. By default each row is a document."""
     B, T = x.shape[:2]
     if B == 0 or B * T >= 2**30:
         raise ValueError(f"A call takes at least one row and fewer than 2^30 tokens, but B = {B} and T = {T}")

@@ -29,7 +29,7 @@ def gated_delta_rule(
     normalize_qk: bool = False,
     split: Split | None = None,
 ) -> tuple[Tensor, Tensor | None]:
-    """`S_t = a_t (I - beta_t k_t^T k_t) S_{t-1} + beta_t k_t^T v_t` and `o_t = scale q_t S_t`.
+    """Computes `S_t = a_t (I - beta_t k_t^T k_t) S_{t-1} + beta_t k_t^T v_t` and `o_t = scale q_t S_t`.
 
     The decay is `a = exp(log_decay)`. Gradients flow to q, k, v, the decay, beta and the initial state, from the
     outputs and the final state.

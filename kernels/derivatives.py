@@ -17,7 +17,7 @@ from .backend import NAMESPACE
 def define_op(
     name: str, *, fake: Callable, mutates: tuple[str, ...] = ()
 ) -> Callable[[Callable], torch.library.CustomOpDef]:
-    """A decorator that makes a function a `torch.library` op, which `torch.compile` keeps whole.
+    """Returns a decorator that makes a function a `torch.library` op, which `torch.compile` keeps whole.
 
     The op refuses forward mode. It also refuses a gradient until it is given one by `register_autograd`, so the op of
     a backward pass refuses second derivatives.
@@ -39,7 +39,7 @@ def define_op(
 
 
 def is_observed(x: Tensor) -> bool:
-    """Whether a compiler, a transform, a dispatch mode or a tensor's subclass has to see an op that is called on x."""
+    """Returns whether a compiler, a transform, a dispatch mode or a tensor subclass must see the ops called on x."""
     return (
         torch.compiler.is_compiling()
         or type(x) is not Tensor

@@ -14,7 +14,7 @@ class Graphs:
         self._graphs: dict[Hashable, torch.cuda.CUDAGraph] = {}
 
     def run(self, key: Hashable, function: Callable[[], object]) -> None:
-        """The first call with a key runs in the ordinary way, which compiles all it needs. Recording runs nothing."""
+        """Replays the graph with this key. The first call runs eagerly, which compiles it, and then records it."""
         with torch.cuda.device(self._device):
             if key in self._graphs:
                 self._graphs[key].replay()

@@ -14,7 +14,7 @@ ANY_VALUE = ("total", "span", "spans", "documents", "decays", "scale", "eps")  #
 
 
 def relaunched(kernel: Any) -> Any:
-    """A decorator for a kernel that is launched by keyword, with the same keywords each time.
+    """Decorates a kernel that is launched by keyword, with the same keywords each time.
 
     Its first argument is a pointer or a descriptor, and all of those have names in capitals.
     """

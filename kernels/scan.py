@@ -11,7 +11,7 @@ from .derivatives import define_op
 
 
 def linear_scan(a: Tensor, b: Tensor, h0: Tensor | None = None, backend: str = "auto") -> Tensor:
-    """All `h`, `[B, T, D]` like `a` and `b`, from `h0` `[B, D]` or from zero. It computes in fp32 at least."""
+    """Returns all `h`, `[B, T, D]` like `a` and `b`, from `h0` `[B, D]` or from zero. It computes in fp32 at least."""
     if a.ndim != 3 or a.shape != b.shape or not a.is_floating_point() or not b.is_floating_point():
         raise ValueError(
             f"a and b must be floats [B, T, D], but are {a.dtype} {list(a.shape)} and {b.dtype} {list(b.shape)}"
@@ -30,7 +30,7 @@ def _empty_states(a: Tensor, b: Tensor, *_: Any) -> Tensor:
 
 @define_op("scan", fake=_empty_states)
 def scan(a: Tensor, b: Tensor, h0: Tensor, backend: str) -> Tensor:
-    """The op behind `linear_scan`."""
+    """Computes `linear_scan` as a custom op."""
     if backend == "triton":
         from .recurrence.scan_triton import forward
 
@@ -44,7 +44,7 @@ def _empty_gradients(a: Tensor, h: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
 
 @define_op("scan_backward", fake=_empty_gradients)
 def scan_backward(a: Tensor, h: Tensor, h0: Tensor, dh: Tensor, backend: str) -> tuple[Tensor, Tensor]:
-    """The reverse scan `db_t = a_{t+1} db_{t+1} + dh_t`, and `da_t = db_t h_{t-1}`."""
+    """Computes the reverse scan `db_t = a_{t+1} db_{t+1} + dh_t`, and `da_t = db_t h_{t-1}`."""
     if backend == "triton":
         from .recurrence.scan_triton import backward
 
@@ -57,7 +57,7 @@ def scan_backward(a: Tensor, h: Tensor, h0: Tensor, dh: Tensor, backend: str) ->
 
 
 def _doubling(a: Tensor, b: Tensor, h0: Tensor) -> Tensor:
-    """The scan in log2 T rounds: after each, a position holds the map of twice as many steps that end there."""
+    """Scans in log2 T rounds. After each, a position holds the map of twice as many steps that end there."""
     wide = torch.promote_types(torch.promote_types(a.dtype, b.dtype), torch.float32)
     a = a.to(wide, copy=True)
     b = b.to(wide, copy=True)

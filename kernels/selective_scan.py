@@ -26,13 +26,13 @@ def selective_scan(
     cu_seqlens: Tensor | None = None,
     backend: str = "auto",
 ) -> tuple[Tensor, Tensor]:
-    """`h_t = exp(step_t A) h_{t-1} + step_t u_t B_t` and `y_t = h_t . C_t` in each channel, computed in fp32.
+    """Computes `h_t = exp(step_t A) h_{t-1} + step_t u_t B_t` and `y_t = h_t . C_t` in each channel, computed in fp32.
 
     Gradients flow to every tensor, from the outputs and the final states.
 
     Args:
-        u, step: `[rows, T, d]`. The step is finite and at least 0.
-        A: `[d, N]`, finite and at most 0.
+        u, step: `[rows, T, d]`.
+        A: `[d, N]`, finite. The state decays where `step A` is negative.
         B, C: `[rows, T, N]`.
         initial_state: `[documents, d, N]`. Zero if absent.
         cu_seqlens, backend: as for `lightning_attention`.
@@ -71,7 +71,7 @@ def _empty_results(u: Tensor, step: Tensor, A: Tensor, B: Any, C: Any, initial: 
 def _forward(
     u: Tensor, step: Tensor, A: Tensor, B: Tensor, C: Tensor, initial: Tensor | None, cu_seqlens: Tensor, backend: str
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The outputs, the final states, and the state that enters each chunk."""
+    """Returns the outputs, the final states, and the state that enters each chunk."""
     check_values(None, cu_seqlens, total=len(u))
     u, step, A, B, C = (x.contiguous() for x in (u, step, A, B, C))
     initial = None if initial is None else initial.contiguous()

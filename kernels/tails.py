@@ -15,24 +15,24 @@ from .lightning.split import Split
 
 
 def last_tokens(x: Tensor, starts: Tensor, ends: Tensor, size: int) -> Tensor:
-    """The tails of the documents that lie from `starts` to `ends` in x `[N, ...]`."""
+    """Returns the tails of the documents that lie from `starts` to `ends` in x `[N, ...]`."""
     tokens = ends[:, None] - size + torch.arange(size, device=x.device)
     gathered = x.index_select(0, tokens.clamp(min=0).flatten()).view(*tokens.shape, *x.shape[1:])
     return only(tokens >= starts[:, None], gathered)
 
 
 def only(wanted: Tensor, x: Tensor) -> Tensor:
-    """x, with zeros wherever its first axes are not `wanted`. No gradient reaches those, not even NaN."""
+    """Zeroes x wherever its first axes are not `wanted`. No gradient reaches those places, not even NaN."""
     return torch.where(wanted.view(*wanted.shape, *[1] * (x.ndim - wanted.ndim)), x, 0)
 
 
 def newest(counts: Tensor, size: int) -> Tensor:
-    """`[documents, size]`: which places of each tail its last `counts` tokens take."""
+    """Returns `[documents, size]`: which places of each tail its last `counts` tokens take."""
     return torch.arange(size, device=counts.device) >= size - counts[:, None]
 
 
 def tails_from_earlier_ranks(x: Tensor, size: int, split: Split) -> Tensor:
-    """For each row, the tail that its first document has where this rank's tokens x `[N, ...]` begin.
+    """Fetches, for each row, the tail that its first document has where this rank's tokens x `[N, ...]` begin.
 
     A rank exchanges tokens only with those that are within `size` columns of it.
     """
@@ -43,8 +43,8 @@ def tails_from_earlier_ranks(x: Tensor, size: int, split: Split) -> Tensor:
     return only(newest(split.before, size), tails)
 
 
-def share(length: int, rank: int, ranks: int) -> range:
-    """The columns that a rank holds of rows with that length."""
+def rank_columns(length: int, rank: int, ranks: int) -> range:
+    """Returns the columns that a rank holds of rows with that length."""
     return range(length * rank // ranks, length * (rank + 1) // ranks)
 
 
@@ -54,7 +54,7 @@ def _empty_before(last: Tensor, size: int, *_: Any) -> Tensor:
 
 @define_op("exchange_tails", fake=_empty_before)
 def _exchange(last: Tensor, size: int, length: int, group: str) -> Tensor:
-    """From this rank's `last` columns `[up to size, rows, channels]`, to the `size` columns before its first."""
+    """Sends this rank's `last` columns `[up to size, rows, channels]`, and returns the `size` before its first."""
     route = _Route(size, length, group)
     outgoing = torch.cat([last[_within(columns, route.offered)] for columns in route.sent])
     incoming = route.all_to_all(outgoing, sent=route.sent, received=route.received)
@@ -84,7 +84,7 @@ class _Route:
         self._group = dist.distributed_c10d._resolve_process_group(group)  # type: ignore[arg-type]
         rank = dist.get_rank(self._group)
         ranks = dist.get_world_size(self._group)
-        held = [share(length, other, ranks) for other in range(ranks)]
+        held = [rank_columns(length, other, ranks) for other in range(ranks)]
         wanted = [range(columns.start - size, columns.start) for columns in held]
         self.offered = held[rank][-size:]
         self.sent = [_overlap(held[rank], columns) for columns in wanted]
@@ -107,7 +107,7 @@ def _overlap(a: range, b: range) -> range:
 
 
 def _within(columns: range, whole: range) -> slice:
-    """Where some columns, which may be none, lie in a tensor that holds `whole`."""
+    """Returns where some columns, which may be none, lie in a tensor that holds `whole`."""
     first = columns.start - whole.start
     return slice(first, first + len(columns))
 

@@ -43,7 +43,7 @@ SILU_BF16 = tl.constexpr("""{
 
 @triton.jit
 def sigmoid(x):
-    """Of fp32 values that will be rounded to 8 or 16 bits. On a GPU it is one instruction, good to 2^-11."""
+    """Computes the sigmoid for results of 8 or 16 bits. On a GPU it is one instruction, accurate to 2^-11."""
     if IS_INTERPRETED:
         return tl.sigmoid(x)
     else:
@@ -63,7 +63,7 @@ def silu(x):
 
 @triton.jit
 def silu_backward(x, dy):
-    """`dy silu'(x)`."""
+    """Computes `dy silu'(x)`."""
     if x.dtype == tl.bfloat16:
         half = 0.5 * x.to(tl.float32)
         tanh = tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [half], tl.float32, is_pure=True, pack=1)
@@ -75,7 +75,7 @@ def silu_backward(x, dy):
 
 @triton.jit
 def load_tile(X, rows, stride, real, columns, D: tl.constexpr, SILU: tl.constexpr = False):
-    """[rows, columns] of a matrix with D columns, zero outside it, as an operand: bf16 or fp32."""
+    """Loads [rows, columns] of a matrix with D columns as a bf16 or fp32 operand, with zeros outside the matrix."""
     x = tl.load(X + (rows[:, None] * stride + columns[None, :]), real[:, None] & (columns < D)[None, :], other=0.0)
     if x.dtype == tl.float16:  # states and scores outgrow fp16's range
         x = x.to(tl.float32)
@@ -96,7 +96,7 @@ def log2_decay(LOG_DECAY, h):
 
 @triton.jit
 def head_decays(g, scale, C: tl.constexpr, LATER_ROWS: tl.constexpr):
-    """In a chunk with the decay 2^g: scale a^(r + 1), a^(C - 1 - r), the causal mask scale a^|i - j|, and a^C - 1.
+    """Returns scale a^(r + 1), a^(C - 1 - r), the causal mask scale a^|i - j| and a^C - 1, for the decay a = 2^g.
 
     LATER_ROWS: the mask keeps the pairs whose row is the later token.
     """
@@ -109,7 +109,7 @@ def head_decays(g, scale, C: tl.constexpr, LATER_ROWS: tl.constexpr):
 
 @triton.jit
 def token_decays(CLOCK, t, lo, hi, scale, C: tl.constexpr, LATER_ROWS: tl.constexpr):
-    """The same four from one head's clock, for the chunk at t. Tokens outside lo to hi do not decay."""
+    """Returns `head_decays`' four values for the chunk at t, from a clock. Only the tokens lo to hi decay."""
     r = tl.arange(0, C)
     start, end = tl.load(CLOCK + tl.maximum(t, lo)), tl.load(CLOCK + tl.minimum(t + C, hi))
     now = _coarse(tl.load(CLOCK + tl.minimum(tl.maximum(t + r + 1, lo), hi)))
@@ -123,13 +123,13 @@ def token_decays(CLOCK, t, lo, hi, scale, C: tl.constexpr, LATER_ROWS: tl.conste
 
 @triton.jit
 def decay_between(CLOCK, lo, hi):
-    """The product of the decays of the tokens lo to hi."""
+    """Returns the product of the decays of the tokens lo to hi."""
     return tl.exp2((tl.load(CLOCK + hi) - tl.load(CLOCK + lo)).to(tl.float32) * (1 / 2**CLOCK_BITS))
 
 
 @triton.jit
 def _coarse(clock):
-    """The clock in int32 ticks of CHUNK_BITS. They wrap round, but their differences within a chunk are right."""
+    """Converts a clock to int32 ticks of CHUNK_BITS. They wrap round, but differences within a chunk are right."""
     return (clock >> (CLOCK_BITS - CHUNK_BITS)).to(tl.int32)
 
 

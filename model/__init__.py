@@ -1,1 +1,1 @@
-"""The models: a stack of blocks, each a token mixer and a gated feed-forward layer."""
+"""The models: a stack of blocks, each a token mixer and a feed-forward layer."""

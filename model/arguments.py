@@ -28,7 +28,7 @@ def refuse_impossible(config: Any, keywords: dict[str, Any]) -> None:
 
 
 def given_cache(past_key_values: Any, cache: Any) -> TnlCache | None:
-    """The cache under either of the names that transformers has had for it."""
+    """Returns the cache under either of the names that transformers has had for it."""
     given = past_key_values if cache is None else cache
     if given is not None and not hasattr(given, "offsets"):  # each export has a TnlCache class of its own
         raise TypeError(f"This model cannot use a {type(given).__name__}. Pass use_cache=True, and it makes its own.")
@@ -36,7 +36,7 @@ def given_cache(past_key_values: Any, cache: Any) -> TnlCache | None:
 
 
 def only_pads(mask: Tensor | None, position_ids: Tensor | None, keywords: dict[str, Any]) -> bool:
-    """Whether these arguments say nothing about the rows but where their padding is."""
+    """Returns whether these arguments say nothing about the rows but where their padding is."""
     names_documents = position_ids is not None or any(keywords.get(name) is not None for name in BOUNDARY_KEYWORDS)
     return not names_documents and (mask is None or mask.ndim != 4)
 
@@ -44,7 +44,7 @@ def only_pads(mask: Tensor | None, position_ids: Tensor | None, keywords: dict[s
 def find_documents(
     rows: Tensor, mask: Tensor | None, position_ids: Tensor | None, cache: TnlCache | None, keywords: dict[str, Any]
 ) -> Documents:
-    """The padding and the documents of rows `[B, T, d]`. The most explicit argument that names boundaries decides."""
+    """Finds the padding and the documents of rows `[B, T, d]`, from the most explicit argument that names them."""
     if only_pads(mask, position_ids, keywords):
         return Documents(mask, packing=None)
     shape = rows.shape[:2]
@@ -72,7 +72,7 @@ def find_documents(
 
 
 def _refuse_jumps(positions: Tensor, real: Tensor) -> None:
-    """Positions may count the padding between two tokens, and nothing more."""
+    """Refuses positions that advance by more than the columns between two tokens."""
     row, column = real.nonzero().unbind(1)
     if ((positions[real].diff() > column.diff()) & (row.diff() == 0)).any():
         raise ValueError(
@@ -105,7 +105,7 @@ def _read_pairs(mask: Tensor, shape: torch.Size, seen: Tensor | None) -> Documen
 
 
 def kept_columns(x: Tensor, logits_to_keep: int | Tensor) -> Tensor:
-    """Of `[B, T, d]`: the last so many columns (0 is all), those listed for all rows or for each, or those marked."""
+    """Selects from `[B, T, d]` the last so many columns (0 is all), those listed, or those marked."""
     if not isinstance(logits_to_keep, Tensor):
         return x[:, -logits_to_keep:]
     if logits_to_keep.ndim < 2:
@@ -116,7 +116,7 @@ def kept_columns(x: Tensor, logits_to_keep: int | Tensor) -> Tensor:
 
 
 def kept_layers(output_hidden_states: bool | int | Sequence[int], count: int) -> set[int]:
-    """Which of `count` hidden states are wanted: all, none, or those with these indices."""
+    """Returns which of `count` hidden states are wanted: all, none, or those with these indices."""
     if isinstance(output_hidden_states, bool):
         return set(range(count)) if output_hidden_states else set()
     indices = [output_hidden_states] if isinstance(output_hidden_states, int) else output_hidden_states

@@ -24,7 +24,7 @@ class TnlPreTrainedModel(PreTrainedModel):
     supports_gradient_checkpointing = True
 
     def _as_asked(self, output: ModelOutput, return_dict: bool | None) -> Any:
-        """The output itself or, if the call or else the config says so, as a tuple."""
+        """Returns the output itself or, if the call or else the config says so, as a tuple."""
         return output if (self.config.return_dict if return_dict is None else return_dict) else output.to_tuple()
 
     def _init_weights(self, module: nn.Module) -> None:

@@ -42,7 +42,7 @@ class Component(nn.Module):
         """Returns the initial values of parameters and buffers, by their names within this module.
 
         A linear layer that is left out starts from a normal distribution, and anything else from what the constructor
-        gave it. List every non-persistent buffer, because loading a model does not keep the constructor's values.
+        gave it. Every non-persistent buffer must be listed, because loading does not keep the constructor's values.
         """
         return {}
 

@@ -33,7 +33,7 @@ def linear(inputs: int, outputs: int) -> nn.Linear:
 
 
 def stacked_linear(inputs: int, outputs: Sequence[int]) -> nn.Linear:
-    """Several linear maps of one input, as one product. Muon treats each as a matrix of its own."""
+    """Builds several linear maps of one input as one matmul. Muon treats each as a matrix of its own."""
     layer: Any = linear(inputs, sum(outputs))
     layer.stacked = tuple(outputs)
     return layer
@@ -45,23 +45,23 @@ def linear_flops(module: nn.Module) -> int:
 
 
 def start_with_std(layer: Any, std: float | None) -> None:
-    """Has a linear layer or an embedding start from `std` in the place of `initializer_range`, unless it is None."""
+    """Makes a linear layer or an embedding start from `std` instead of `initializer_range`, unless it is None."""
     if layer is not None and std is not None:
         layer.initial_std = std
 
 
 def norm(architecture: Architecture) -> nn.RMSNorm:
-    """The norm before each sublayer and before the head."""
+    """Builds the norm that precedes each sublayer and the head."""
     return nn.RMSNorm(architecture.hidden_size, architecture.norm_eps, elementwise_affine=architecture.norm == "rms")
 
 
 def widened(x: Tensor) -> Tensor:
-    """x in fp32, unless it is in fp64."""
+    """Returns x in fp32, unless it is in fp64."""
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
 def cos_sin(positions: Tensor, frequencies: Tensor) -> Tensor:
-    """The cosine and the sine of each angle, `[N, ..., 2, F]`, for frequencies `[..., F]` in turns per token.
+    """Returns the cosine and the sine of each angle, `[N, ..., 2, F]`, for frequencies `[..., F]` in turns per token.
 
     Whole turns come off in fp64: in fp32 an angle would be 0.06 radians out at position 1e6.
     """

@@ -15,14 +15,14 @@ class Layout(NamedTuple):
     longest: int  # no document has more tokens here
     equal: bool  # every document has exactly `longest` tokens
     rotary: Tensor | None = None  # cos and sin of the positions, which all softmax layers share
-    split: Split | None = None  # the rows go on in other ranks
+    split: Split | None = None  # the rows continue in other ranks
     edges: Edges | None = None  # the rows are slices of longer ones
     places: tuple[Tensor, Tensor] | None = None  # `token_places()`, if all layers share it
     in_slots: bool = False  # the states are slots, which a step may overwrite
 
     @classmethod
     def of_rows(cls, rows: int, length: int, offsets: Tensor | None, device: torch.device) -> "Layout":
-        """Each row is one document. `offsets` counts the tokens that a cache has seen of each."""
+        """Builds a layout with one document in each row. `offsets` counts the tokens that a cache has seen of each."""
         positions = torch.arange(length, device=device).expand(rows, length)
         if offsets is not None:
             positions = positions + offsets[:, None]
@@ -31,7 +31,7 @@ class Layout(NamedTuple):
 
     @classmethod
     def of_documents(cls, cu_seqlens: Tensor, total: int, longest: int, offsets: Tensor | None) -> "Layout":
-        """Documents of any lengths, with `total` tokens in all."""
+        """Builds the layout of documents of any lengths, with `total` tokens in all."""
         tokens = torch.arange(total, device=cu_seqlens.device)
         shift = -cu_seqlens[:-1] if offsets is None else offsets - cu_seqlens[:-1]
         positions = tokens + shift[document_of(tokens, cu_seqlens)]
@@ -39,16 +39,16 @@ class Layout(NamedTuple):
 
     @property
     def is_one_token_each(self) -> bool:
-        """Whether every document has exactly one token here, as in decoding."""
+        """Says whether every document has exactly one token here, as in decoding."""
         return self.equal and self.longest == 1 and self.split is None
 
     def token_documents(self) -> Tensor:
-        """The document of each token, `[N]`."""
+        """Returns the document of each token, `[N]`."""
         tokens = torch.arange(len(self.positions), device=self.positions.device)
         return document_of(tokens, self.cu_seqlens)
 
     def token_places(self) -> tuple[Tensor, Tensor]:
-        """The document of each token, and how many of these tokens come before it there. Both are int32 `[N]`."""
+        """Returns each token's document, and how many of these tokens precede it there. Both are int32 `[N]`."""
         if self.places is not None:
             return self.places
         documents = self.token_documents()
@@ -76,7 +76,7 @@ def extend_history(state: tuple[Tensor, ...] | None, new: tuple[Tensor, ...], la
 def lay_out(
     x: Tensor, mask: Tensor | None, cu_seqlens: Tensor | None, offsets: Tensor | None, packing: Tensor | None = None
 ) -> tuple[Layout, Tensor | None]:
-    """The layout of rows `[B, T, d]` and, if some tokens are padding, which ones are real.
+    """Returns the layout of rows `[B, T, d]` and, if some tokens are padding, which ones are real.
 
     Padding is left out of the layout, so it cannot reach a state. `cu_seqlens` bounds documents in rows that have no
     padding, and `packing` bounds them among the real tokens of any rows.
@@ -96,7 +96,7 @@ def lay_out(
 
 
 def real_tokens(x: Tensor, mask: Tensor | None) -> Tensor:
-    """Which tokens of rows `[B, T, d]` are no padding, `[B, T]`."""
+    """Returns which tokens of rows `[B, T, d]` are no padding, `[B, T]`."""
     B, T = x.shape[:2]
     if mask is None:
         return x.new_ones(B, T, dtype=torch.bool)
@@ -110,7 +110,7 @@ def real_tokens(x: Tensor, mask: Tensor | None) -> Tensor:
 def as_rows(x: Tensor, shape: torch.Size, real: Tensor | None) -> Tensor:
     """Puts tokens `[N, d]` back into the rows of that shape which `lay_out` took them from.
 
-    Padding repeats the token before it, so that generation goes on from a right-padded prompt. Before any, it is 0.
+    Padding repeats the token before it, so that generation continues from a right-padded prompt. Before any, it is 0.
     """
     if real is None:
         return x.view(shape)
@@ -120,12 +120,12 @@ def as_rows(x: Tensor, shape: torch.Size, real: Tensor | None) -> Tensor:
 
 
 def row_bounds(real: Tensor) -> Tensor:
-    """`cu_seqlens` over the real tokens, with each row as one document."""
+    """Returns `cu_seqlens` over the real tokens, with each row as one document."""
     return F.pad(real.sum(1).cumsum(0), (1, 0))
 
 
 def cut_rows(real: Tensor, starts: Tensor) -> Tensor | None:
-    """`cu_seqlens` over the real tokens, where each row and each of `starts` opens a document.
+    """Returns `cu_seqlens` over the real tokens, where each row and each of `starts` opens a document.
 
     None if no row holds more than one.
     """
@@ -135,14 +135,14 @@ def cut_rows(real: Tensor, starts: Tensor) -> Tensor | None:
 
 
 def last_documents(packing: Tensor, real: Tensor) -> Tensor:
-    """The last document of each row, among those that `cut_rows` gave."""
+    """Returns the last document of each row, among those that `cut_rows` gave."""
     rows = row_bounds(real)
     within_rows = packing[~torch.isin(packing, rows)]
     return torch.arange(len(real), device=real.device) + torch.searchsorted(within_rows, rows[1:])
 
 
 def packed_documents(position_ids: Tensor, shape: torch.Size, real: Tensor | None = None) -> Tensor | None:
-    """`cut_rows` wherever `[B, T]` positions do not count on. They may count the padding, or leave it out."""
+    """Cuts the rows wherever positions `[B, T]` do not count up. They may count the padding, or leave it out."""
     if real is None:
         real = position_ids.new_ones(shape, dtype=torch.bool)
     steps = position_ids.expand(shape)[real].diff()

@@ -17,7 +17,7 @@ from .configuration import TnlConfig
 from .decoding.cache import TnlCache
 from .decoding.generation import CACHE, TnlGenerationMixin
 from .decoding.padding import ban_padding, lift_padding_ban
-from .decoding.prefill import read_in_chunks
+from .decoding.prefill import prefill_in_chunks
 from .decoding.static_cache import TnlStaticCache
 from .decoding.step import advance
 from .feed_forward import Auxiliary
@@ -78,7 +78,7 @@ class TnlModel(TnlPreTrainedModel):
         return_dict: bool | None = None,
         **kwargs: Any,
     ) -> Any:
-        """As the body of any causal language model of transformers. `TnlForCausalLM` explains the other arguments."""
+        """Works as the body of any causal language model in transformers. `TnlForCausalLM` explains the rest."""
         refuse_impossible(self.config, kwargs)
         cache = given_cache(past_key_values, cache)
         if cache is None and use_cache:
@@ -141,7 +141,7 @@ class TnlModel(TnlPreTrainedModel):
     def prefill(
         self, input_ids: Tensor | None, mask: Tensor | None, embeds: Tensor | None, cache: TnlCache, chunk: int | None
     ) -> BaseModelOutputWithPast:
-        """Reads a prompt in chunks, so that memory does not grow with it. Only the last column of the result counts."""
+        """Prefills in chunks, so that memory does not grow with the prompt. Only the result's last column counts."""
         if chunk is None and self.is_recurrent:  # a state that grows is faster in one piece
             chunk = PREFILL_CHUNK
         prompt = input_ids if embeds is None else embeds
@@ -153,7 +153,7 @@ class TnlModel(TnlPreTrainedModel):
             named = {"input_ids" if embeds is None else "inputs_embeds": part}
             return self(**named, attention_mask=real, cache=cache, return_dict=True).last_hidden_state
 
-        return BaseModelOutputWithPast(read_in_chunks(read, prompt, mask, cache, chunk), cache)
+        return BaseModelOutputWithPast(prefill_in_chunks(read, prompt, mask, cache, chunk), cache)
 
 
 class TnlForCausalLM(TnlPreTrainedModel, TnlGenerationMixin):
@@ -187,7 +187,7 @@ class TnlForCausalLM(TnlPreTrainedModel, TnlGenerationMixin):
         loss_of: Callable[[Tensor], Tensor] | None = None,
         **kwargs: Any,
     ) -> CausalLMOutputWithPast | tuple:
-        """As any causal language model of transformers, with five more arguments.
+        """Works as any causal language model in transformers, with five more arguments.
 
         Args:
             targets: `[B, T]`, the token after each input, or -100. Gives the loss alone and never holds all logits.
@@ -247,7 +247,7 @@ class TnlForCausalLM(TnlPreTrainedModel, TnlGenerationMixin):
         return self._as_asked(output, return_dict)
 
     def resize_token_embeddings(self, new_num_tokens: int | None = None, *args: Any, **kwargs: Any) -> nn.Embedding:
-        """As in transformers. `generate` may then give the first `new_num_tokens` ids, also those that were padding."""
+        """Resizes as transformers does, and lets `generate` give all new ids, also those that were padding."""
         vocab_size = self.config.vocab_size
         embedding = super().resize_token_embeddings(new_num_tokens, *args, **kwargs)
         if (first_padding := lift_padding_ban(self.generation_config, vocab_size)) is not None:
@@ -259,7 +259,7 @@ class TnlForCausalLM(TnlPreTrainedModel, TnlGenerationMixin):
         """Returns the mean cross-entropy of the head's logits for the hidden states `[N, d]`."""
         if self.fp8_head_loss is not None and self.training:
             return self.fp8_head_loss(x, self.lm_head.weight, targets, z_loss=z_loss)
-        if x.is_cpu and not torch.compiler.is_compiling():  # on a GPU the host would wait to learn how many count
+        if x.is_cpu and not torch.compiler.is_compiling():  # on a GPU the CPU would wait to learn how many count
             counts = targets != IGNORE
             x, targets = x[counts], targets[counts]
         return linear_cross_entropy(x, self.lm_head.weight, targets, self.config.backend, z_loss)

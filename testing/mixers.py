@@ -45,7 +45,7 @@ class MixerTests:
         assert error(model(changed).logits[:, -1], model(ids).logits[:, -1]) > BOUND
 
     def test_packed_documents_equal_separate_ones(self, model: TnlForCausalLM) -> None:
-        """They are also how padded rows reach a mixer, so this holds even for one that does not train on them."""
+        """Padded rows reach a mixer as packed documents, so this holds even for one that does not train on them."""
         ids = random_ids(2, 68)
         lengths = [1, 63, 4, 61, 7]
         packed = model(ids, cu_seqlens=torch.tensor([0, *lengths]).cumsum(0)).logits.flatten(0, 1)
@@ -117,7 +117,7 @@ class MixerTests:
         assert worst_error(gradients(model, model(ids, targets=ids).loss), expected) < 1e-6
 
     def test_a_block_compiles_whole(self, model: TnlForCausalLM) -> None:
-        """As it must on a GPU, unless train.compile=false."""
+        """A run on a GPU compiles each block, unless train.compile=false."""
         ids = random_ids(2, 30)
         expected = gradients(model, model(ids, targets=ids).loss)
         model.set_recompute("elementwise")

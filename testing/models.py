@@ -22,7 +22,7 @@ SHAPE = [
 
 
 def small_model(*overrides: str, device: torch.device | str = "cpu") -> TnlForCausalLM:
-    """Two layers, with every weight moved far enough from its start that mistakes show."""
+    """Builds a model of two layers, with every weight moved far enough from its initial value that mistakes show."""
     model = TnlForCausalLM(TnlConfig(**asdict(_architecture(overrides))))
     with torch.no_grad():
         for parameter in model.parameters():
@@ -36,7 +36,7 @@ def _architecture(overrides: tuple[str, ...]) -> Architecture:
 
 
 def error(actual: Tensor, expected: Tensor) -> float:
-    """The relative norm of the difference. NaN compares as false with every bound."""
+    """Returns the relative norm of the difference. NaN compares as false with every bound."""
     actual, expected = (x.detach().double().cpu() for x in (actual, expected))
     assert actual.shape == expected.shape
     return ((actual - expected).norm() / expected.norm().clamp(min=1e-300)).item()
@@ -48,6 +48,6 @@ def worst_error(actual: dict[str, Tensor], expected: dict[str, Tensor]) -> float
 
 
 def gradients(model: nn.Module, loss: Tensor) -> dict[str, Tensor]:
-    """The gradient of each parameter, by its name. Each must have one."""
+    """Returns the gradient of each parameter, by its name. Each must have one."""
     parameters = dict(model.named_parameters())
     return dict(zip(parameters, torch.autograd.grad(loss, list(parameters.values()))))

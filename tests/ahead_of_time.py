@@ -19,7 +19,7 @@ from triton.backends.nvidia import compiler
 from triton.compiler import ASTSource
 from triton.runtime import jit
 
-from tnl.kernels import card
+from tnl.kernels import gpu
 from tnl.kernels.baselines import quadratic_triton
 from tnl.kernels.dense import few_rows_triton
 from tnl.kernels.dense.few_rows import Rows
@@ -61,7 +61,7 @@ def driver_for(target):
 def recording_launches(capability):
     """Records each kernel launch within it and runs none. Triton and our launch settings both see that GPU."""
     launches = []
-    gpu = card.Card(MULTIPROCESSORS[capability], SHARED_BYTES[capability], has_tensor_memory=capability // 10 == 10)
+    absent = gpu.Gpu(MULTIPROCESSORS[capability], SHARED_BYTES[capability], has_tensor_memory=capability // 10 == 10)
     run = jit.JITFunction.run
 
     def record(source, target, options):
@@ -71,9 +71,9 @@ def recording_launches(capability):
         driver_for(GPUTarget("cuda", capability, 32)),
         mock.patch.object(jit.JITFunction, "run", lambda kernel, warmup, **rest: run(kernel, warmup=True, **rest)),
         mock.patch("triton.compiler.compile", record),
-        mock.patch.object(card, "Card", lambda **_: gpu),
+        mock.patch.object(gpu, "Gpu", lambda **_: absent),
     ):
-        card.card.cache_clear()
+        gpu.gpu_of.cache_clear()
         span_count.cache_clear()
         yield launches
 
@@ -133,9 +133,9 @@ def largest_fp8_shapes():
 
     x, count = torch.empty(256, 1024, dtype=torch.bfloat16), torch.zeros((), dtype=torch.int64)
     fp8_launcher.cast(x, matrix(256, 1024, E5M2), saturated=count)
-    fp8_launcher.add_product(matrix(256, 1024), matrix(1024, 1024), x)
+    fp8_launcher.add_matmul(matrix(256, 1024), matrix(1024, 1024), x)
     dy, factors, gradient = matrix(256, 1024, E5M2), matrix(256, 2048), matrix(256, 2048, E5M2)
-    fp8_launcher.glu_backward_product(dy, matrix(1024, 1024), None, factors, gradient, count)
+    fp8_launcher.glu_backward_matmul(dy, matrix(1024, 1024), None, factors, gradient, count)
 
 
 def windowed_shapes(d=1024, fp8=True):
@@ -153,8 +153,8 @@ def windowed_shapes(d=1024, fp8=True):
 def decoding_shapes():
     for count in (1, 64):
         x, matrix = torch.empty(count, 2816, dtype=torch.bfloat16), torch.empty(1024, 2816, dtype=torch.bfloat16)
-        few_rows_triton.products(Rows(x, eps=1e-6, weight=x[0]), [matrix, matrix[:128]])
-        few_rows_triton.add_product(Rows(x, gate=x, activation="silu"), matrix, x.new_empty(count, 1024))
+        few_rows_triton.matmuls(Rows(x, eps=1e-6, weight=x[0]), [matrix, matrix[:128]])
+        few_rows_triton.add_matmul(Rows(x, gate=x, activation="silu"), matrix, x.new_empty(count, 1024))
     q, ring = x.new_empty(1, 8, 128), x.new_empty(1, 4096, 4, 128)
     ring_triton.launch(q, q[:, :2], q[:, :2], ring, torch.zeros(1, dtype=torch.int64))
 

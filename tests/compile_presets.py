@@ -49,7 +49,7 @@ def triton_on_the_cpu():
     with (
         mock.patch("tnl.kernels.backend.triton_obstacle", return_value=None),
         mock.patch.object(torch.Tensor, "new_empty", torch.Tensor.new_zeros),  # no kernel fills them
-        mock.patch("tnl.kernels.fp8.launcher.product", skipped_fp8_matmul),
+        mock.patch("tnl.kernels.fp8.launcher.matmul", skipped_fp8_matmul),
         WithoutMatmuls(),
     ):
         yield

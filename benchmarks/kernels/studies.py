@@ -16,8 +16,8 @@ from torch import Tensor
 from ...kernels.attention import lightning_attention
 from ...kernels.baselines.quadratic import quadratic_attention
 from ...kernels.baselines.softmax import softmax_attention
-from ...kernels.card import padded
 from ...kernels.delta_rule import gated_delta_rule
+from ...kernels.gpu import padded
 from ...kernels.lightning.settings import Setting, override_sweep
 from ...kernels.selective_scan import selective_scan
 from ..timing import Passes, clock_ms, forward_and_backward, move_ms, time_passes

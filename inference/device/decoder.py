@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ...kernels.backend import BACKEND_NAMES, resolve_backend
-from ...kernels.card import next_power_of_2, tile_count
+from ...kernels.gpu import next_power_of_2, tile_count
 from ...kernels.graphs import Graphs
 from ...model.decoding.slots import Slots
 from ...model.decoding.step import advance

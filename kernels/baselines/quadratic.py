@@ -20,7 +20,7 @@ TILE = 256  # queries at a time, in PyTorch
 def quadratic_attention(
     q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, cu_seqlens: Tensor | None = None, backend: str = "auto"
 ) -> Tensor:
-    """The outputs `[B, T, H, V]`, for the arguments of `lightning_attention`."""
+    """Returns the outputs `[B, T, H, V]`, for the arguments of `lightning_attention`."""
     check_qkv(q, k, v)
     check_decay(log_decay, q)
     if log_decay.ndim != 1 or log_decay.requires_grad:
@@ -39,7 +39,7 @@ def _empty_output(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> Tensor:
 def left_product(
     q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, cu_seqlens: Tensor, reverse: bool, backend: str
 ) -> Tensor:
-    """`o_i = sum_j a^|i - j| (q_i . k_j) v_j` over the j of i's document up to i, or with `reverse` from i on."""
+    """Computes `o_i = sum_j a^|i - j| (q_i . k_j) v_j` over the j <= i of a document, or with `reverse` j >= i."""
     total = len(q)
     bounds = total - cu_seqlens.flip(0) if reverse else cu_seqlens.contiguous()
     tokens = torch.arange(total, dtype=bounds.dtype, device=q.device)
@@ -79,7 +79,7 @@ def _save(ctx: Any, inputs: tuple, output: Tensor) -> None:
 
 
 def _backward(ctx: Any, do: Tensor) -> tuple:
-    """Each gradient is the same product with other tensors in the roles of q, k and v."""
+    """Computes each gradient as the same left product, with other tensors in the roles of q, k and v."""
     q, k, v, log_decay, cu_seqlens = ctx.saved_tensors
     product = functools.partial(left_product, log_decay=log_decay, cu_seqlens=cu_seqlens, backend=ctx.backend)
     dq = product(q=do, k=v, v=k, reverse=ctx.reverse)

@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..backend import addressable, dot_precision, on_device_of
-from ..card import HOPPER_SHARED_BYTES, card, padded, tile_count
+from ..gpu import HOPPER_SHARED_BYTES, gpu_of, padded, tile_count
 from ..tiles_triton import load_tile, log2_decay, store_tile
 
 
@@ -25,7 +25,7 @@ def left_product_kernel(
     DK: tl.constexpr, DV: tl.constexpr, BK: tl.constexpr, BV: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr,
     PRECISION: tl.constexpr,
 ):  # fmt: skip
-    """`O = ((Q K^T) * M) V` for BM queries. FIRST[i] is the first key that query i sees.
+    """Computes `O = ((Q K^T) * M) V` for BM queries. FIRST[i] is the first key that query i sees.
 
     Time runs backward when the pointers are at the last token and the token strides are negative.
     """
@@ -82,12 +82,12 @@ def choose_setting(K: int, V: int, dtype: torch.dtype, shared_bytes: int) -> Set
 
 
 def launch(q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, first: Tensor, reverse: bool) -> Tensor:
-    """The outputs `[N, H, V]`. `first` holds the first key that each query sees, counted in the direction of time."""
+    """Returns the outputs `[N, H, V]`. `first` holds the first key that each query sees, in the direction of time."""
     total, H, K = q.shape
     V = v.shape[2]
     q, k, v = map(addressable, (q, k, v))
     o = v.new_empty(v.shape)
-    setting = choose_setting(K, V, q.dtype, card(q.device).shared_bytes)
+    setting = choose_setting(K, V, q.dtype, gpu_of(q.device).shared_bytes)
     step = -1 if reverse else 1
 
     def origin(x: Tensor) -> Tensor:

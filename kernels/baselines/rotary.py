@@ -11,7 +11,7 @@ from ..derivatives import define_op, refuse_gradient
 
 
 def rotate_qkv(qkv: Tensor, waves: Tensor, backend: str = "auto") -> list[Tensor]:
-    """Splits `[N, 3 H, D]`, and turns the halves of q and k: `[a, b] -> [a cos - b sin, b cos + a sin]`.
+    """Splits `[N, 3 H, D]`, and rotates the halves of q and k: `[a, b] -> [a cos - b sin, b cos + a sin]`.
 
     `waves` is `[N, 2, D / 2]`: the cosines and the sines. It gets no gradient.
     """
@@ -42,7 +42,7 @@ def _join(gradients: list[Tensor], waves: Tensor, backend: str) -> Tensor:
 
 
 def _turn_qkv(sources: Sequence[Tensor], targets: Sequence[Tensor], waves: Tensor, sign: int, backend: str) -> None:
-    """Fills the three targets with q and k, turned by `sign` times the angles, and with v as it is."""
+    """Fills the three targets with q and k, rotated by `sign` times the angles, and with v as it is."""
     q, k, v = sources
     q_target, k_target, v_target = targets
     v_target.copy_(v)

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..backend import addressable, on_device_of
-from ..card import next_power_of_2
+from ..gpu import next_power_of_2
 from ..tiles_triton import load_tile, store_tile
 
 PAIRS_PER_WARP = 256
@@ -18,7 +18,7 @@ def rotary_kernel(
     X, Y, WAVES, x_token, x_head, y_token,
     H: tl.constexpr, HALF: tl.constexpr, BH: tl.constexpr, BD: tl.constexpr, SIGN: tl.constexpr,
 ):  # fmt: skip
-    """`y = [a cos - b sin, b cos + a sin]` for all heads `x = [a, b]` of one token. SIGN -1 turns the other way."""
+    """Computes `y = [a cos - b sin, b cos + a sin]` for one token's heads `x = [a, b]`. SIGN -1 rotates back."""
     t = tl.program_id(0).to(tl.int64)
     h = tl.arange(0, BH)
     c = tl.arange(0, BD)
@@ -34,7 +34,7 @@ def rotary_kernel(
 
 
 def launch(x: Tensor, y: Tensor, waves: Tensor, sign: int) -> None:
-    """Fills y with x turned by `sign` times the angles of `waves`. Both are `[N, H, D]`."""
+    """Fills y with x rotated by `sign` times the angles of `waves`. Both are `[N, H, D]`."""
     x = addressable(x)
     total, H, D = x.shape
     head_tile = next_power_of_2(H)

@@ -25,7 +25,7 @@ def softmax_kernel_name(kernel: str, device: torch.device) -> str:
 def softmax_attention(
     q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, longest: int, equal: bool, kernel: str
 ) -> Tensor:
-    """`[N, H, D]` in and out. No document is longer than `longest`; with `equal`, each has just that length.
+    """Attends causally on `[N, H, D]`. No document is longer than `longest`; with `equal`, each has that length.
 
     With `equal`, k and v may have fewer heads, each for a group of queries.
     """
@@ -47,7 +47,7 @@ def softmax_attention(
 
 
 def _attend_to_rows(q: Tensor, k: Tensor, v: Tensor, length: int, kernel: str) -> Tensor:
-    """For documents that all have one length."""
+    """Attends within documents that all have one length."""
     q, k, v = (x.unflatten(0, (-1, length)) for x in (q, k, v))
     if q.is_cuda and kernel == "flash" and flash_attn is not None:
         return flash_attn.flash_attn_func(q, k, v, causal=True).flatten(0, 1)

@@ -101,7 +101,7 @@ class TorchPasses:
     def _sweep(
         self, X: Tensor, *, reading: Tensor, writing: Tensor, added: Tensor | None, start: Tensor | None, reverse: bool
     ) -> _Sweep:
-        """Chunk by chunk, `X += reading S` in place and `S' = c_last S + writing^T X + added`."""
+        """Computes `X += reading S` in place and `S' = c_last S + writing^T X + added`, chunk by chunk."""
         chunks = self._chunks
         shape = (X.shape[1], reading.shape[3], X.shape[3])
         entering = X.new_empty(len(X), *shape)
@@ -118,14 +118,14 @@ class TorchPasses:
         return _Sweep(entering, X, S)
 
     def _for_each_head(self, x: Tensor) -> Tensor:
-        """q or k in chunks, normalised if that is asked for, and repeated for each value head."""
+        """Returns q or k in chunks, normalised if that is asked for, and repeated for each value head."""
         X = self._chunks.split(x)
         if self._call.normalize:
             X = X * inverse_length(X)
         return X.repeat_interleave(self._call.v.shape[1] // x.shape[1], 1)
 
     def _gradient_of(self, x: Tensor, dX: Tensor) -> Tensor:
-        """The gradient of q or k, from that of what `_for_each_head` made of it."""
+        """Returns the gradient of q or k, from that of what `_for_each_head` made of it."""
         dx = self._chunks.join(dX.unflatten(1, (x.shape[1], -1)).sum(2), dX.dtype)
         if self._call.normalize:
             factor = inverse_length(x.to(dx.dtype))

@@ -37,7 +37,7 @@ def store_gate(GATES, ROW: tl.constexpr, C: tl.constexpr, x):
 
 @triton.jit
 def pair_decays(ticks, C: tl.constexpr):
-    """D, from the int32 ticks of a chunk."""
+    """Returns the decays `D[i, j]` between a chunk's tokens, from their int32 ticks."""
     r = tl.arange(0, C)
     gap = tl.minimum(ticks[:, None] - ticks[None, :], 0)
     return tl.where(r[:, None] >= r[None, :], tl.exp2(gap.to(tl.float32) * (1 / 2**CHUNK_BITS)), 0.0)

@@ -37,7 +37,7 @@ def gradient_kernel(
     BK: tl.constexpr, SLICE: tl.constexpr, BV: tl.constexpr, C: tl.constexpr,
     PRECISION: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
-    """One part of all gradients of a chunk, from the state S that enters it and the gradient dS of the one that leaves.
+    """Computes one part of a chunk's gradients, from its incoming state S and its outgoing state's gradient dS.
 
     The lengths of q and k count as constants here. `d log a_t` is the sum over all that the decay at t lies between:
 
@@ -126,7 +126,7 @@ def join_parts_kernel(
     X, D_PARTS, D_X, x_token: tl.constexpr, x_head, total,
     G: tl.constexpr, PARTS: tl.constexpr, DK: tl.constexpr, BK: tl.constexpr, BT: tl.constexpr, NORMALIZE: tl.constexpr,
 ):  # fmt: skip
-    """The gradient of q or k for BT tokens of one key head: the sum of its PARTS, and what its length adds."""
+    """Computes the gradient of q or k for BT tokens of one key head: the sum of its PARTS, and what its length adds."""
     g = (tl.program_id(0) % G).to(tl.int64)
     t = (tl.program_id(0) // G).to(tl.int64) * BT
     r = tl.arange(0, BT)

@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from ..backend import addressable, dot_precision, on_device_of
-from ..card import SMALLEST_TILE, tile_count
+from ..gpu import SMALLEST_TILE, tile_count
 from ..lightning.settings import fold_horizon
 from .gradient_triton import gradient_kernel, join_parts_kernel
 from .passes import Call, Gradients
@@ -25,14 +25,14 @@ CARRY_SLICE = 64  # rows of a transition that `carry_kernel` holds at once
 
 
 def prepare(call: Call, want_gradients: bool) -> "TritonPasses":
-    """The passes of a new call, with all that its chunks can compute without a state."""
+    """Returns the passes of a new call, with all that its chunks can compute without a state."""
     passes = TritonPasses(call, empty_kept(call.k, call.v, call.cu_seqlens, want_gradients), has_transitions=False)
     passes.prepare_chunks()
     return passes
 
 
 def restore(call: Call, kept: list[Tensor]) -> "TritonPasses":
-    """The passes of a call whose forward pass has run."""
+    """Returns the passes of a call whose forward pass has run."""
     return TritonPasses(call, Kept(*kept), has_transitions=True)
 
 
@@ -170,7 +170,7 @@ class TritonPasses:
         )  # fmt: skip
 
     def _join_parts(self, x: Tensor, parts: Tensor) -> Tensor:
-        """The gradient of q or k, from what `gradient_kernel` wrote for it."""
+        """Returns the gradient of q or k, from what `gradient_kernel` wrote for it."""
         total, G, K = x.shape
         if parts.shape == x.shape and not self._call.normalize:
             return parts
@@ -183,7 +183,7 @@ class TritonPasses:
         return dx
 
     def _chunk_arguments(self) -> dict[str, Any]:
-        """What every kernel takes that multiplies a chunk's tiles."""
+        """Returns what every kernel takes that multiplies a chunk's tiles."""
         q, k = self._call.q, self._call.k
         return {
             "Q": q, "q_token": q.stride(0), "q_head": q.stride(1),

@@ -64,7 +64,7 @@ def delta_rule(
     want_final: bool,
     want_gradients: bool,
 ) -> list[Tensor]:
-    """The outputs, the final states, and then all that the backward pass needs.
+    """Returns the outputs, the final states, and then all that the backward pass needs.
 
     In split rows, that begins with each row's arriving state and its transition.
     """
@@ -118,7 +118,7 @@ def delta_rule_backward(
     do: Tensor,
     d_final: Tensor | None,
 ) -> list[Tensor]:
-    """The gradients of q, k, v, `log_decay`, `beta` and `initial`."""
+    """Returns the gradients of q, k, v, `log_decay`, `beta` and `initial`."""
     call = Call(q, k, v, log_decay, beta, cu_seqlens, scale, normalize)
     want_initial = initial is not None
     with torch.autocast(q.device.type, enabled=False):

@@ -34,7 +34,7 @@ class Call(NamedTuple):
     k: Tensor  # [N, G, K]
     v: Tensor  # [N, H, V]
     log_decay: Tensor  # [N, H], in the dtype of the states
-    beta: Tensor  # likewise
+    beta: Tensor  # [N, H], in the dtype of the states
     cu_seqlens: Tensor
     scale: float
     normalize: bool
@@ -53,23 +53,23 @@ class Passes(Protocol):
     """The passes over one `Call`. States are `[documents, H, K, V]`, and None stands for zeros."""
 
     def forward(self, initial: Tensor | None, want_final: bool) -> tuple[Tensor, Tensor | None]:
-        """The outputs, and the final states if they are wanted."""
+        """Returns the outputs, and the final states if they are wanted."""
 
     def kept(self) -> list[Tensor]:
-        """What the forward pass leaves for the backward pass."""
+        """Returns what the forward pass leaves for the backward pass."""
 
     def backward(self, initial: Tensor | None, do: Tensor, d_final: Tensor | None, want_initial: bool) -> Gradients:
-        """The gradient of each input, and that of the initial states if it is wanted."""
+        """Returns the gradient of each input, and that of the initial states if it is wanted."""
 
     def final_states(self, v: Tensor, initial: Tensor | None) -> Tensor:
-        """The final states alone, with these values in the place of the call's."""
+        """Returns the final states alone, with these values in place of the call's."""
 
     def initial_gradients(self, do: Tensor) -> Tensor:
-        """The gradient of the initial states alone, from that of the outputs."""
+        """Returns the gradient of the initial states alone, from that of the outputs."""
 
 
 def check_values(call: Call) -> None:
-    """Raises for values outside their ranges. On a GPU this makes the host wait, so Triton has a check of its own."""
+    """Raises for values outside their ranges. On a GPU this makes the CPU wait, so Triton has a check of its own."""
     if not (call.log_decay <= 0).all():
         raise ValueError(
             f"log_decay must be at most 0 and not NaN, but reaches {call.log_decay.max():g}. For a slope s, pass -s."

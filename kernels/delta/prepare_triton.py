@@ -61,7 +61,7 @@ def prepare_kernel(
     H: tl.constexpr, G: tl.constexpr, DK: tl.constexpr, BK: tl.constexpr, C: tl.constexpr,
     NORMALIZE: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
-    """The gates, W and P of one chunk and head. LONGEST gets the squared length of its longest key.
+    """Computes the gates, W and P of one chunk and head. LONGEST gets the squared length of its longest key.
 
     W is stored without its diagonal of ones. The sweeps add that part themselves, before it is rounded.
     """
@@ -121,7 +121,7 @@ def _squared_lengths(x):
 
 @triton.jit
 def _invert(A, C: tl.constexpr, PRECISION: tl.constexpr):
-    """`(I + A)^-1` for a strictly lower triangular A.
+    """Computes `(I + A)^-1` for a strictly lower triangular A.
 
     W is the inverse of the diagonal blocks of one size. With the corners E that join them in pairs, `W - W E W` is that
     of the blocks of twice the size.
@@ -142,7 +142,7 @@ def _invert(A, C: tl.constexpr, PRECISION: tl.constexpr):
 def check_kernel(
     LOG_DECAY, BETAS, LONGEST, CU, total, documents, H: tl.constexpr, C: tl.constexpr, BLOCK: tl.constexpr
 ):
-    """Checks the values on the device, so that the host never waits for them."""
+    """Checks the values on the device, so that the CPU never waits for them."""
     n = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     is_token = n // H < total
     tl.device_assert(tl.load(LOG_DECAY + n, is_token, other=0.0) <= 0, "log_decay must be at most 0, and not NaN")

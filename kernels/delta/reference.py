@@ -9,7 +9,7 @@ NORM_EPS = 1e-6  # added to a squared length, as in Qwen3.5
 
 
 def inverse_length(x: Tensor) -> Tensor:
-    """The factor that normalises each vector along the last axis, which it keeps."""
+    """Returns the factor that normalises each vector along the last axis, which it keeps."""
     return (x.square().sum(-1, keepdim=True) + NORM_EPS).rsqrt()
 
 
@@ -25,7 +25,7 @@ def recurrent_delta_rule(
     *,
     normalize_qk: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """The outputs and the final states, for the arguments of `gated_delta_rule`."""
+    """Returns the outputs and the final states, for the arguments of `gated_delta_rule`."""
     B, T, H, V = v.shape
     G, K = k.shape[2:]
     q, k, v, beta = (x.double().flatten(0, 1) for x in (q, k, v, beta))

@@ -6,12 +6,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..card import HOPPER_SHARED_BYTES, card, padded, tile_count
+from ..gpu import HOPPER_SHARED_BYTES, gpu_of, padded, tile_count
 
 MAX_HEAD_SIZE = 256
 GATE_ROWS = 8  # `gates_triton.py` names them
 SHORT_SPAN = 256  # tokens. A shorter span would spend most of its time moving its state.
-SPLIT_COST = 1.4  # of the sweeps, where documents cross from one span into the next. An estimate from their products
+SPLIT_COST = 1.4  # how much longer the sweeps take if documents cross between spans, estimated from their matmuls
 
 
 class Setting(NamedTuple):
@@ -29,7 +29,7 @@ class Settings(NamedTuple):
 
 
 def choose_settings(K: int, V: int, dtype: torch.dtype, shared_bytes: int, has_tensor_memory: bool = False) -> Settings:
-    """Triton miscompiles some tile shapes on Hopper, so bf16 has few, and a smaller head runs in a larger tile.
+    """Chooses the tiles. Triton miscompiles some on Hopper, so bf16 has few, and a small head runs in a large one.
 
     In particular, `gradient_kernel` must not take the keys 32 at a time there.
     """
@@ -49,20 +49,20 @@ def choose_settings(K: int, V: int, dtype: torch.dtype, shared_bytes: int, has_t
 
 
 def settings_for(k: Tensor, v: Tensor) -> Settings:
-    gpu = card(k.device)
+    gpu = gpu_of(k.device)
     return choose_settings(int(k.shape[2]), int(v.shape[2]), k.dtype, gpu.shared_bytes, gpu.has_tensor_memory)
 
 
 def span_count(k: Tensor, v: Tensor) -> int:
-    """The most spans into which the tokens are cut."""
-    return _filling_spans(_programs_per_span(k, v), card(k.device).multiprocessors)
+    """Returns the most spans into which the tokens are cut."""
+    return _filling_spans(_programs_per_span(k, v), gpu_of(k.device).multiprocessors)
 
 
 def span_length(k: Tensor, v: Tensor, documents: int) -> int:
-    """The tokens in each span. Any length is right, and this only chooses a fast one.
+    """Returns the tokens in each span. Any length is right, and this only chooses a fast one.
 
-    The host does not know where documents start. If they could all have one length, as the rows of a batch do, and
-    whole ones fill the card well enough, a span is a multiple of that length, so that none crosses into the next.
+    The CPU does not know where documents start. If they could all have one length, as the rows of a batch do, and
+    whole ones fill the GPU well enough, a span is a multiple of that length, so that none crosses into the next.
     """
     total = len(k)
     even = max(SHORT_SPAN, tile_count(total, span_count(k, v)))
@@ -72,7 +72,7 @@ def span_length(k: Tensor, v: Tensor, documents: int) -> int:
     whole = tile_count(even, row) * row
 
     def duration(span: int) -> int:
-        return span * tile_count(tile_count(total, span) * _programs_per_span(k, v), card(k.device).multiprocessors)
+        return span * tile_count(tile_count(total, span) * _programs_per_span(k, v), gpu_of(k.device).multiprocessors)
 
     return whole if duration(whole) <= SPLIT_COST * duration(even) else even
 
@@ -83,7 +83,7 @@ def _programs_per_span(k: Tensor, v: Tensor) -> int:
 
 @functools.cache
 def _filling_spans(programs_per_span: int, multiprocessors: int) -> int:
-    """One wave of programs, or more if a tenth of the card would be idle."""
+    """Returns the number of spans that makes one wave of programs, or more if a tenth of the GPU would be idle."""
     for waves in range(1, 6):
         spans = waves * multiprocessors // programs_per_span
         if spans * programs_per_span >= 0.9 * waves * multiprocessors:

@@ -12,7 +12,7 @@ from .passes import Call, Passes
 
 
 def row_transitions(passes: Passes, call: Call, edges: Edges) -> Tensor:
-    """Each row's M, `[rows, H, K, K]`: what its tokens make of a state of I when their values are zeros."""
+    """Returns each row's M, `[rows, H, K, K]`: what its tokens make of a state of I when their values are zeros."""
     total, H, _ = call.v.shape
     K = call.k.shape[2]
     identity = torch.eye(K, dtype=call.beta.dtype, device=call.k.device).repeat(len(call.cu_seqlens) - 1, H, 1, 1)
@@ -22,13 +22,13 @@ def row_transitions(passes: Passes, call: Call, edges: Edges) -> Tensor:
 
 
 def arriving_states(passes: Passes, call: Call, transitions: Tensor, edges: Edges, group: str) -> Tensor:
-    """The state that the earlier ranks hand to each row. It leaves a row by its last document."""
+    """Returns the state that the earlier ranks hand to each row. It leaves a row by its last document."""
     own = passes.final_states(call.v, initial=None)[edges.last]
     return _pass_along(own, transitions, group, reverse=False)
 
 
 def final_gradients(passes: Passes, do: Tensor, transitions: Tensor, edges: Edges, group: str) -> Tensor:
-    """The gradient of each document's final state, from the outputs of the later ranks.
+    """Returns the gradient of each document's final state, from the outputs of the later ranks.
 
     dS leaves a row by its first document, if that began on an earlier rank, and enters by its last.
     """
@@ -39,7 +39,7 @@ def final_gradients(passes: Passes, do: Tensor, transitions: Tensor, edges: Edge
 
 
 def _pass_along(own: Tensor, M: Tensor, group: str, reverse: bool) -> Tensor:
-    """The state that reaches this rank through the earlier ones, or through the later with `reverse`."""
+    """Returns the state that reaches this rank through the earlier ones, or through the later with `reverse`."""
     S = torch.zeros_like(own)
     for message in earlier_messages(torch.cat([own, M], -1), group, reverse):  # both in one collective
         their_own, their_M = message.split([own.shape[-1], M.shape[-1]], -1)

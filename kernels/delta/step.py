@@ -23,7 +23,7 @@ def delta_rule_step(
     normalize_qk: bool = False,
     overwrite: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """`S' = a S + beta k^T (v - a k S)` and `o = scale q S'`, where `a = exp(log_decay)`. It has no gradients.
+    """Computes `S' = a S + beta k^T (v - a k S)` and `o = scale q S'`, where `a = exp(log_decay)`. It has no gradients.
 
     It takes the arguments of `gated_delta_rule` with T = 1, and a `state` of `[B, H, K, V]`. It leaves that as it is,
     unless `overwrite` lets the next states take its place.

@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..backend import on_device_of
-from ..card import next_power_of_2, tile_count
+from ..gpu import next_power_of_2, tile_count
 from ..lightning.step_triton import TILE, load_vector
 from .prepare_triton import EPS
 
@@ -18,7 +18,7 @@ def delta_step_kernel(
     H: tl.constexpr, G: tl.constexpr, DK: tl.constexpr, DV: tl.constexpr, BK: tl.constexpr, BV: tl.constexpr,
     NORMALIZE: tl.constexpr,
 ):  # fmt: skip
-    """`S' = a S + beta k^T (v - a k S)` and `o = scale q S'`, for BV columns of one head's state `[DK, DV]`."""
+    """Computes `S' = a S + beta k^T (v - a k S)` and `o = scale q S'`, for BV columns of one head's state."""
     head = tl.program_id(0).to(tl.int64)
     b, h = head // H, head % H
     rows = tl.arange(0, BK)
@@ -51,7 +51,7 @@ def launch(
     normalize: bool,
     overwrite: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """The outputs and the next states. `decay_minus_1` and `beta` are `[B, 1, H]`."""
+    """Returns the outputs and the next states. `decay_minus_1` and `beta` are `[B, 1, H]`."""
     B, H, K, V = state.shape
     q, k, v = (x if x.stride(3) == 1 else x.contiguous() for x in (q, k, v))
     state = state.contiguous()

@@ -10,7 +10,7 @@ state is *carried*:
     sweep_kernel   the outputs of one span, chunk by chunk, with the state in registers
 
 X is v. With REVERSE, time runs backward, X is do, and the state is the gradient dS. A program holds BV columns of the
-state, transposed, so that it feeds each product straight from registers. In memory a state is [DK, DV].
+state, transposed, so that it feeds each matmul straight from registers. In memory a state is [DK, DV].
 `passes.py` has the formulas, and `tiles_triton.py` the names that all kernels share.
 """
 
@@ -84,7 +84,7 @@ def carry_kernel(
     H: tl.constexpr, DK: tl.constexpr, DV: tl.constexpr, BK: tl.constexpr, BV: tl.constexpr, SLICE: tl.constexpr,
     REVERSE: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
-    """`CARRY[s + 1] += M[s] CARRY[s]`, or in reverse `CARRY[s - 1] += M[s]^T CARRY[s]`, for each s in turn."""
+    """Computes `CARRY[s + 1] += M[s] CARRY[s]`, or in reverse `CARRY[s - 1] += M[s]^T CARRY[s]`, for each s in turn."""
     h = tl.program_id(0).to(tl.int64)
     ck = tl.arange(0, BK)
     cv = tl.program_id(1) * BV + tl.arange(0, BV)
@@ -160,7 +160,7 @@ def _pass_chunks(
     H: tl.constexpr, DK: tl.constexpr, DV: tl.constexpr, BK: tl.constexpr, C: tl.constexpr,
     REVERSE: tl.constexpr, PRECISION: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
-    """The state S after `count` chunks of a document, from its `first` on. `block` is `slot * H + h` of its chunk 0."""
+    """Advances S over `count` chunks of a document, from its `first` on. `block` is `slot * H + h` of its chunk 0."""
     r = tl.arange(0, C)
     ck = tl.arange(0, BK)
     square = r[:, None] * C + r[None, :]
@@ -206,7 +206,7 @@ def _pass_chunks(
 
 @triton.jit
 def _decayed(S, GATES, C: tl.constexpr, OPERAND: tl.constexpr):
-    """`c_last S`. A rounded decay near 1 would drift over many chunks, which matters unless the operands are bf16."""
+    """Computes `c_last S`. A rounded decay near 1 would drift over many chunks, which matters except in bf16."""
     decay = tl.load(GATES + WHOLE * C + DECAY)
     if tl.bfloat16 == OPERAND:
         return S * decay
@@ -218,7 +218,7 @@ def _decayed(S, GATES, C: tl.constexpr, OPERAND: tl.constexpr):
 
 @triton.jit
 def _chunks_in_span(start, end, s, span, C: tl.constexpr, REVERSE: tl.constexpr):
-    """The chunks `first` to `last` of a document that belong to span s, and whether its state enters and leaves it."""
+    """Returns a document's chunks `first` to `last` in span s, and whether its state enters and leaves the span."""
     first = tl.cdiv(tl.maximum(s * span - start, 0), C)
     last = tl.maximum(tl.cdiv(tl.maximum(tl.minimum((s + 1) * span, end) - start, 0), C), first)
     has_earlier = (first > 0) & (first < last)
@@ -230,7 +230,7 @@ def _chunks_in_span(start, end, s, span, C: tl.constexpr, REVERSE: tl.constexpr)
 def _chunks_that_count(
     GATES, first, last, H: tl.constexpr, C: tl.constexpr, REVERSE: tl.constexpr, HORIZON: tl.constexpr
 ):
-    """How many chunks, from the edge at which the state leaves, have less than HORIZON bits of decay before it.
+    """Returns how many chunks, from the edge at which the state leaves, have less than HORIZON bits of decay before it.
 
     Erasing only shrinks the state, so the decay bounds what is left of all others.
     """
@@ -248,7 +248,7 @@ def _chunks_that_count(
 
 @triton.jit
 def _load_state(STATE, ck, cv, DK: tl.constexpr, DV: tl.constexpr, wanted):
-    """The transpose of some rows and columns of a state, and zeros outside it or if it is not wanted."""
+    """Returns the transpose of some rows and columns of a state, and zeros outside it or if it is not wanted."""
     inside = (cv < DV)[:, None] & (ck < DK)[None, :]
     return tl.load(STATE + (ck[None, :] * DV + cv[:, None]), inside & wanted, other=0.0)
 

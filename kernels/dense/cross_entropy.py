@@ -10,13 +10,13 @@ from ..derivatives import refuse_differentiated_backward, refuse_forward_mode
 
 IGNORE = -100
 SLICE_BYTES = 2**30  # of logits
-ROW_MULTIPLE = 128  # so that a slice fills whole tiles of the matrix products
+ROW_MULTIPLE = 128  # so that a slice fills whole tiles of the matmuls
 
 
 def linear_cross_entropy(
     x: Tensor, weight: Tensor, targets: Tensor, backend: str = "auto", z_loss: float = 0.0
 ) -> Tensor:
-    """`F.cross_entropy(x @ weight.T, targets)` for x `[N, d]`. It is 0 if every target is -100, which means ignore.
+    """Computes `F.cross_entropy(x @ weight.T, targets)` for x `[N, d]`, or 0 if every target is the ignored -100.
 
     The gradients, but not the value, also have the mean of `z_loss * logsumexp(logits) ** 2` over the targets.
     """
@@ -31,7 +31,7 @@ def linear_cross_entropy(
 
 @torch.no_grad()
 def token_losses(x: Tensor, weight: Tensor, targets: Tensor, backend: str = "auto") -> Tensor:
-    """Each token's loss `[N]`, without gradients."""
+    """Returns each token's loss `[N]`, without gradients."""
     return _token_losses(x, weight, targets, resolve_backend(backend, x.device, x.dtype))
 
 
@@ -79,14 +79,14 @@ class _SummedLoss(torch.autograd.Function):
 
 
 def _slice_rows(weight: Tensor, backend: str) -> int:
-    """How many tokens' logits fit in SLICE_BYTES."""
+    """Returns how many tokens' logits fit in SLICE_BYTES."""
     bytes_per_logit = weight.element_size() if backend == "triton" else 16  # PyTorch makes fp32 copies
     rows = SLICE_BYTES // (len(weight) * bytes_per_logit)
     return max(1, rows // ROW_MULTIPLE) * ROW_MULTIPLE
 
 
 def _losses(logits: Tensor, targets: Tensor, with_gradient: bool, backend: str, z_loss: float = 0.0) -> Tensor:
-    """Each row's loss. `with_gradient` overwrites the logits with `(1 + 2 z_loss logsumexp) softmax - one_hot`."""
+    """Returns each row's loss. `with_gradient` stores `(1 + 2 z_loss logsumexp) softmax - one_hot` in the logits."""
     if backend == "triton":
         from .cross_entropy_triton import launch
 

@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..backend import on_device_of
-from ..card import next_power_of_2
+from ..gpu import next_power_of_2
 
 MAX_BLOCK = 16384  # logits that a program holds at a time
 LOGITS_PER_WARP = 1024
@@ -18,7 +18,7 @@ def cross_entropy_kernel(
     LOGITS, TARGETS, LOSSES, VOCAB: tl.constexpr, BLOCK: tl.constexpr, IGNORE: tl.constexpr, GRADIENT: tl.constexpr,
     Z_LOSS: tl.constexpr,
 ):  # fmt: skip
-    """`loss = logsumexp(x) - x[target]`, `x <- (1 + 2 Z_LOSS logsumexp(x)) softmax(x) - one_hot(target)`.
+    """Computes `loss = logsumexp(x) - x[target]`, `x <- (1 + 2 Z_LOSS logsumexp(x)) softmax(x) - one_hot(target)`.
 
     The second pass reads from cache.
     """
@@ -51,7 +51,7 @@ def cross_entropy_kernel(
 
 
 def launch(logits: Tensor, targets: Tensor, ignore: int, with_gradient: bool, z_loss: float = 0.0) -> Tensor:
-    """Each row's loss, which is 0 where the target is `ignore`. `with_gradient` overwrites the logits."""
+    """Returns each row's loss, which is 0 where the target is `ignore`. `with_gradient` overwrites the logits."""
     rows, vocab = logits.shape
     losses = logits.new_empty(rows, dtype=torch.float32)
     block = min(next_power_of_2(vocab), MAX_BLOCK)

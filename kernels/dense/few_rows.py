@@ -1,4 +1,4 @@
-"""The input of a product in decoding, with the norm and the gate that come before it. This defines the kernels."""
+"""The input of a matmul in decoding, with the norm and the gate that come before it. This defines the kernels."""
 
 from typing import NamedTuple
 

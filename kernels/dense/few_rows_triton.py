@@ -1,8 +1,8 @@
 # mypy: allow-untyped-defs
-"""Products of a few rows, fused with the norm and the gate before them and the residual sum after them.
+"""Matmuls of a few rows, fused with the norm and the gate before them and the residual sum after them.
 
 A token's time is then mostly the number of its launches. Up to `MOST_ROWS`, one launch does all of that for three
-matrices. With more rows the matrix units pay: up to `ROW_TILE`, one launch does the norm and three products on them.
+matrices. With more rows tensor cores pay off: up to `ROW_TILE`, one launch does the norm and three matmuls on them.
 Otherwise one launch prepares the rows, and cuBLAS multiplies them.
 """
 
@@ -14,13 +14,13 @@ import triton.language as tl
 from torch import Tensor
 
 from ..backend import on_device_of
-from ..card import HOPPER_SHARED_BYTES, card, next_power_of_2, tile_count
+from ..gpu import HOPPER_SHARED_BYTES, gpu_of, next_power_of_2, tile_count
 from ..tiles_triton import load_tile, store_tile
 from .few_rows import Rows
 
 MOST_ROWS = 4
 MATRICES = 3  # in a launch
-OUTPUTS = 2  # of a program: so few that a matrix of 1,024 rows fills the card
+OUTPUTS = 2  # of a program: so few that a matrix of 1,024 rows fills the GPU
 INPUT_TILE = 1024
 ROW_TILE = 64
 DOT_TILE = {"BN": 64, "BK": 128, "num_warps": 8, "num_stages": 4}
@@ -28,7 +28,7 @@ DOT_TILE = {"BN": 64, "BK": 128, "num_warps": 8, "num_stages": 4}
 
 @triton.jit
 def load_gated(X, WEIGHT, GATE, at, K: tl.constexpr, ACTIVATION: tl.constexpr):
-    """`x * weight * activation(gate)` at those channels, and `x^2`."""
+    """Computes `x * weight * activation(gate)` at those channels, and `x^2`."""
     x = tl.load(X + at, at < K, 0.0).to(tl.float32)
     squares = x * x
     if WEIGHT is not None:
@@ -48,7 +48,7 @@ def prepare_rows_kernel(
     X, WEIGHT, GATE, Y, x_row, gate_row,
     K: tl.constexpr, BK: tl.constexpr, EPS: tl.constexpr, ACTIVATION: tl.constexpr,
 ):  # fmt: skip
-    """`y = x * weight * activation(gate) / rms(x)` for one row."""
+    """Computes `y = x * weight * activation(gate) / rms(x)` for one row."""
     row = tl.program_id(0)
     at = tl.arange(0, BK)
     if GATE is not None:
@@ -61,7 +61,7 @@ def prepare_rows_kernel(
 
 @triton.jit
 def locate(tile, W0, W1, W2, Y0, Y1, Y2, N0: tl.constexpr, N1: tl.constexpr, N2: tl.constexpr, BN: tl.constexpr):
-    """A tile's matrix `[N, K]`, its result, N, and its outputs. The tiles of the three matrices follow each other."""
+    """Returns a tile's matrix `[N, K]`, its result, N, and its outputs. The matrices' tiles follow each other."""
     second = (N0 + BN - 1) // BN
     third = second + (N1 + BN - 1) // BN
     W, Y, N, first = W0, Y0, tl.full((), N0, tl.int32), tile * BN
@@ -73,12 +73,12 @@ def locate(tile, W0, W1, W2, Y0, Y1, Y2, N0: tl.constexpr, N1: tl.constexpr, N2:
 
 
 @triton.jit
-def row_products_kernel(
+def row_matmuls_kernel(
     X, WEIGHT, GATE, W0, W1, W2, Y0, Y1, Y2, x_row, gate_row,
     N0: tl.constexpr, N1: tl.constexpr, N2: tl.constexpr, K: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
     EPS: tl.constexpr, ACTIVATION: tl.constexpr, ADD: tl.constexpr,
 ):  # fmt: skip
-    """BN values of `y = (x * weight * activation(gate)) W^T / rms(x)` for one row, or with ADD of `y +=` that.
+    """Computes BN values of `y = (x * weight * activation(gate)) W^T / rms(x)` for one row. ADD adds them to y.
 
     A tile's rows are neighbours, so that L2 serves all but one.
     """
@@ -106,12 +106,12 @@ def row_products_kernel(
 
 
 @triton.jit(do_not_specialize=["count"])
-def tile_products_kernel(
+def tile_matmuls_kernel(
     X, WEIGHT, W0, W1, W2, Y0, Y1, Y2, x_row, count,
     N0: tl.constexpr, N1: tl.constexpr, N2: tl.constexpr, K: tl.constexpr,
     BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, EPS: tl.constexpr,
 ):  # fmt: skip
-    """BN columns of `y = (x * weight) W^T / rms(x)` for all `count` rows, which are at most BM."""
+    """Computes BN columns of `y = (x * weight) W^T / rms(x)` for all `count` rows, which are at most BM."""
     W, Y, N, outputs = locate(tl.program_id(0), W0, W1, W2, Y0, Y1, Y2, N0, N1, N2, BN)
     rows = tl.arange(0, BM)
     y = tl.zeros((BM, BN), tl.float32)
@@ -130,8 +130,8 @@ def tile_products_kernel(
     store_tile(Y, rows, N, rows < count, outputs, N, y)
 
 
-def products(rows: Rows, matrices: list[Tensor]) -> list[Tensor]:
-    """`rows W^T` for each contiguous matrix W."""
+def matmuls(rows: Rows, matrices: list[Tensor]) -> list[Tensor]:
+    """Returns `rows W^T` for each contiguous matrix W."""
     if len(rows.x) > MOST_ROWS and not _fits_a_tile(rows):
         x = _prepared(rows, matrices[0].dtype)
         return [x @ matrix.T for matrix in matrices]
@@ -145,8 +145,8 @@ def products(rows: Rows, matrices: list[Tensor]) -> list[Tensor]:
     return results
 
 
-def add_product(rows: Rows, matrix: Tensor, total: Tensor) -> None:
-    """`total += rows W^T`, where both W and the total are contiguous."""
+def add_matmul(rows: Rows, matrix: Tensor, total: Tensor) -> None:
+    """Computes `total += rows W^T`, where both W and the total are contiguous."""
     if len(rows.x) > MOST_ROWS:
         total.addmm_(_prepared(rows, matrix.dtype), matrix.T)
     else:
@@ -154,9 +154,9 @@ def add_product(rows: Rows, matrix: Tensor, total: Tensor) -> None:
 
 
 def _fits_a_tile(rows: Rows) -> bool:
-    """Whether `tile_products_kernel` takes them. Its stages need Hopper's shared memory."""
+    """Returns whether `tile_matmuls_kernel` takes them. Its stages need Hopper's shared memory."""
     x = rows.x
-    has_room = card(x.device).shared_bytes >= HOPPER_SHARED_BYTES
+    has_room = gpu_of(x.device).shared_bytes >= HOPPER_SHARED_BYTES
     return len(x) <= ROW_TILE and rows.gate is None and x.dtype == torch.bfloat16 and has_room
 
 
@@ -178,14 +178,14 @@ def _multiply(rows: Rows, matrices: list[Tensor], results: list[Tensor], add: bo
     input_tile = min(next_power_of_2(arguments["K"]), INPUT_TILE)
     with on_device_of(rows.x):
         grid = (len(rows.x), tile_count(tiles, layers), layers)
-        row_products_kernel[grid](**arguments, BN=OUTPUTS, BK=input_tile, ADD=add)
+        row_matmuls_kernel[grid](**arguments, BN=OUTPUTS, BK=input_tile, ADD=add)
 
 
 def _multiply_tile(rows: Rows, matrices: list[Tensor], results: list[Tensor]) -> None:
     x = rows.x.contiguous()
     tiles = sum(tile_count(len(matrix), DOT_TILE["BN"]) for matrix in matrices)
     with on_device_of(x):
-        tile_products_kernel[(tiles,)](
+        tile_matmuls_kernel[(tiles,)](
             X=x, x_row=x.stride(0), count=len(x), K=x.shape[1], WEIGHT=rows.weight, EPS=rows.eps,
             **_matrix_arguments(matrices, results), BM=ROW_TILE, **DOT_TILE,
         )  # fmt: skip

@@ -11,13 +11,13 @@ from ..derivatives import define_op, refuse_differentiated_backward, refuse_forw
 
 
 def glu(halves: Tensor, silu: bool) -> Tensor:
-    """`f(a) * b` for `[a, b]`, where f is SiLU or nothing."""
+    """Computes `f(a) * b` for `[a, b]`, where f is SiLU or nothing."""
     a, b = halves.chunk(2, -1)
     return (F.silu(a) if silu else a) * b
 
 
 def glu_linear(halves: Tensor, weight: Tensor, silu: bool, backend: str = "auto") -> Tensor:
-    """`glu(halves, silu) @ weight.T` for `[N, 2 F]`. One backward kernel gives both gradients and the product again."""
+    """Computes `glu(halves, silu) @ weight.T` for `[N, 2 F]`. The backward kernel recomputes the GLU's output."""
     refuse_forward_mode("glu_linear")
     return _GluLinear.apply(halves, weight, silu, resolve_backend(backend, halves.device, halves.dtype))
 
@@ -46,7 +46,7 @@ def _empty_gradient(halves: Tensor, *_: Any) -> Tensor:
 
 @define_op("glu_backward", fake=_empty_gradient, mutates=("hidden",))
 def glu_backward(halves: Tensor, hidden: Tensor, silu: bool, backend: str) -> Tensor:
-    """The gradient of the halves. `hidden` comes in as the product's gradient, and leaves as the product."""
+    """Returns the gradient of the halves. `hidden` comes in as the gradient of `f(a) * b`, and leaves as its value."""
     if backend == "triton":
         from .glu_triton import launch
 

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..backend import on_device_of
-from ..card import tile_count
+from ..gpu import tile_count
 from ..tiles_triton import SIZES, load_tile, silu, silu_backward, store_tile
 
 ROWS = 8
@@ -17,7 +17,7 @@ COLUMNS = 256
 def glu_backward_kernel(
     HALVES, HIDDEN, D_HALVES, total, F: tl.constexpr, SILU: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr
 ):
-    """`da = dh b f'(a)`, `db = dh f(a)`, and `h = f(a) b` in the place of dh."""
+    """Computes `da = dh b f'(a)`, `db = dh f(a)`, and `h = f(a) b` in place of dh."""
     TILES: tl.constexpr = (F + COLUMNS - 1) // COLUMNS
     t = (tl.program_id(0) // TILES).to(tl.int64) * ROWS
     r = tl.arange(0, ROWS)
@@ -36,7 +36,7 @@ def glu_backward_kernel(
 
 
 def launch(halves: Tensor, hidden: Tensor, with_silu: bool) -> Tensor:
-    """The gradient of the halves. `hidden` comes in as the product's gradient, and leaves as the product."""
+    """Returns the gradient of the halves. `hidden` comes in as the gradient of `f(a) * b`, and leaves as its value."""
     assert hidden.is_contiguous()
     total, F = hidden.shape
     d_halves = halves.new_empty(halves.shape)

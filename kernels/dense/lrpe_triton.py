@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..backend import on_device_of
-from ..card import next_power_of_2, tile_count
+from ..gpu import next_power_of_2, tile_count
 from ..tiles_triton import SIZES
 
 ROWS = 16
@@ -14,7 +14,7 @@ ROWS = 16
 
 @triton.jit
 def _waves(POSITIONS, FREQUENCIES, total, H: tl.constexpr, D: tl.constexpr, BD: tl.constexpr, ROWS: tl.constexpr):
-    """This program's offsets in QKV and in Q, which of them exist, and their cosines and sines."""
+    """Returns this program's offsets in QKV and in Q, which of them exist, and their cosines and sines."""
     t = (tl.program_id(0) // H).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     h = tl.program_id(0) % H
     c = tl.arange(0, BD)[None, :]
@@ -27,7 +27,7 @@ def _waves(POSITIONS, FREQUENCIES, total, H: tl.constexpr, D: tl.constexpr, BD: 
 def lrpe_kernel(
     QKV, POSITIONS, FREQUENCIES, Q, K, total, H: tl.constexpr, D: tl.constexpr, BD: tl.constexpr, ROWS: tl.constexpr
 ):
-    """`Q, K = [x cos, x sin]` for the first two thirds of QKV."""
+    """Computes `Q, K = [x cos, x sin]` for the first two thirds of QKV."""
     at, doubled, inside, cos, sin = _waves(POSITIONS, FREQUENCIES, total, H, D, BD, ROWS)
     for part in tl.static_range(2):
         OUT = Q if part == 0 else K
@@ -40,7 +40,7 @@ def lrpe_kernel(
 def lrpe_backward_kernel(
     D_QKV, POSITIONS, FREQUENCIES, DQ, DK, total, H: tl.constexpr, D: tl.constexpr, BD: tl.constexpr, ROWS: tl.constexpr
 ):
-    """`dx = d_first cos + d_second sin` for the first two thirds of D_QKV."""
+    """Computes `dx = d_first cos + d_second sin` for the first two thirds of D_QKV."""
     at, doubled, inside, cos, sin = _waves(POSITIONS, FREQUENCIES, total, H, D, BD, ROWS)
     for part in tl.static_range(2):
         IN = DQ if part == 0 else DK

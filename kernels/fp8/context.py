@@ -24,7 +24,7 @@ class Context:
         self.saturated = torch.zeros((), dtype=torch.int64, device=device)  # gradient values that did not fit
 
     def measuring(self, x: Tensor) -> Tensor:
-        """x, whose gradient will set the scale. Every sublayer must lie before it."""
+        """Returns x, whose gradient will then set the gradients' scale. Every sublayer must come before it."""
         return _Measure.apply(x, self.gradient_scale)
 
     def cast_gradient(self, dy: Tensor) -> Fp8:
@@ -33,13 +33,13 @@ class Context:
         return out
 
     def cast(self, x: Tensor) -> Fp8:
-        """A weight, or an activation with no known bound, at the scale of its largest value."""
+        """Casts a weight, or an activation with no known bound, at the scale of its largest value."""
         out = empty(x.shape, E4M3, measured_scale(x))
         self.steps.cast(x, out)
         return out
 
     def with_columns(self, x: Fp8) -> Fp8:
-        """A matrix that has only its rows so far, in both layouts."""
+        """Adds the column-major layout to a matrix that has only the row-major one."""
         out = empty(x.rows.shape, x.rows.dtype, x.scale, rows=False)
         self.steps.transpose(x.rows, out.columns)
         return out._replace(rows=x.rows)

@@ -1,4 +1,4 @@
-"""The whole feed-forward sublayer: its norm, its gated unit and its sum with the residual stream.
+"""The whole feed-forward sublayer: its norm, its GLU and its sum with the residual stream.
 
 Each row of the up-projection is divided by its length, and the lengths go into the down-projection. By Cauchy-Schwarz
 both factors are then bounded by `sqrt(d)`, and their product by d. The lengths count as constants: the function is the
@@ -21,7 +21,7 @@ from .matrix import E4M3, E5M2, LEAST_SCALE, Fp8, bounded_scale, empty, measured
 from .normed import Normed, conv_arguments, normalise, normalise_backward, with_unit_taps
 
 LEAST_LENGTH = 2.0**-20  # for a row of zeros
-PRODUCT_MULTIPLE = 8  # of a bf16 product's width, for cuBLAS's fast kernels
+MATMUL_MULTIPLE = 8  # of a bf16 matmul's width, for cuBLAS's fast kernels
 
 
 class _Options(NamedTuple):
@@ -31,7 +31,7 @@ class _Options(NamedTuple):
 
 
 class _Kept(NamedTuple):
-    """What the backward pass needs beside the input. It has either `up_rows`, or the first product's two results."""
+    """What the backward pass needs beside the input. It has either `up_rows`, or the first matmul's two results."""
 
     lengths: Tensor
     up_columns: Tensor
@@ -53,9 +53,9 @@ def add_gated_unit(
     context: Context,
     conv: Conv | None = None,
 ) -> Tensor:
-    """`x + (f(a) * b) down^T`, where `[a, b] = norm(x) up^T`, and f is SiLU or nothing.
+    """Computes `x + (f(a) * b) down^T`, where `[a, b] = norm(x) up^T`, and f is SiLU or nothing.
 
-    `recompute`: the backward pass runs the first product again, and only `norm(x)` is kept. `conv` follows the norm.
+    `recompute`: the backward pass runs the first matmul again, and only `norm(x)` is kept. `conv` follows the norm.
     """
     options = _Options(silu, eps, context)
     if conv is not None:
@@ -64,20 +64,20 @@ def add_gated_unit(
         normed = normalise(x, conv, eps, context)
         lengths = _lengths(up, conv).clamp_(min=LEAST_LENGTH)
         up8, down8 = _cast_weights(up, down, lengths, context)
-        factors, hidden = _first_product(normed.matrix, up8, lengths, options)
+        factors, hidden = _first_matmul(normed.matrix, up8, lengths, options)
 
-    first_product = (up8.rows, None, None) if recompute else (None, factors.rows, hidden.rows)
+    first_matmul = (up8.rows, None, None) if recompute else (None, factors.rows, hidden.rows)
     del factors
-    kept = _Kept(lengths, up8.columns, down8.columns, down8.scale, *first_product)
+    kept = _Kept(lengths, up8.columns, down8.columns, down8.scale, *first_matmul)
     x = _Keep.apply(x, up, down, options, normed, kept, *conv_arguments(conv))
-    return _AddProduct.apply(x, hidden, down8, context)
+    return _AddMatmul.apply(x, hidden, down8, context)
 
 
 def _lengths(up: Tensor, conv: Conv | None) -> Tensor:
-    """For each row, the most that its factor can be, over `sqrt(d)`. No weight of the row is larger."""
+    """Returns a bound on each row's factor, divided by `sqrt(d)`. No weight of the row is larger."""
     if conv is None:
         return torch.linalg.vector_norm(up, dim=1, dtype=torch.float32)
-    squares = F.pad(conv.taps.square(), (0, 0, 0, -len(conv.taps) % PRODUCT_MULTIPLE)).to(up.dtype)
+    squares = F.pad(conv.taps.square(), (0, 0, 0, -len(conv.taps) % MATMUL_MULTIPLE)).to(up.dtype)
     return (up.square() @ squares.T).float().sqrt().sum(1)
 
 
@@ -90,18 +90,18 @@ def _cast_weights(up: Tensor, down: Tensor, lengths: Tensor, context: Context) -
     return up8, down8
 
 
-def _first_product(n: Fp8, up: Fp8, lengths: Tensor, options: _Options) -> tuple[Fp8, Fp8]:
-    """The factors `[a, b]`, and the hidden values."""
+def _first_matmul(n: Fp8, up: Fp8, lengths: Tensor, options: _Options) -> tuple[Fp8, Fp8]:
+    """Returns the factors `[a, b]`, and the hidden values."""
     N, d = n.rows.shape
     width = len(lengths) // 2
     factors = empty((N, 2 * width), E4M3, n.scale, columns=False)
     hidden = empty((N, width), E4M3, bounded_scale(d, lengths.device), columns=False)
-    options.context.steps.glu_product(n, up, lengths[:width] if options.silu else None, factors, hidden)
+    options.context.steps.glu_matmul(n, up, lengths[:width] if options.silu else None, factors, hidden)
     return factors, hidden
 
 
 def _both_lengths(lengths: Tensor) -> Tensor:
-    """For each hidden channel, the product of its two rows' lengths."""
+    """Returns the product of the lengths of each hidden channel's two rows."""
     of_a, of_b = lengths.chunk(2)
     return of_a * of_b
 
@@ -109,7 +109,7 @@ def _both_lengths(lengths: Tensor) -> Tensor:
 class _Keep(torch.autograd.Function):
     """Passes x on, and has the backward pass of the whole sublayer.
 
-    It comes before the last product, because a checkpointed block is run again only as far as it keeps anything.
+    It comes before the last matmul, because a checkpointed block is run again only as far as it keeps anything.
     """
 
     @staticmethod
@@ -136,19 +136,19 @@ class _Keep(torch.autograd.Function):
         up = Fp8(kept.up_rows, kept.up_columns, bounded_scale(1.0, d_out.device))
         down = Fp8(None, kept.down_columns, kept.down_scale)
         if kept.factor_rows is None:
-            factors, hidden = _first_product(n, up, lengths, ctx.options)
+            factors, hidden = _first_matmul(n, up, lengths, ctx.options)
         else:
             factors = Fp8(kept.factor_rows, None, n.scale)
             hidden = Fp8(kept.hidden_rows, None, bounded_scale(d, d_out.device))
 
         dy = context.cast_gradient(d_out)
-        d_down = steps.product(dy.T, context.with_columns(hidden).T, d_out.dtype, long_sum=True)
+        d_down = steps.matmul(dy.T, context.with_columns(hidden).T, d_out.dtype, long_sum=True)
         del hidden
         d_factors = empty((N, 2 * width), E5M2, context.gradient_scale)
-        steps.glu_backward_product(dy, down.T, lengths[:width] if silu else None, factors, d_factors, context.saturated)
+        steps.glu_backward_matmul(dy, down.T, lengths[:width] if silu else None, factors, d_factors, context.saturated)
         del dy, factors
-        d_up = steps.product(d_factors.T, context.with_columns(n).T, d_out.dtype, long_sum=True)
-        dn = steps.product(d_factors, up.T, d_out.dtype)
+        d_up = steps.matmul(d_factors.T, context.with_columns(n).T, d_out.dtype, long_sum=True)
+        dn = steps.matmul(d_factors, up.T, d_out.dtype)
         del d_factors
 
         dx, d_conv = normalise_backward(dn, normed, Conv(*conv) if conv else None, d_out, eps, context)
@@ -157,12 +157,12 @@ class _Keep(torch.autograd.Function):
         return dx, d_up, d_down, None, None, None, *d_conv
 
 
-class _AddProduct(torch.autograd.Function):
-    """The last product. It hands its gradient on to `_Keep` as it is."""
+class _AddMatmul(torch.autograd.Function):
+    """The last matmul. It hands its gradient on to `_Keep` as it is."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, hidden: Fp8, down: Fp8, context: Context) -> Tensor:
-        return context.steps.add_product(hidden, down, x)
+        return context.steps.add_matmul(hidden, down, x)
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple:

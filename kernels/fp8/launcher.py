@@ -7,18 +7,18 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ..backend import on_device_of
-from ..card import HOPPER_SHARED_BYTES, card, next_power_of_2, tile_count
+from ..gpu import HOPPER_SHARED_BYTES, gpu_of, next_power_of_2, tile_count
 from ..short_conv import norm_conv_triton
 from ..short_conv.reference import Conv
 from . import reference
+from .matmuls_triton import add_matmul_kernel, glu_backward_matmul_kernel, glu_matmul_kernel, silu_matmul_kernel
 from .matrix import Fp8
-from .products_triton import add_product_kernel, glu_backward_product_kernel, glu_product_kernel, silu_product_kernel
 from .rows_triton import gated_norm_backward_kernel, log_total_kernel, norm_backward_kernel, normalise_kernel
 from .tiles_triton import cast_kernel, rescale_kernel, softmax_gradient_kernel, transpose_kernel
 
 
 class Tiling(NamedTuple):
-    """Of a product. A tile has `rows` tokens, and `columns` in each half."""
+    """The launch settings of a matmul. A tile has `rows` tokens, and `columns` in each half."""
 
     rows: int
     columns: int
@@ -27,13 +27,13 @@ class Tiling(NamedTuple):
     stages: int
 
 
-# Timed on an H200. The gated unit's kernels write bytes, which leaves shared memory for a fourth stage.
+# Timed on an H200. The GLU's kernels write bytes, which leaves shared memory for a fourth stage.
 ADD_TILING = Tiling(rows=128, columns=128, depth=128, warps=8, stages=3)
 SILU_TILING = Tiling(rows=256, columns=64, depth=128, warps=8, stages=3)
 GLU_TILING = Tiling(rows=128, columns=128, depth=128, warps=8, stages=4)
 # With 8 warps, Triton fails to compile the row sums of the GLU's backward kernel from tensor memory.
 TENSOR_MEMORY_GLU_TILING = Tiling(rows=128, columns=64, depth=128, warps=4, stages=4)
-SMALL_TILING = Tiling(rows=128, columns=64, depth=64, warps=8, stages=3)  # for all, on a card with less shared memory
+SMALL_TILING = Tiling(rows=128, columns=64, depth=64, warps=8, stages=3)  # for all, on a GPU with less shared memory
 CAST_TILE = {"BM": 64, "BK": 128, "num_warps": 4}
 NORM_VALUES = 2048  # in a program of a norm
 VALUES_PER_WARP = 512
@@ -118,39 +118,39 @@ def gated_norm_backward(dy: Tensor, x: Tensor, gate: Tensor, inverse_rms: Tensor
     return dx, d_gate
 
 
-def product(a: Fp8, b: Fp8, dtype: torch.dtype, *, long_sum: bool = False) -> Tensor:
+def matmul(a: Fp8, b: Fp8, dtype: torch.dtype, *, long_sum: bool = False) -> Tensor:
     if not a.rows.is_cuda:  # under Triton's interpreter
-        return reference.product(a, b, dtype)
+        return reference.matmul(a, b, dtype)
     return torch._scaled_mm(a.rows, b.rows.T, a.scale, b.scale, out_dtype=dtype, use_fast_accum=not long_sum)
 
 
-def add_product(a: Fp8, b: Fp8, residual: Tensor) -> Tensor:
+def add_matmul(a: Fp8, b: Fp8, residual: Tensor) -> Tensor:
     out = residual.new_empty(residual.shape)
-    launch = _Product(a, b, ADD_TILING)
-    launch(add_product_kernel, RESIDUAL=launch.by_rows(residual.contiguous()), OUT=launch.by_rows(out))
+    launch = _Matmul(a, b, ADD_TILING)
+    launch(add_matmul_kernel, RESIDUAL=launch.by_rows(residual.contiguous()), OUT=launch.by_rows(out))
     return out
 
 
-def silu_product(a: Fp8, b: Fp8, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+def silu_matmul(a: Fp8, b: Fp8, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     out = a.rows.new_empty((len(a.rows), len(b.rows)), dtype=dtype)
     slope = torch.empty_like(out, dtype=torch.uint8)
-    launch = _Product(a, b, SILU_TILING)
-    launch(silu_product_kernel, OUT=launch.by_rows(out), SLOPE=launch.by_rows(slope))
+    launch = _Matmul(a, b, SILU_TILING)
+    launch(silu_matmul_kernel, OUT=launch.by_rows(out), SLOPE=launch.by_rows(slope))
     return out, slope
 
 
-def glu_product(n: Fp8, up: Fp8, lengths: Tensor | None, factors: Fp8, hidden: Fp8) -> None:
-    launch = _Product(n, up, GLU_TILING)
+def glu_matmul(n: Fp8, up: Fp8, lengths: Tensor | None, factors: Fp8, hidden: Fp8) -> None:
+    launch = _Matmul(n, up, GLU_TILING)
     launch(
-        glu_product_kernel, LENGTHS=lengths, FACTORS=launch.by_rows(factors.rows), FACTOR_SCALE=factors.scale,
+        glu_matmul_kernel, LENGTHS=lengths, FACTORS=launch.by_rows(factors.rows), FACTOR_SCALE=factors.scale,
         HIDDEN=launch.by_rows(hidden.rows), HIDDEN_SCALE=hidden.scale,
     )  # fmt: skip
 
 
-def glu_backward_product(dy: Fp8, down: Fp8, lengths: Tensor | None, factors: Fp8, out: Fp8, saturated: Tensor) -> None:
-    launch = _Product(dy, down, TENSOR_MEMORY_GLU_TILING if card(dy.rows.device).has_tensor_memory else GLU_TILING)
+def glu_backward_matmul(dy: Fp8, down: Fp8, lengths: Tensor | None, factors: Fp8, out: Fp8, saturated: Tensor) -> None:
+    launch = _Matmul(dy, down, TENSOR_MEMORY_GLU_TILING if gpu_of(dy.rows.device).has_tensor_memory else GLU_TILING)
     launch(
-        glu_backward_product_kernel, LENGTHS=lengths, FACTORS=launch.by_rows(factors.rows), FACTOR_SCALE=factors.scale,
+        glu_backward_matmul_kernel, LENGTHS=lengths, FACTORS=launch.by_rows(factors.rows), FACTOR_SCALE=factors.scale,
         ROWS=launch.by_rows(out.rows), COLUMNS=launch.by_columns(out.columns), OUT_SCALE=out.scale, SATURATED=saturated,
     )  # fmt: skip
 
@@ -174,30 +174,30 @@ def softmax_gradient(
     return losses
 
 
-class _Product:
-    """Describes the matrices of one `a b^T` in the parts that `products_triton.py` takes, and launches it."""
+class _Matmul:
+    """Describes the matrices of one `a b^T` in the parts that `matmuls_triton.py` takes, and launches it."""
 
     def __init__(self, a: Fp8, b: Fp8, tiling: Tiling) -> None:
         self._a = a
         self._b = b
         self._width = len(b.rows) // 2
-        self._card = card(a.rows.device)
-        self._tiling = tiling if self._card.shared_bytes >= HOPPER_SHARED_BYTES else SMALL_TILING
+        self._gpu = gpu_of(a.rows.device)
+        self._tiling = tiling if self._gpu.shared_bytes >= HOPPER_SHARED_BYTES else SMALL_TILING
 
     def by_rows(self, x: Tensor) -> TensorDescriptor:
-        """`[total, parts * width]` as `[parts, total, width]`."""
+        """Describes `[total, parts * width]` as `[parts, total, width]`."""
         total, columns = x.shape
         shape = [columns // self._width, total, self._width]
         return TensorDescriptor(x, shape, [self._width, columns, 1], [1, self._tiling.rows, self._tiling.columns])
 
     def by_columns(self, x: Tensor) -> TensorDescriptor:
-        """`[parts * width, padded]` as `[parts, width, padded]`."""
+        """Describes `[parts * width, padded]` as `[parts, width, padded]`."""
         return self._in_parts(x, block=[1, self._tiling.columns, self._tiling.rows])
 
     def __call__(self, kernel: Any, **finish: Any) -> None:
         a, b, tiling = self._a, self._b, self._tiling
         total, K = a.rows.shape
-        programs = self._card.multiprocessors
+        programs = self._gpu.multiprocessors
         with on_device_of(a.rows):
             kernel[(programs,)](
                 A=TensorDescriptor(a.rows, [total, K], [K, 1], [tiling.rows, tiling.depth]), A_SCALE=a.scale,

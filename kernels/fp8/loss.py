@@ -15,7 +15,7 @@ SOFTMAX_SCALE = 2.0**-15  # `softmax - one_hot` is within 1, so E5M2 holds it al
 
 
 def head_loss(x: Tensor, weight: Tensor, targets: Tensor, *, context: Context, z_loss: float = 0.0) -> Tensor:
-    """As `linear_cross_entropy`. The scale has room for a `z_loss` of 0.01 up to a logsumexp of 37."""
+    """Computes `linear_cross_entropy` in FP8. The scale has room for a `z_loss` of 0.01 up to a logsumexp of 37."""
     vocabulary = len(weight)
     if vocabulary % SUM_MULTIPLE:
         weight = F.pad(weight, (0, 0, 0, -vocabulary % SUM_MULTIPLE))
@@ -37,12 +37,12 @@ class _SummedLoss(torch.autograd.Function):
         d_weight = None
         for x_slice, target_slice in zip(x.split(rows), targets.split(rows)):
             rounded = context.cast(x_slice)
-            logits = steps.product(rounded, w, x.dtype)
+            logits = steps.matmul(rounded, w, x.dtype)
             d_logits = empty(logits.shape, E5M2, constant(SOFTMAX_SCALE, x.device))
             losses.append(steps.softmax_gradient(logits, vocabulary, target_slice, IGNORE, d_logits, z_loss))
             del logits
-            dx.append(steps.product(d_logits, w.T, x.dtype, long_sum=True))
-            part = steps.product(d_logits.T, rounded.T, torch.float32, long_sum=True)
+            dx.append(steps.matmul(d_logits, w.T, x.dtype, long_sum=True))
+            part = steps.matmul(d_logits.T, rounded.T, torch.float32, long_sum=True)
             d_weight = part if d_weight is None else d_weight.add_(part)
             del d_logits, part  # before the next slice's are made
         ctx.save_for_backward(torch.cat(dx), d_weight)

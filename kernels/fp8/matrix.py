@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..card import tile_count
+from ..gpu import tile_count
 
 E4M3 = torch.float8_e4m3fn  # of weights and activations
 E5M2 = torch.float8_e5m2  # of gradients
 E4M3_MAX = 448.0
 E5M2_MAX = 57344.0
-SUM_MULTIPLE = 16  # of the axis that a product sums over
+SUM_MULTIPLE = 16  # of the axis that a matmul sums over
 WIDTH_MULTIPLE = 2 * SUM_MULTIPLE  # of a layer's width, which the kernels take in two halves
 LEAST_SCALE = 2.0**-60  # for a matrix of zeros. The product of two scales must not underflow
 SLOPE_STEPS = 200  # SiLU's derivative, from -0.1 to 1.1, is kept in one byte as `slope * SLOPE_STEPS + SLOPE_ZERO`
@@ -23,7 +23,7 @@ SLOPE_ZERO = 25
 class Fp8(NamedTuple):
     """The matrix `scale * rows`.
 
-    FP8 products need the summed axis contiguous in both operands, so a matrix is stored by rows, by columns or both.
+    FP8 matmuls need the summed axis contiguous in both operands, so a matrix is stored by rows, by columns or both.
     """
 
     rows: Any  # [M, K] or None
@@ -35,16 +35,16 @@ class Fp8(NamedTuple):
         return Fp8(self.columns, self.rows, self.scale)
 
     def of_columns(self, start: int, stop: int) -> "Fp8":
-        """A view of some columns of a matrix that has both layouts."""
+        """Returns a view of some columns of a matrix that has both layouts."""
         return Fp8(self.rows[:, start:stop], self.columns[start:stop], self.scale)
 
     def of_rows(self, start: int, stop: int) -> "Fp8":
-        """A view of some rows, by rows alone."""
+        """Returns a view of some rows, in the row-major layout alone."""
         return Fp8(self.rows[start:stop], None, self.scale)
 
 
 def empty(shape: Sequence[int], dtype: torch.dtype, scale: Tensor, rows: bool = True, columns: bool = True) -> Fp8:
-    """Room for a matrix `[M, K]` in the layouts that are wanted."""
+    """Allocates a matrix `[M, K]` in the layouts that are wanted."""
     M, K = shape
     return Fp8(
         scale.new_empty((M, K), dtype=dtype) if rows else None,
@@ -54,17 +54,17 @@ def empty(shape: Sequence[int], dtype: torch.dtype, scale: Tensor, rows: bool = 
 
 
 def bounded_scale(bound: float, device: torch.device) -> Tensor:
-    """The E4M3 scale of values that are known not to pass `bound`."""
+    """Returns the E4M3 scale of values that are known not to pass `bound`."""
     return constant(bound / E4M3_MAX, device)
 
 
 def measured_scale(x: Tensor) -> Tensor:
-    """The E4M3 scale that just holds x."""
+    """Returns the E4M3 scale that just holds x."""
     return (peak(x) / E4M3_MAX).clamp_(min=LEAST_SCALE)
 
 
 def peak(x: Tensor) -> Tensor:
-    """The largest magnitude, in fp32. It is NaN if any value is."""
+    """Returns the largest magnitude, in fp32. It is NaN if any value is."""
     return torch.linalg.vector_norm(x.detach(), torch.inf, dtype=torch.float32)
 
 

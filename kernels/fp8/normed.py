@@ -36,7 +36,7 @@ def with_unit_taps(conv: Conv, weight: Tensor) -> tuple[Conv, Tensor]:
 
 
 def conv_arguments(conv: Conv | None) -> tuple[Tensor | None, ...]:
-    """A convolution as the arguments of an `autograd.Function`. The first two have gradients."""
+    """Unpacks a convolution into arguments of an `autograd.Function`. The first two have gradients."""
     return () if conv is None else tuple(conv)
 
 
@@ -51,7 +51,7 @@ def normalise(x: Tensor, conv: Conv | None, eps: float, context: Context) -> Nor
 def normalise_backward(
     dy: Tensor, normed: Normed, conv: Conv | None, d_residual: Tensor, eps: float, context: Context
 ) -> tuple[Tensor, tuple[Tensor | None, ...]]:
-    """The gradient of x, with `d_residual` added, and those of `conv_arguments(conv)`."""
+    """Returns the gradient of x, with `d_residual` added, and those of `conv_arguments(conv)`."""
     steps = context.steps
     if conv is None or normed.unmixed_rows is None:
         return steps.norm_backward(dy, normed.matrix, normed.inverse_rms, d_residual), ()

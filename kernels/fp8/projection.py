@@ -1,4 +1,4 @@
-"""The norm and the products that open a sublayer."""
+"""The norm and the first matmuls of a sublayer."""
 
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
@@ -18,7 +18,7 @@ from .normed import Normed, conv_arguments, normalise, normalise_backward, with_
 def norm_project(
     x: Tensor, weights: Sequence[Tensor], *, eps: float, silu: bool, context: Context, conv: Conv | None = None
 ) -> tuple[Tensor, list[Tensor]]:
-    """`norm(x) W^T` for each weight, the first through SiLU if asked. `conv` follows the norm, if it is given.
+    """Computes `norm(x) W^T` for each weight, the first through SiLU if asked. `conv` follows the norm, if it is given.
 
     It also returns x. Go on with that one, and the two gradients of x are added in the norm's own kernel.
     """
@@ -49,8 +49,8 @@ class _NormProject(torch.autograd.Function):
         w = context.cast(weight)
 
         parts = [w.of_rows(start, stop) for start, stop in bounds]
-        first, slope = steps.silu_product(n, parts[0], x.dtype) if silu else (steps.product(n, parts[0], x.dtype), None)
-        others = [steps.product(n, part, x.dtype) for part in parts[1:]]
+        first, slope = steps.silu_matmul(n, parts[0], x.dtype) if silu else (steps.matmul(n, parts[0], x.dtype), None)
+        others = [steps.matmul(n, part, x.dtype) for part in parts[1:]]
 
         ctx.save_for_backward(*normed, w.columns, w.scale, slope, *conv)
         ctx.eps = eps
@@ -71,8 +71,8 @@ class _NormProject(torch.autograd.Function):
         for (start, stop), d_result in zip(ctx.bounds, d_results):
             own_slope = slope if start == 0 else None
             steps.cast(d_result, dz.of_columns(start, stop), slope=own_slope, saturated=context.saturated)
-        d_weight = steps.product(dz.T, context.with_columns(normed.matrix).T, d_residual.dtype, long_sum=True)
-        dn = steps.product(dz, w.T, d_residual.dtype)
+        d_weight = steps.matmul(dz.T, context.with_columns(normed.matrix).T, d_residual.dtype, long_sum=True)
+        dn = steps.matmul(dz, w.T, d_residual.dtype)
         del dz
         dx, d_conv = normalise_backward(dn, normed, Conv(*conv) if conv else None, d_residual, ctx.eps, context)
         return dx, d_weight, None, None, None, None, *d_conv

@@ -62,7 +62,7 @@ def normalise(x: Tensor, gate: Tensor | None, eps: float, out: Fp8) -> Tensor:
 
 
 def norm_backward(dn: Tensor, n: Fp8, inverse_rms: Tensor, d_residual: Tensor) -> Tensor:
-    """The gradient of x, which reaches the loss through `n = x / rms(x)` and around it.
+    """Returns the gradient of x, which reaches the loss through `n = x / rms(x)` and around it.
 
     The rounded n serves, so x is not kept: n enters only the part of dn along it, about `1 / sqrt(d)` of the whole.
     """
@@ -80,46 +80,46 @@ def normalise_conv(x: Tensor, conv: short_conv.Conv, eps: float, n: Fp8, out: Fp
 def norm_conv_backward(
     dy: Tensor, n: Fp8, inverse_rms: Tensor, conv: short_conv.Conv, d_residual: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """As `norm_backward` for `normalise_conv`, and the gradient of the taps but for what `conv.earlier` adds."""
+    """Returns the gradients of x and the taps for `normalise_conv`, without the part from `conv.earlier`."""
     dx, d_taps = short_conv.norm_conv_backward(dy, _values(n), inverse_rms, conv)
     return (d_residual + dx).to(dy.dtype), d_taps
 
 
 def gated_norm_backward(dy: Tensor, x: Tensor, gate: Tensor, inverse_rms: Tensor) -> tuple[Tensor, Tensor]:
-    """The gradients of x and the gate, for `y = x / rms(x) * sigmoid(gate)`."""
+    """Returns the gradients of x and the gate, for `y = x / rms(x) * sigmoid(gate)`."""
     n = x.float() * inverse_rms[:, None]
     opening = gate.float().sigmoid()
     dn = dy.float() * opening
     return _through_norm(dn, n, inverse_rms).to(x.dtype), (dn * n * (1 - opening)).to(gate.dtype)
 
 
-def product(a: Fp8, b: Fp8, dtype: torch.dtype, *, long_sum: bool = False) -> Tensor:
-    """`a b^T`. A `long_sum`, over tokens or the vocabulary, must not lose its small terms in the accumulator."""
+def matmul(a: Fp8, b: Fp8, dtype: torch.dtype, *, long_sum: bool = False) -> Tensor:
+    """Computes `a b^T`. A `long_sum`, over tokens or the vocabulary, must accumulate in full precision."""
     return (a.rows.float() @ b.rows.float().T * (a.scale * b.scale)).to(dtype)
 
 
-def add_product(a: Fp8, b: Fp8, residual: Tensor) -> Tensor:
-    """`residual + a b^T`."""
-    return (residual + product(a, b, torch.float32)).to(residual.dtype)
+def add_matmul(a: Fp8, b: Fp8, residual: Tensor) -> Tensor:
+    """Returns `residual + a b^T`."""
+    return (residual + matmul(a, b, torch.float32)).to(residual.dtype)
 
 
-def silu_product(a: Fp8, b: Fp8, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """`silu(a b^T)`, and its slope in one byte."""
-    z = product(a, b, torch.float32)
+def silu_matmul(a: Fp8, b: Fp8, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Computes `silu(a b^T)`, and its slope in one byte."""
+    z = matmul(a, b, torch.float32)
     return F.silu(z).to(dtype), (_silu_slope(z) * SLOPE_STEPS + (SLOPE_ZERO + 0.5)).to(torch.uint8)
 
 
-def glu_product(n: Fp8, up: Fp8, lengths: Tensor | None, factors: Fp8, hidden: Fp8) -> None:
+def glu_matmul(n: Fp8, up: Fp8, lengths: Tensor | None, factors: Fp8, hidden: Fp8) -> None:
     """Rounds `factors = [a, b] = n up^T`, and `hidden = a b` or, given a's `lengths`, `a sigmoid(lengths a) b`."""
-    both = product(n, up, torch.float32)
+    both = matmul(n, up, torch.float32)
     a, b = both.chunk(2, 1)
     cast(both, factors)
     cast(a * b if lengths is None else a * (lengths * a).sigmoid() * b, hidden)
 
 
-def glu_backward_product(dy: Fp8, down: Fp8, lengths: Tensor | None, factors: Fp8, out: Fp8, saturated: Tensor) -> None:
-    """Rounds the gradient of `glu_product`'s factors, where that of its hidden values is `dy down^T`."""
-    dh = product(dy, down, torch.float32)
+def glu_backward_matmul(dy: Fp8, down: Fp8, lengths: Tensor | None, factors: Fp8, out: Fp8, saturated: Tensor) -> None:
+    """Rounds the gradient of `glu_matmul`'s factors, where that of its hidden values is `dy down^T`."""
+    dh = matmul(dy, down, torch.float32)
     a, b = _values(factors).chunk(2, 1)
     if lengths is None:
         gradients = [dh * b, dh * a]

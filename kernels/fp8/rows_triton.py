@@ -13,7 +13,7 @@ from ..tiles_triton import sigmoid
 
 @triton.jit
 def _rows(total, D: tl.constexpr, BM: tl.constexpr, BD: tl.constexpr):
-    """This program's rows `[BM, 1]` and columns `[1, BD]`, and which of them exist."""
+    """Returns this program's rows `[BM, 1]` and columns `[1, BD]`, and which of them exist."""
     m = tl.program_id(0).to(tl.int64) * BM + tl.arange(0, BM)[:, None]
     c = tl.arange(0, BD)[None, :]
     return m, c, (m < total) & (c < D)
@@ -45,7 +45,7 @@ def normalise_kernel(
 def norm_backward_kernel(
     DN, N, SCALE, INVERSE_RMS, D_RESIDUAL, DX, total, D: tl.constexpr, BM: tl.constexpr, BD: tl.constexpr
 ):
-    """`dx = d_residual + (dn - n mean(n dn)) / rms(x)`."""
+    """Computes `dx = d_residual + (dn - n mean(n dn)) / rms(x)`."""
     m, c, inside = _rows(total, D, BM, BD)
     at = m * D + c
     dn = tl.load(DN + at, inside, other=0.0).to(tl.float32)
@@ -60,7 +60,7 @@ def norm_backward_kernel(
 def gated_norm_backward_kernel(
     DY, X, GATE, INVERSE_RMS, DX, D_GATE, total, gate_stride, D: tl.constexpr, BM: tl.constexpr, BD: tl.constexpr
 ):
-    """The gradients of x and the gate, for `y = x / rms(x) * sigmoid(gate)`."""
+    """Computes the gradients of x and the gate, for `y = x / rms(x) * sigmoid(gate)`."""
     m, c, inside = _rows(total, D, BM, BD)
     at = m * D + c
     inverse_rms = tl.load(INVERSE_RMS + m, m < total, other=0.0)
@@ -76,7 +76,7 @@ def gated_norm_backward_kernel(
 def log_total_kernel(
     LOGITS, TARGETS, LOG_TOTALS, LOSSES, stride, VOCAB: tl.constexpr, BLOCK: tl.constexpr, IGNORE: tl.constexpr
 ):
-    """For one row, `log_total = logsumexp(x)` and `loss = log_total - x[target]`."""
+    """Computes `log_total = logsumexp(x)` and `loss = log_total - x[target]` for one row."""
     row = tl.program_id(0).to(tl.int64)
     X = LOGITS + row * stride
     peak = -float("inf")

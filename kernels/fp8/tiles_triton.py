@@ -29,7 +29,7 @@ ROUND_E5M2 = tl.constexpr(ROUND.format("e5m2"))
 
 @triton.jit
 def _corner(total, width, BM: tl.constexpr, BK: tl.constexpr):
-    """This program's first row and first column."""
+    """Returns this program's first row and first column."""
     in_group = GROUP * tl.cdiv(width, BK)
     first = tl.program_id(0) // in_group * GROUP
     height = tl.minimum(tl.cdiv(total, BM) - first, GROUP)
@@ -56,7 +56,7 @@ def _load_vector(X, first, size, B: tl.constexpr, other):
 
 @triton.jit
 def _widen(x):
-    """x in fp32. Seeing its own conversion, Triton 3.6 would transpose x, and do all later work once in each layout."""
+    """Converts x to fp32. With its own conversion, Triton 3.6 would do all later work once in each layout."""
     if x.dtype == tl.bfloat16:
         return tl.inline_asm_elementwise("cvt.f32.bf16 $0, $1;", "=r,h", [x], tl.float32, is_pure=True, pack=1)
     else:
@@ -107,7 +107,7 @@ def transpose_kernel(ROWS, COLUMNS, total, padded, width, BM: tl.constexpr, BK: 
 @relaunched
 @triton.jit(do_not_specialize=["total"])
 def rescale_kernel(X, ROW_FACTORS, COLUMN_FACTORS, total, width, BM: tl.constexpr, BK: tl.constexpr):
-    """`X *= factors` for a matrix that is not in FP8. Either kind of factor may be None."""
+    """Computes `X *= factors` for a matrix that is not in FP8. Either kind of factor may be None."""
     m, k = _corner(total, width, BM, BK)
     x = _load(X, width, m, k, total, width, BM, BK).to(tl.float32)
     if ROW_FACTORS is not None:

@@ -2,8 +2,8 @@
 
 A call goes from `../attention.py` to `op.py`, and on to `chunked.py` for PyTorch or `launcher.py` for Triton.
 
-Within a chunk, token i reads token j < i with the score `sum_c q_ic k_jc a_(j+1)c ... a_ic`. To make that a product of
-matrices without dividing by a decay, the pairs are sorted into *levels*. Those of level l lie in the two halves of one
+Within a chunk, token i reads token j < i with the score `sum_c q_ic k_jc a_(j+1)c ... a_ic`. To make that a
+matmul without dividing by a decay, the pairs are sorted into *levels*. Those of level l lie in the two halves of one
 block of `2^(l+1)` tokens. The block's middle parts their decay into a factor for each of them, and neither is above 1:
 
     x_t = q_t exp(sum of log a from the middle up to t)        in a later half

@@ -37,7 +37,7 @@ class _Passes:
         return self.chunks.join(x.transpose(1, 2), dtype)
 
     def states(self, keys: Tensor, values: Tensor, start: Tensor | None, reverse: bool) -> tuple[Tensor, Tensor]:
-        """The state that enters each chunk, and the one that leaves each document."""
+        """Returns the state that enters each chunk, and the one that leaves each document."""
         states = keys.mT @ values
         start = None if start is None else start.flatten(1, 2)
         leaving = carry(states.flatten(1, 2), self.G.sum(2).flatten(1), None, start, self.chunks, reverse)
@@ -54,7 +54,7 @@ class _Passes:
 def forward(
     q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, initial: Tensor | None, cu_seqlens: Tensor, scale: float
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The outputs, each document's final state, and each token's scores with those of its chunk, `[N, H, C]`."""
+    """Returns the outputs, each document's final state, and each token's scores within its chunk, `[N, H, C]`."""
     p = _Passes(q, k, v, log_decay, cu_seqlens, scale)
     S, final = p.states(p.K * p.to_end, p.V, initial, reverse=False)
     scores = (p.Q * p.K).sum(-1).diag_embed()
@@ -76,7 +76,7 @@ def backward(
     do: Tensor,
     d_final: Tensor | None,
 ) -> list[Tensor]:
-    """The gradients of q, k, v, the decay and the initial states."""
+    """Returns the gradients of q, k, v, the decay and the initial states."""
     p = _Passes(q, k, v, log_decay, cu_seqlens, scale)
     dO, written = p.split(do), p.K * p.to_end
     S, _ = p.states(written, p.V, initial, reverse=False)

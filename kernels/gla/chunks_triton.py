@@ -19,7 +19,7 @@ LEVELS = tl.constexpr(C.value.bit_length() - 1)
 
 @triton.jit
 def locate(STARTS, LENGTHS, H: tl.constexpr, TILES: tl.constexpr):
-    """This program's number among chunks and heads, its tile, its first token's head, and its count of tokens."""
+    """Returns this program's index among chunks and heads, its tile, its first token's head, and its token count."""
     slot = tl.program_id(0) // TILES
     first = tl.load(STARTS + slot // H).to(tl.int64) * H + slot % H
     return slot.to(tl.int64), tl.program_id(0) % TILES, first, tl.load(LENGTHS + slot // H)
@@ -27,34 +27,34 @@ def locate(STARTS, LENGTHS, H: tl.constexpr, TILES: tl.constexpr):
 
 @triton.jit
 def load_logs(G, real, ck, H: tl.constexpr, DK: tl.constexpr):
-    """In bf16 if they are stored so, and otherwise in fp32."""
+    """Loads the log decays, in bf16 if they are stored so and otherwise in fp32."""
     g = tl.maximum(load_tile(G, tl.arange(0, C), H * DK, real, ck, DK).to(tl.float32), LOWEST)
     return g.to(tl.bfloat16 if G.dtype.element_ty == tl.bfloat16 else tl.float32)
 
 
 @triton.jit
 def load_marks(MARKS, level=0):
-    """Spans or pairs. They come from memory, since computing them would take longer than using them."""
+    """Loads a level's matrix of spans or pairs. Computing it would take longer than using it."""
     r = tl.arange(0, C)
     return tl.load(MARKS + level * C * C + r[:, None] * C + r[None, :])
 
 
 @triton.jit
 def load_halves(Q, K, level, real, ck, H: tl.constexpr, DK: tl.constexpr):
-    """q in a level's later halves and k in its earlier ones. To hold both instead would spill registers."""
+    """Loads q in a level's later halves and k in its earlier ones. Holding both would spill registers."""
     r = tl.arange(0, C)
     return load_tile(tl.where(is_later(level), Q, K), r, H * DK, real, ck, DK)
 
 
 @triton.jit
 def is_later(level):
-    """`[C, 1]`: whether a token is in the later half of its block."""
+    """Returns `[C, 1]`: whether a token is in the later half of its block."""
     return (tl.arange(0, C)[:, None] >> level) & 1 == 1
 
 
 @triton.jit
 def decay_over(spans, g, PRECISION: tl.constexpr):
-    """For each token, the product of the decays that its row of `spans` marks."""
+    """Returns, for each token, the product of the decays that its row of `spans` marks."""
     rounded = g.to(spans.dtype)
     sums = tl.dot(spans, rounded, input_precision=PRECISION)
     if g.dtype.primitive_bitwidth > spans.dtype.primitive_bitwidth:  # or a log of -8 would leave its decay 3% off
@@ -73,7 +73,7 @@ def own_state_kernel(
     X, Y, G, STATES, TOTALS, SPANS, STARTS, LENGTHS, scale,
     H: tl.constexpr, DK: tl.constexpr, DV: tl.constexpr, BK: tl.constexpr, BV: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
-    """A chunk's own state `(k to_end)^T v`, or in reverse `scale (q from_start)^T do`, and the sum of its logs."""
+    """Computes a chunk's own state `(k to_end)^T v`, or in reverse `scale (q from_start)^T do`, and its logs' sum."""
     slot, tile, first, length = locate(STARTS, LENGTHS, H, (DK + BK - 1) // BK)
     if length == 0:
         return
@@ -94,7 +94,7 @@ def scores_kernel(
     Q, K, G, SCORES, SPANS, PAIRS, STARTS, LENGTHS, scale,
     H: tl.constexpr, DK: tl.constexpr, BK: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
-    """The scores of a chunk's tokens with each other, with zeros above the diagonal."""
+    """Computes the scores of a chunk's tokens with each other, with zeros above the diagonal."""
     _, _, first, length = locate(STARTS, LENGTHS, H, 1)
     if length == 0:
         return
@@ -120,7 +120,7 @@ def values_kernel(
     H: tl.constexpr, DK: tl.constexpr, DV: tl.constexpr, BK: tl.constexpr, BV: tl.constexpr,
     REVERSE: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
-    """`o = scores v + scale (q from_start) S`, or with REVERSE `dv = scores^T do + (k to_end) dS`, for BV columns."""
+    """Computes BV columns of `o = scores v + scale (q from_start) S`, or of `dv = scores^T do + (k to_end) dS`."""
     slot, tile, first, length = locate(STARTS, LENGTHS, H, (DV + BV - 1) // BV)
     if length == 0:
         return
@@ -145,7 +145,7 @@ def keys_kernel(
     Q, K, V, G, DO, STATES, D_STATES, DQ, D_K, DG, SPANS, PAIRS, FROM_START, TO_END, STARTS, LENGTHS, scale,
     H: tl.constexpr, DK: tl.constexpr, DV: tl.constexpr, BK: tl.constexpr, BV: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
-    """The gradients of q, k and the logs, for BK channels."""
+    """Computes the gradients of q, k and the logs, for BK channels."""
     slot, tile, first, length = locate(STARTS, LENGTHS, H, (DK + BK - 1) // BK)
     if length == 0:
         return

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..backend import dot_precision, on_device_of
-from ..card import tile_count
+from ..gpu import tile_count
 from ..recurrence.chunks import Chunks
 from ..recurrence.chunks_triton import carry
 from .chunks_triton import C, keys_kernel, own_state_kernel, scores_kernel, values_kernel
@@ -21,7 +21,7 @@ OUTPUT_TILE = {2: 128, 4: 64}
 def forward(
     q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, initial: Tensor | None, cu_seqlens: Tensor, scale: float
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The outputs, each document's final state, and each token's scores with those of its chunk."""
+    """Returns the outputs, each document's final state, and each token's scores with those of its chunk."""
     with on_device_of(q):
         p = _Passes(q, k, v, log_decay, cu_seqlens, scale)
         S, final = p.states(p.k, p.v, initial, reverse=False)
@@ -41,7 +41,7 @@ def backward(
     do: Tensor,
     d_final: Tensor | None,
 ) -> list[Tensor]:
-    """The gradients of q, k, v, the decay and the initial states."""
+    """Returns the gradients of q, k, v, the decay and the initial states."""
     with on_device_of(q):
         p, do = _Passes(q, k, v, log_decay, cu_seqlens, scale), do.contiguous()
         dS, d_initial = p.states(p.q, do, d_final, reverse=True)
@@ -68,7 +68,7 @@ class _Passes:
         }  # fmt: skip
 
     def states(self, keys: Tensor, values: Tensor, start: Tensor | None, reverse: bool) -> tuple[Tensor, Tensor]:
-        """The state that enters each chunk, and the one that leaves each document."""
+        """Returns the state that enters each chunk, and the one that leaves each document."""
         states = keys.new_empty(len(self.chunks.starts), self.H * self.K, self.V, dtype=self.dtype)
         totals = keys.new_empty(states.shape[:2], dtype=torch.float32)
         spans = self.levels.from_start if reverse else self.levels.to_end

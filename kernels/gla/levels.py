@@ -20,7 +20,7 @@ class Levels(NamedTuple):
 
 @functools.cache
 def levels_of(chunk: int, dtype: torch.dtype, device: torch.device) -> Levels:
-    """Those of a chunk of so many tokens."""
+    """Builds the matrices for a chunk of this many tokens."""
     level = torch.arange(chunk.bit_length() - 1, device="cpu")[:, None, None]
     other = torch.arange(chunk, device="cpu")
     token = other[:, None]
@@ -32,5 +32,5 @@ def levels_of(chunk: int, dtype: torch.dtype, device: torch.device) -> Levels:
 
 
 def operand_dtype(dtype: torch.dtype) -> torch.dtype:
-    """That of a chunk's scores, for inputs of this one. They outgrow fp16's range."""
+    """Returns the dtype of a chunk's scores for inputs of this dtype. Scores outgrow fp16's range."""
     return torch.float32 if dtype == torch.float16 else dtype

@@ -32,7 +32,7 @@ def channel_attention(
     scale: float,
     backend: str,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The outputs, the final states and the chunks' scores, for tokens `[N, H, D]` and a decay of k's shape."""
+    """Returns the outputs, the final states and the chunks' scores, for tokens `[N, H, D]` and a decay of k's shape."""
     check_values(log_decay, cu_seqlens, total=len(q))
     initial = None if initial is None else initial.contiguous()
     if backend == "triton":

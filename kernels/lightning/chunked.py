@@ -16,7 +16,7 @@ LOG_ZERO = -1e4  # stands in for a log decay of -inf, so that a^0 is 1 and not N
 def forward(
     q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, initial: Tensor | None, cu_seqlens: Tensor, scale: float
 ) -> tuple[Tensor, Tensor]:
-    """The outputs and each document's final state."""
+    """Returns the outputs and each document's final state."""
     chunks = Chunks(cu_seqlens, log_decay, scale, torch.promote_types(q.dtype, torch.float32))
     Q, K, V = map(chunks.split, (q, k, v))
     S, final = chunks.states(K * chunks.to_end, V, initial, reverse=False)
@@ -35,7 +35,11 @@ def backward(
     do: Tensor,
     d_final: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor]:
-    """The gradients of q, k, v, a decay per token, and the initial states."""
+    """Returns the gradients of q, k, v, a decay per token, and the initial states.
+
+    Each gradient has a part from within its chunk, through the masked scores `(Q K^T) * M`, and a part from the other
+    chunks, through the state S that enters the chunk or the gradient dS of the one that leaves it.
+    """
     chunks = Chunks(cu_seqlens, log_decay, scale, torch.promote_types(q.dtype, torch.float32))
     Q, K, V, dO = map(chunks.split, (q, k, v, do))
     written = K * chunks.to_end
@@ -62,7 +66,7 @@ def backward(
 
 
 def own_states(k: Tensor, v: Tensor, log_decay: Tensor, cu_seqlens: Tensor, scale: float, reverse: bool) -> Tensor:
-    """The final states from a start of zero. With `reverse`, q and do give dS at the start."""
+    """Returns the final states from a start of zero. With `reverse`, q and do give dS at the start."""
     chunks = Chunks(cu_seqlens, log_decay, scale, torch.promote_types(k.dtype, torch.float32))
     weight = chunks.from_start if reverse else chunks.to_end
     _, final = chunks.states(chunks.split(k) * weight, chunks.split(v), start=None, reverse=reverse)
@@ -102,22 +106,22 @@ class Chunks:
         self.decay_minus_1 = self.log_total.expm1()  # a^m - 1 keeps its digits where a^m is close to 1
 
     def split(self, x: Tensor) -> Tensor:
-        """From tokens `[N, H, D]` to chunks. The padding reads a row of zeros after the last token."""
+        """Cuts tokens `[N, H, D]` into chunks. The padding reads a row of zeros after the last token."""
         padded = F.pad(x, (0, 0, 0, 0, 0, 1)).index_select(0, self.tokens.flatten())
         return padded.unflatten(0, self.tokens.shape).transpose(1, 2).to(self.dtype).contiguous()
 
     def join(self, x: Tensor, dtype: torch.dtype) -> Tensor:
-        """From chunks back to tokens."""
+        """Puts chunks back together as tokens, without the padding."""
         return x.transpose(1, 2).flatten(0, 1).index_select(0, self.real_rows).to(dtype)
 
     def in_turn(self, reverse: bool) -> Iterator[tuple[Tensor, Tensor]]:
-        """For each step through time: the documents that still have a chunk, and those chunks."""
+        """Yields, for each step through time, the documents that still have a chunk, and those chunks."""
         for j in range(int(self.counts.max())):
             documents = (self.counts > j).nonzero()[:, 0]
             yield documents, self.first[documents] + (self.counts[documents] - 1 - j if reverse else j)
 
     def states(self, K: Tensor, V: Tensor, start: Tensor | None, reverse: bool) -> tuple[Tensor, Tensor]:
-        """Under `S' = a^m S + K^T V`: the state that enters each chunk, and the one that leaves each document."""
+        """Runs `S' = a^m S + K^T V`. Returns the state that enters each chunk, and each document's last."""
         entering = K.mT @ V  # each chunk's own part, until the loop puts the entering state in its place
         shape = (len(self.counts), *entering.shape[1:])
         S = entering.new_zeros(shape) if start is None else start.to(self.dtype, copy=True).contiguous()

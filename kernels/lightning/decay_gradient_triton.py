@@ -9,7 +9,7 @@ from ..tiles_triton import CLOCK_BITS, LOG2_ZERO, LOG2E, SIZES, decay_between, l
 
 @triton.jit(do_not_specialize=SIZES)
 def ticks_kernel(LOG_DECAY, TICKS, total, H: tl.constexpr, BLOCK: tl.constexpr):
-    """`TICKS[h, t + 1] = log2 a[t, h]` in fixed point, after a zero. Their running sum is the clock."""
+    """Computes `TICKS[h, t + 1] = log2 a[t, h]` in fixed point, after a zero. Their running sum is the clock."""
     t = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     h = tl.program_id(1).to(tl.int64)
     g = tl.maximum(tl.load(LOG_DECAY + (t - 1) * H + h, (t > 0) & (t <= total), other=0.0) * LOG2E, LOG2_ZERO)
@@ -25,7 +25,7 @@ def chunk_backward_kernel(
     H: tl.constexpr, DK: tl.constexpr, DV: tl.constexpr, BK: tl.constexpr, BV: tl.constexpr, C: tl.constexpr,
     PRECISION: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
-    """All gradients of one chunk and head, from the state S that enters it and the gradient dS of the one that leaves.
+    """Computes all gradients of one chunk and head, from its incoming state S and its outgoing state's gradient dS.
 
     A program has BV columns of the state. Those do not meet the others, so the gradients of q, k and the decay are sums
     of one *part* for each tile of columns: D_Q and D_K are `[N, H, parts, K]`, and D_LOG_DECAY is `[N, H, parts]`.

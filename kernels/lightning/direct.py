@@ -1,4 +1,4 @@
-"""An eager call's way to the passes. PyTorch's dispatcher would cost the host more than all their launches."""
+"""Calls the passes in eager mode without a custom op, whose dispatch would cost more CPU time than all launches."""
 
 from typing import Any
 
@@ -9,25 +9,23 @@ from ..derivatives import is_observed, refuse_forward_mode
 from .op import attention, attention_backward
 from .passes import backward, backward_from_context, forward, save_context
 
-OPTIONS = 7  # of `forward`, after its inputs: log_decay, initial, cu_seqlens, scale, want_final, backend and silu
-
 
 def attend(rows: list[Tensor], *options: Any) -> tuple[Tensor, Tensor | None]:
-    """The outputs and the final states for inputs `[B, T, H, D]`, by way of the op if anything must see one."""
-    if is_observed(rows[0]):
+    """Returns the outputs and the final states for inputs `[B, T, H, D]`, with the other arguments of `forward`."""
+    if is_observed(rows[0]):  # a compiler, for example, must see a custom op
         o, final, _ = attention([x.flatten(0, 1) for x in rows], *options)
         return o.view(*rows[0].shape[:2], *o.shape[1:]), final
     refuse_forward_mode("attention")
-    return _Direct.apply(*options, *rows)
+    log_decay, initial, *constants = options
+    return _Attention.apply(log_decay, initial, constants, *rows)
 
 
-class _Direct(torch.autograd.Function):
-    """Takes the arguments of `attend`, with the rows last."""
+class _Attention(torch.autograd.Function):
+    """Autograd tracks only tensors that are arguments of their own, so the rows come last and unpacked."""
 
     @staticmethod
-    def forward(ctx: Any, *all_arguments: Any) -> tuple[Tensor, Tensor | None]:
-        rows = all_arguments[OPTIONS:]
-        arguments: Any = ([x.flatten(0, 1) for x in rows], *all_arguments[:OPTIONS])
+    def forward(ctx: Any, log_decay: Tensor, initial: Tensor | None, constants: list, *rows: Tensor) -> tuple:
+        arguments: Any = ([x.flatten(0, 1) for x in rows], log_decay, initial, *constants)
         o, final, carry = forward(*arguments)
         save_context(ctx, arguments, carry, inputs=rows)
         return o.view(*rows[0].shape[:2], *o.shape[1:]).detach(), final  # autograd would forbid writing to a view
@@ -39,7 +37,6 @@ class _Direct(torch.autograd.Function):
         saved = (*(x.flatten(0, 1) for x in rows), log_decay, initial, cu_seqlens, carry)
         needs_op = torch.is_grad_enabled() or (do is not None and is_observed(do))  # the op refuses second derivatives
         do = None if do is None else do.flatten(0, 1)
-        d_inputs, *d_others = backward_from_context(
-            ctx, saved, do, d_final, attention_backward if needs_op else backward
-        )
-        return *d_others, *(dx.view(x.shape) for dx, x in zip(d_inputs, rows))
+        run_backward = attention_backward if needs_op else backward
+        d_inputs, d_log_decay, d_initial, *_ = backward_from_context(ctx, saved, do, d_final, run_backward)
+        return d_log_decay, d_initial, None, *(dx.view(x.shape) for dx, x in zip(d_inputs, rows))

@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 
 from ..backend import addressable, dot_precision, on_device_of
-from ..card import card, tile_count
+from ..gpu import gpu_of, tile_count
 from .decay_gradient_triton import chunk_backward_kernel, ticks_kernel
 from .settings import Setting, chunk_settings, fold_horizon, fold_setting, span_count, span_length, sweep_setting
 from .sweep_triton import carry_kernel, check_kernel, fold_kernel, sweep_kernel
@@ -47,7 +47,7 @@ def forward(
     want_final: bool,
     silu: bool,
 ) -> tuple[Tensor, Tensor | None, Tensor]:
-    """The outputs, the final states if wanted, and the carried states, which the backward pass reuses."""
+    """Returns the outputs, the final states if wanted, and the carried states, which the backward pass reuses."""
     Q, K, V = (_Operand(addressable(x), silu) for x in (q, k, v))
     o = v.new_empty(v.shape)
     with on_device_of(q):
@@ -82,12 +82,13 @@ def backward(
     dO = _Operand(addressable(do), silu=False)
     with on_device_of(q):
         decay = _kernel_decay(log_decay)
+        # S runs forward in time from the states that the forward pass saved, and dS runs backward from `d_final`.
         forward_time = _Direction(decay, cu_seqlens, scale, initial=initial, carry=carry, reverse=False)
         backward_time = _Direction(decay, cu_seqlens, scale, initial=d_final, carry=_new_carry(k, v), reverse=True)
         backward_time.fill_carry(k=Q, v=dO)
         if forward_time.per_token:
             d_log_decay = _backward_by_chunks(forward_time, backward_time, Q=Q, K=K, V=V, dO=dO, gradients=gradients)
-        else:
+        else:  # the three sweeps of the table at the top of this file
             forward_time.sweep(q=dO, k=V, v=K, out=dq, gradient_of=Q, transposed=True)
             backward_time.sweep(q=K, k=Q, v=dO, out=dv, gradient_of=V)
             backward_time.sweep(q=V, k=dO, v=Q, out=dk, gradient_of=K, transposed=True)
@@ -99,7 +100,7 @@ def backward(
 def own_states(
     k: Tensor, v: Tensor, log_decay: Tensor, cu_seqlens: Tensor, scale: float, reverse: bool, silu: bool
 ) -> Tensor:
-    """The final states from a start of zero, with no sweep. With `reverse`, q and do give dS at the start."""
+    """Returns the final states from a start of zero, with no sweep. With `reverse`, q and do give dS at the start."""
     K = _Operand(addressable(k), silu)
     V = _Operand(addressable(v), silu and not reverse)  # do never passes through SiLU
     with on_device_of(k):
@@ -142,7 +143,7 @@ class _Direction:
         )
 
     def final_states(self, *, k: _Operand, v: _Operand) -> Tensor:
-        """The state that leaves each document."""
+        """Returns the state that leaves each document."""
         final = self.carry.new_empty(self.documents, *self.carry.shape[1:])
         self._launch_fold("final", k=k, v=v, states=self.documents, final=final)
         return final
@@ -167,7 +168,7 @@ class _Direction:
             K=k.tensor.shape[2],
             V=v.tensor.shape[2],
             dtype=out.dtype,
-            shared_bytes=card(out.device).shared_bytes,
+            shared_bytes=gpu_of(out.device).shared_bytes,
             transposed=transposed,
         )
         before_silu = gradient_of.tensor if gradient_of is not None and gradient_of.silu else None
@@ -294,7 +295,7 @@ def _check_values(log_decay: Tensor, cu_seqlens: Tensor, total: int) -> None:
 
 
 def _kernel_decay(log_decay: Tensor) -> Tensor:
-    """The decay as the kernels read it: one per head as it is, and one per token as a clock `[H, total + 1]`."""
+    """Converts the decay for the kernels: one per head stays, and one per token becomes a clock `[H, total + 1]`."""
     if log_decay.ndim == 1:
         return log_decay
     total, H = log_decay.shape
@@ -304,7 +305,7 @@ def _kernel_decay(log_decay: Tensor) -> Tensor:
 
 
 def _new_carry(k: Tensor, v: Tensor) -> Tensor:
-    """Room for the state that enters each span."""
+    """Allocates the state that enters each span."""
     _, H, K = k.shape
     V = v.shape[2]
     return k.new_empty((span_count(H, k.device), H, K, V), dtype=torch.float32)

@@ -42,7 +42,7 @@ def attention(
     backend: str,
     silu: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The outputs, the final states, and the states carried between spans."""
+    """Returns the outputs, the final states, and the states carried between spans."""
     o, final, carry = forward(inputs, log_decay, initial, cu_seqlens, scale, want_final, backend, silu)
     return o, _or_empty(final, like=log_decay), carry
 
@@ -55,7 +55,7 @@ def save_for_backward(ctx: Any, inputs: tuple, output: tuple[Tensor, Tensor, Ten
 
 
 def differentiate(ctx: Any, do: Tensor | None, d_final: Tensor | None, d_carry: None) -> tuple:
-    """The gradient of each argument of `attention`, from those of its results."""
+    """Returns the gradient of each argument of `attention`, from those of its results."""
     return backward_from_context(ctx, ctx.saved_tensors, do, d_final, attention_backward)
 
 
@@ -82,7 +82,7 @@ def attention_backward(
     backend: str,
     silu: bool,
 ) -> list[Tensor]:
-    """The gradients of each of `inputs`, of `log_decay` and of `initial`."""
+    """Returns the gradients of each of `inputs`, of `log_decay` and of `initial`."""
     found = backward(inputs, log_decay, initial, cu_seqlens, carry, do, d_final, scale, backend, silu)
     return [_or_empty(gradient, like=log_decay) for gradient in found]
 

@@ -1,6 +1,6 @@
 """The forward and the backward pass of Lightning Attention: `launcher.py` for Triton, or `chunked.py` for PyTorch.
 
-Autograd reaches them through `op.py` or `direct.py`. Their arguments:
+Autograd calls them through `direct.py` in eager mode, and through `op.py` under `torch.compile`. Both take:
 
     inputs      `[q, k, v]`, each `[N, H, D]`, or `[qkv]`: all three in one `[N, 3 H, D]`, with one gradient
     log_decay   `[H]`, which gets no gradient, or `[N, H]`, which does
@@ -22,13 +22,13 @@ from .settings import override_sweep, sweep_override
 
 
 def split_qkv(inputs: Sequence[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
-    """q, k and v, whether `inputs` holds them apart or in one tensor."""
+    """Returns q, k and v, whether `inputs` holds them apart or in one tensor."""
     q, k, v = inputs if len(inputs) == 3 else inputs[0].unflatten(1, (3, -1)).unbind(1)
     return q, k, v
 
 
 def activated_qkv(inputs: Sequence[Tensor], silu: bool) -> tuple[Tensor, Tensor, Tensor]:
-    """q, k and v as the recurrence takes them: after SiLU, if they have yet to pass through it."""
+    """Returns q, k and v as the recurrence takes them: after SiLU, if they have yet to pass through it."""
     return split_qkv([F.silu(x) for x in inputs] if silu else inputs)
 
 
@@ -42,13 +42,13 @@ def forward(
     backend: str,
     silu: bool,
 ) -> tuple[Tensor, Tensor | None, Tensor]:
-    """The outputs, the final states if wanted, and the states carried between spans."""
+    """Returns the outputs, the final states if wanted, and the states carried between spans."""
     if silu and log_decay.ndim != 1:
         raise ValueError("SiLU is fused only with a decay per head. Apply it to the inputs first.")
     log_decay = log_decay.contiguous()
     cu_seqlens = cu_seqlens.contiguous()
     initial = _contiguous(initial)
-    if backend == "torch" or not log_decay.is_cuda:  # on a GPU, the launcher checks without making the host wait
+    if backend == "torch" or not log_decay.is_cuda:  # on a GPU, the launcher checks without making the CPU wait
         _check_values(log_decay, cu_seqlens, total=len(inputs[0]))
     if backend == "triton":
         from .launcher import forward as triton_forward
@@ -75,7 +75,19 @@ def backward(
     backend: str,
     silu: bool,
 ) -> list[Any]:
-    """The gradients of each of `inputs`, and those of `log_decay` and `initial` or None."""
+    """Returns the gradients of each of `inputs`, and those of `log_decay` and `initial` or None.
+
+    The forward pass is `S_t = a_t S_{t-1} + k_t^T v_t` and `o_t = scale q_t S_t`. The state's gradient obeys a
+    recurrence of the same form, which runs from the last token to the first and starts from `d_final`:
+
+        dS_t = a_{t+1} dS_{t+1} + scale q_t^T do_t
+
+        dq_t = scale do_t S_t^T        dk_t = v_t dS_t^T        dv_t = k_t dS_t
+        d log a_t = a_t <dS_t, S_{t-1}>                         d_initial = a_1 dS_1
+
+    So dq, dk and dv are each a linear attention too, with other tensors in the roles of q, k and v. No state is saved
+    for each token: S is computed again from the inputs and, in Triton, from the few states in `carry`.
+    """
     log_decay = log_decay.contiguous()
     cu_seqlens = cu_seqlens.contiguous()
     initial = _contiguous(initial)
@@ -120,7 +132,7 @@ def save_context(ctx: Any, arguments: tuple, carry: Tensor, inputs: Sequence[Ten
 def backward_from_context(
     ctx: Any, saved: tuple, do: Tensor | None, d_final: Tensor | None, run_backward: Callable
 ) -> tuple:
-    """The gradient of each argument of `forward`, by way of `backward` or its op."""
+    """Unpacks what `save_context` saved, calls `backward` or its op, and orders the gradients as autograd wants."""
     *inputs, log_decay, initial, cu_seqlens, carry = saved
     if do is None:  # only the final states were used
         _, _, v = split_qkv(inputs)

@@ -13,7 +13,7 @@ def recurrent_attention(
     initial_state: Tensor | None = None,
     cu_seqlens: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """`S_t = a_t S_{t-1} + k_t^T v_t`, `o_t = scale q_t S_t`, with the arguments of `lightning_attention`."""
+    """Computes `S_t = a_t S_{t-1} + k_t^T v_t`, `o_t = scale q_t S_t`, with the arguments of `lightning_attention`."""
     B, T, H, K = q.shape
     q, k, v = (x.double().flatten(0, 1) for x in (q, k, v))
     per_channel = log_decay if log_decay.ndim == 4 else log_decay[..., None]

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from ..card import HOPPER_SHARED_BYTES, card, tile_count
+from ..gpu import HOPPER_SHARED_BYTES, gpu_of, tile_count
 
 MAX_HEAD_SIZE = 256
 # Triton miscompiles some tile shapes on Hopper, so every (K, V) runs as one of these, which the GPU tests cover.
@@ -39,17 +39,17 @@ def override_sweep(setting: Setting | None) -> Iterator[None]:
 
 
 def tile_shape(K: int, V: int) -> tuple[int, int]:
-    """The first of SHAPES that holds a state `[K, V]`."""
+    """Returns the first of SHAPES that holds a state `[K, V]`."""
     return next(shape for shape in SHAPES if shape[0] >= K and shape[1] >= V)
 
 
 def fuses_silu(K: int, dtype: torch.dtype) -> bool:
-    """Whether the kernels apply SiLU themselves. In bf16 they are tuned and tested for it in the presets' shape."""
+    """Returns whether the kernels apply SiLU themselves. In bf16 that is tuned and tested for the presets' shape."""
     return dtype != torch.bfloat16 or 64 < K <= 128
 
 
 def sweep_setting(K: int, V: int, dtype: torch.dtype, shared_bytes: int, transposed: bool) -> Setting:
-    """For `sweep_kernel`. A program holds all rows of the state, or of its transpose, and `value_tile` columns."""
+    """Chooses `sweep_kernel`'s tiles. A program holds all rows of the state and `value_tile` columns."""
     if (override := sweep_override.get()) is not None:
         return override
     if transposed:
@@ -66,7 +66,7 @@ def sweep_setting(K: int, V: int, dtype: torch.dtype, shared_bytes: int, transpo
 
 
 def fold_setting(K: int, V: int, dtype: torch.dtype, silu: bool) -> Setting:
-    """For `fold_kernel`. A program holds one tile of the state."""
+    """Chooses `fold_kernel`'s tiles. A program holds one tile of the state."""
     BK, BV = tile_shape(K, V)
     if dtype != torch.bfloat16:
         return Setting(key_tile=min(BK, 64), value_tile=min(BV, 32), chunk=32, warps=4, stages=2)
@@ -76,12 +76,12 @@ def fold_setting(K: int, V: int, dtype: torch.dtype, silu: bool) -> Setting:
 
 
 def fold_horizon(dtype: torch.dtype) -> int:
-    """By how many bits a chunk must have decayed to be left out: 24 past bf16's precision, or fp32's whole range."""
+    """Returns how many bits a chunk must decay to be left out: 24 past bf16's precision, or fp32's whole range."""
     return 32 if dtype == torch.bfloat16 else 126
 
 
 def chunk_settings(K: int, V: int, dtype: torch.dtype) -> tuple[Setting, Setting]:
-    """For a decay per token: the sweeps that store each chunk's states, and the kernel that reads them."""
+    """Chooses the tiles for a decay per token: of the sweeps that store the states, and of their reader."""
     BK, BV = tile_shape(K, V)
     if dtype != torch.bfloat16:
         storing = Setting(key_tile=BK, value_tile=min(BV, 32), chunk=32, warps=4, stages=1)
@@ -94,8 +94,8 @@ def chunk_settings(K: int, V: int, dtype: torch.dtype) -> tuple[Setting, Setting
 
 @functools.cache
 def span_count(H: int, device: torch.device) -> int:
-    """Into how many spans to cut the tokens: two waves of programs, or more if a tenth of the card would be idle."""
-    slots = card(device).multiprocessors
+    """Returns the number of spans that makes two waves of programs, or more if a tenth of the GPU would be idle."""
+    slots = gpu_of(device).multiprocessors
     for waves in range(2, 6):
         spans = waves * slots // H
         if spans * H >= 0.9 * waves * slots:
@@ -104,7 +104,7 @@ def span_count(H: int, device: torch.device) -> int:
 
 
 def span_length(total: int, spans: int) -> int:
-    """The tokens in each span, in whole chunks. If the spans would be short, half as many are used."""
+    """Returns the tokens in each span, in whole chunks. If the spans would be short, half as many are used."""
     if total < spans * SHORT_SPAN:
         spans = max(1, spans // 2)
     return max(1, tile_count(total, spans * LARGEST_CHUNK)) * LARGEST_CHUNK

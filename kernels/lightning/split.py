@@ -25,7 +25,7 @@ class Edges(NamedTuple):
     continues: Tensor  # whether the first document began before this slice
 
     def receive(self, states: Tensor, documents: int) -> Tensor:
-        """From a state per row to one per document."""
+        """Gives each row's state to the document that continues there, and zeros to all other documents."""
         states = torch.where(self.continues.view(-1, *[1] * (states.ndim - 1)), states, 0)
         return states.new_zeros(documents, *states.shape[1:]).index_copy(0, self.first, states)
 
@@ -43,7 +43,7 @@ class Split(NamedTuple):
 def split_attention(
     inputs: list[Tensor], log_decay: Tensor, cu_seqlens: Tensor, scale: float, backend: str, split: Split, silu: bool
 ) -> Tensor:
-    """This rank's outputs, for the arguments of `attention`."""
+    """Returns this rank's outputs, for the arguments of `attention`."""
     # The exchanges take no part in autograd: every gradient comes from the backward pass of `attention`.
     fixed_inputs = [x.detach() for x in inputs]
     fixed_decay = log_decay.detach()
@@ -110,7 +110,7 @@ def exchange_states(
     backend: str,
     silu: bool,
 ) -> Tensor:
-    """Each document's initial state from the earlier ranks or, given `do`, its last state's gradient from the later."""
+    """Gets the initial states from the earlier ranks or, given `do`, the final states' gradients from later ones."""
     edges = Edges(first, last, continues)
     log_decay = log_decay.contiguous()
     states = _own_states(inputs, do, log_decay, cu_seqlens, scale, backend, silu)
@@ -133,7 +133,7 @@ def _own_states(
     backend: str,
     silu: bool,
 ) -> Tensor:
-    """From this slice's tokens alone: each document's last S or, given `do`, its first dS."""
+    """Returns each document's last S or, given `do`, its first dS, from this slice's tokens alone."""
     q, k, v = split_qkv(inputs) if backend == "triton" else activated_qkv(inputs, silu)
     keys, values = (k, v) if do is None else (q, do)
     reverse = do is not None
@@ -145,7 +145,7 @@ def _own_states(
 
 
 def _kept_fraction(log_decay: Tensor, edges: Edges, total: int) -> Tensor:
-    """`[rows, H]`: the factor on a state that passes through a whole row of this slice."""
+    """Returns `[rows, H]`: the factor on a state that passes through a whole row of this slice."""
     rows = len(edges.first)
     per_token = log_decay.ndim == 2
     log_total = log_decay.unflatten(0, (rows, -1)).sum(1) if per_token else log_decay * (total // rows)
@@ -154,7 +154,7 @@ def _kept_fraction(log_decay: Tensor, edges: Edges, total: int) -> Tensor:
 
 
 def _pass_along(own: Tensor, keep: Tensor, group: str, reverse: bool) -> Tensor:
-    """The state that reaches this rank through the earlier ones, or the later with `reverse`: `S -> keep S + own`."""
+    """Applies `S -> keep S + own` of all earlier ranks, or with `reverse` of all later ones, to a state of zero."""
     S = torch.zeros_like(own).flatten(2)
     for message in earlier_messages(torch.cat([own.flatten(2), keep[..., None]], 2), group, reverse):
         their_own = message[..., :-1]

@@ -22,7 +22,7 @@ def attention_step(
     *,
     overwrite: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """`S' = a S + k^T v` and `o = q S'`, where `a = exp(log_decay)`. It has no gradients.
+    """Computes `S' = a S + k^T v` and `o = q S'`, where `a = exp(log_decay)`. It has no gradients.
 
     Args:
         q, k: `[B, 1, H, K]`.

@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..backend import on_device_of
-from ..card import next_power_of_2, tile_count
+from ..gpu import next_power_of_2, tile_count
 
 TILE = 4096  # state values in a program
 
@@ -26,7 +26,7 @@ def step_kernel(
     q_row, q_head, k_row, k_head, v_row, v_head, g_row, g_head, g_channel,
     H: tl.constexpr, DK: tl.constexpr, DV: tl.constexpr, BK: tl.constexpr, BV: tl.constexpr, SILU: tl.constexpr,
 ):  # fmt: skip
-    """`S' = S + ((a - 1) S + k^T v)` and `o = q S'`, for BV columns of one head's state `[DK, DV]`."""
+    """Computes `S' = S + ((a - 1) S + k^T v)` and `o = q S'`, for BV columns of one head's state `[DK, DV]`."""
     head = tl.program_id(0).to(tl.int64)
     b, h = head // H, head % H
     rows = tl.arange(0, BK)
@@ -52,7 +52,7 @@ def step_kernel(
 def launch(
     q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, state: Tensor, silu: bool, overwrite: bool = False
 ) -> tuple[Tensor, Tensor]:
-    """The outputs and the next states. `log_decay` is `[B, 1, H, K]`, and `state` is contiguous."""
+    """Returns the outputs and the next states. `log_decay` is `[B, 1, H, K]`, and `state` is contiguous."""
     B, H, K, V = state.shape
     q, k, v = (x if x.stride(3) == 1 else x.contiguous() for x in (q, k, v))
     o = v.new_empty(v.shape)

@@ -34,7 +34,7 @@ from ..tiles_triton import (
 
 @triton.jit
 def documents_ending_by(CU, documents, token):
-    """How many documents end at or before `token`, which is also the index of the one that holds it."""
+    """Returns how many documents end at or before `token`, which is also the index of the one that holds it."""
     count = 0
     for first in range(0, documents, 1024):
         n = first + tl.arange(0, 1024)
@@ -52,7 +52,7 @@ def fold_kernel(
     MODE: tl.constexpr, REVERSE: tl.constexpr, PER_TOKEN: tl.constexpr, SILU_K: tl.constexpr, SILU_V: tl.constexpr,
     HORIZON: tl.constexpr, PRECISION: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
-    """The state `sum_t a^(distance from t to the edge) k_t^T v_t` of one document's tokens within one span.
+    """Computes the state `sum_t a^(distance from t to the edge) k_t^T v_t` of one document's tokens within one span.
 
     MODE "carry"   Program n takes the document that enters span n. It writes the neighbouring span's part to
                    CARRY[n], and to KEEP[n] the factor on that span's own carry.
@@ -130,7 +130,7 @@ def fold_kernel(
 @relaunched
 @triton.jit(do_not_specialize=SIZES)
 def carry_kernel(CARRY, KEEP, spans, H: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr, REVERSE: tl.constexpr):
-    """`CARRY[s] += KEEP[s] * CARRY[s - 1]` in the direction of time, in place. CARRY is [spans, H, SIZE]."""
+    """Computes `CARRY[s] += KEEP[s] * CARRY[s - 1]` in the direction of time, in place. CARRY is [spans, H, SIZE]."""
     h = tl.program_id(0)
     at = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     S = tl.zeros([BLOCK], tl.float32)
@@ -153,9 +153,9 @@ def sweep_kernel(
     SILU_Q: tl.constexpr, SILU_K: tl.constexpr, SILU_V: tl.constexpr, SILU_BACKWARD: tl.constexpr,
     PRECISION: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
-    """`O = ((Q K^T) * M) V + diag(read) Q S`, `S' = a^C S + K^T diag(write) V` for BV columns of one head and span.
+    """Computes BV columns of `O = ((Q K^T) * M) V + diag(read) Q S` and `S' = a^C S + K^T diag(write) V` in a span.
 
-    Both are computed transposed, so that the state feeds the next product straight from registers.
+    Both are computed transposed, so that the state feeds the next matmul straight from registers.
 
     MODE "outputs"   Writes O. With SILU_BACKWARD it is first multiplied by silu'(BEFORE_SILU), which is laid out as O.
     MODE "states"    Writes to STATES the S^T that enters each chunk, and to CHUNKS the chunk's first and end token.
@@ -216,9 +216,9 @@ def sweep_kernel(
                 q = load_tile(Q + token * q_token + h * q_head, r, q_token, real, ck, DK, SILU_Q)
                 o = tl.dot(S.to(q.dtype), tl.trans(q), input_precision=PRECISION) * read[None, :]
                 A = (tl.dot(k, tl.trans(q), input_precision=PRECISION) * M).to(v.dtype)
-                if span < 0:  # never. It hides that A feeds a product, or Triton has both warp groups compute all of A
+                if span < 0:  # never. It hides that A feeds a matmul, or Triton has both warp groups compute all of A
                     A += A
-            # Left in flight at the end of the loop, this product would make ptxas serialise all of them.
+            # Left in flight at the end of the loop, this matmul would make ptxas serialise all of them.
             S = tl.dot(tl.trans((v * write[:, None]).to(v.dtype)), k, S + S * decay_minus_1, input_precision=PRECISION)
             if MODE == "outputs":
                 o = tl.trans(tl.dot(tl.trans(v), A, o, input_precision=PRECISION))
@@ -231,7 +231,7 @@ def sweep_kernel(
 @relaunched
 @triton.jit(do_not_specialize=[*SIZES, "decays"], debug=True)
 def check_kernel(LOG_DECAY, CU, decays, total, documents, BLOCK: tl.constexpr):
-    """Checks the values on the device, so that the host never waits for them."""
+    """Checks the values on the device, so that the CPU never waits for them."""
     n = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     tl.device_assert(tl.load(LOG_DECAY + n, n < decays, other=0.0) <= 0, "log_decay must be at most 0, and not NaN")
     ends = (tl.load(CU) == 0) & (tl.load(CU + documents) == total)

@@ -14,7 +14,7 @@ LOG_ZERO = -1000.0  # stands in for a log decay of -inf: its exponential is 0, a
 
 
 class Chunks(NamedTuple):
-    """Every document cut into chunks. The host cannot know how many there are, so the last few may be empty."""
+    """Every document cut into chunks. The CPU cannot know how many there are, so the last few may be empty."""
 
     starts: Tensor  # int32 [chunks]
     lengths: Tensor  # int32 [chunks]
@@ -31,13 +31,13 @@ class Chunks(NamedTuple):
         return cls(starts.int(), lengths.int(), firsts.int(), size)
 
     def split(self, x: Tensor, dtype: torch.dtype) -> Tensor:
-        """From tokens `[N, ...]` to `[chunks, size, ...]`, padded with zeros."""
+        """Cuts tokens `[N, ...]` into `[chunks, size, ...]`, padded with zeros."""
         places = torch.arange(self.size, device=x.device)
         tokens = torch.where(self._real(), self.starts[:, None] + places, len(x))
         return torch.cat([x, x.new_zeros(1, *x.shape[1:])])[tokens].to(dtype)
 
     def join(self, x: Tensor, dtype: torch.dtype) -> Tensor:
-        """From chunks back to tokens."""
+        """Puts chunks back together as tokens, without the padding."""
         return x[self._real()].to(dtype).contiguous()
 
     def _real(self) -> Tensor:
@@ -51,7 +51,7 @@ def most_chunks(total: int, documents: int, size: int) -> int:
 def carry(
     states: Tensor, totals: Tensor, rates: Tensor | None, start: Tensor | None, chunks: Chunks, reverse: bool
 ) -> Tensor:
-    """Under `S' = exp(total rate) S + own`, puts the state that enters each chunk in the place of its own one.
+    """Runs `S' = exp(total rate) S + own`, and overwrites each chunk's own state with the one that enters it.
 
     Args:
         states: `[chunks, R, C]`.

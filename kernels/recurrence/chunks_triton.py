@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..card import next_power_of_2, tile_count
+from ..gpu import next_power_of_2, tile_count
 from .chunks import Chunks
 
 TILE = 256  # values of a state, for one warp
@@ -18,7 +18,7 @@ def carry_chunks_kernel(
     STATES, TOTALS, RATES, START, FINAL, FIRSTS,
     R: tl.constexpr, C: tl.constexpr, BR: tl.constexpr, BC: tl.constexpr, STAGES: tl.constexpr, REVERSE: tl.constexpr,
 ):  # fmt: skip
-    """`S' = S + (exp(total rate) - 1) S + own` over one document's chunks, for BR rows of the state `[R, C]`."""
+    """Runs `S' = S + (exp(total rate) - 1) S + own` over one document's chunks, for BR rows of the state `[R, C]`."""
     TILES: tl.constexpr = (R + BR - 1) // BR
     document = (tl.program_id(0) // TILES).to(tl.int64)
     rows, columns = tl.program_id(0) % TILES * BR + tl.arange(0, BR)[:, None], tl.arange(0, BC)[None, :]
@@ -38,14 +38,14 @@ def carry_chunks_kernel(
         tl.store(STATES + chunk * (R * C) + at, S.to(STATES.dtype.element_ty), inside)
         small = tl.maximum(x, -0.1)
         series = small + small * small * (1 / 2 + small * (1 / 6 + small * (1 / 24 + small / 120)))
-        S = tl.where(x > -0.1, S + series * S, tl.exp(x) * S) + own.to(tl.float32)
+        S = tl.where(tl.abs(x) < 0.1, S + series * S, tl.exp(x) * S) + own.to(tl.float32)
     tl.store(FINAL + document * (R * C) + at, S, inside)
 
 
 def carry(
     states: Tensor, totals: Tensor, rates: Tensor | None, start: Tensor | None, chunks: Chunks, reverse: bool
 ) -> Tensor:
-    """As `chunks.carry`, on the current device. Every tensor is contiguous, and all but the states are fp32."""
+    """Does the work of `chunks.carry` on the current device. Tensors are contiguous, and all but the states fp32."""
     _, R, C = states.shape
     final = states.new_empty(len(chunks.firsts) - 1, R, C, dtype=torch.float32)
     BC = next_power_of_2(C)

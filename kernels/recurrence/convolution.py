@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.fft import irfft, rfft
 
-from ..card import next_power_of_2
 from ..derivatives import define_op
+from ..gpu import next_power_of_2
 
 
 def _empty_output(x: Tensor, kernel: Tensor) -> Tensor:
@@ -16,7 +16,7 @@ def _empty_output(x: Tensor, kernel: Tensor) -> Tensor:
 
 @define_op("long_convolution", fake=_empty_output)
 def long_convolution(x: Tensor, kernel: Tensor) -> Tensor:
-    """`y_t = sum_k kernel_k x_{t-k}`. x is `[B, T, D]`, and the kernel `[B or 1, T, D]`."""
+    """Computes `y_t = sum_k kernel_k x_{t-k}`. x is `[B, T, D]`, and the kernel `[B or 1, T, D]`."""
     response = _spectrum(kernel)
     return _signal(_spectrum(x) * response, like=x)
 
@@ -27,7 +27,7 @@ def _empty_gradients(x: Tensor, kernel: Tensor, dy: Tensor) -> tuple[Tensor, Ten
 
 @define_op("long_convolution_backward", fake=_empty_gradients)
 def long_convolution_backward(x: Tensor, kernel: Tensor, dy: Tensor) -> tuple[Tensor, Tensor]:
-    """The gradients of x and the kernel. They share the transform of dy, and rows are summed before an inverse."""
+    """Returns the gradients of x and the kernel. They share the FFT of dy, and rows are summed before an inverse."""
     signal = _spectrum(x)
     response = _spectrum(kernel)
     upstream = _spectrum(dy)
@@ -37,7 +37,7 @@ def long_convolution_backward(x: Tensor, kernel: Tensor, dy: Tensor) -> tuple[Te
 
 
 def _spectrum(x: Tensor) -> Tensor:
-    """`[B, D, frequencies]`, of a length at which nothing wraps round. One copy transposes, widens and pads."""
+    """Returns the FFT `[B, D, frequencies]`, padded so that nothing wraps round. One copy transposes and widens x."""
     B, T, D = x.shape
     padded = x.new_empty((B, D, next_power_of_2(2 * T)), dtype=torch.promote_types(x.dtype, torch.float32))
     padded[..., :T] = x.mT
@@ -46,7 +46,7 @@ def _spectrum(x: Tensor) -> Tensor:
 
 
 def _signal(spectrum: Tensor, like: Tensor) -> Tensor:
-    """The inverse of `_spectrum`. It divides by the length while it transposes, which spares `irfft` a pass."""
+    """Inverts `_spectrum`. It divides by the length while it transposes, which spares `irfft` a pass."""
     whole = irfft(spectrum, norm="forward")
     return torch.div(whole[..., : like.shape[1]].mT, whole.shape[-1], out=like.new_empty(like.shape))
 

@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..backend import on_device_of
-from ..card import HOPPER_SHARED_BYTES, card, tile_count
+from ..gpu import HOPPER_SHARED_BYTES, gpu_of, tile_count
 from ..tiles_triton import SIZES
 
 
@@ -34,19 +34,19 @@ SHORT_TILES = 4  # a row of up to this many tiles is quicker in one span
 
 @triton.jit
 def _compose(keep_first, own_first, keep, own):
-    """The pair of two runs, one after the other."""
+    """Composes the pairs of two consecutive runs of tokens."""
     return keep * keep_first, keep * own_first + own
 
 
 @triton.jit
 def _compose_lagging(keep_first, own_first, _keep, _own, keep, own, keep_before, own_before):
-    """As `_compose`, with a second pair that leaves out the last run."""
+    """Composes two runs as `_compose` does, and also a second pair that leaves out the last run."""
     return keep * keep_first, keep * own_first + own, keep_before * keep_first, keep_before * own_first + own_before
 
 
 @triton.jit
 def _last(x):
-    """The last row of x."""
+    """Returns the last row of x."""
     index = tl.arange(0, x.shape[0])[:, None]
     return tl.sum(tl.where(index == x.shape[0] - 1, x, 0.0), 0)
 
@@ -120,7 +120,7 @@ def scan_kernel(
 
 
 def forward(a: Tensor, b: Tensor, h0: Tensor) -> Tensor:
-    """All states h. Every tensor is contiguous."""
+    """Returns all states h. Every tensor is contiguous."""
     h = torch.empty_like(b)
     with on_device_of(b):
         scan = _Scan(a, b, reverse=False)
@@ -129,7 +129,7 @@ def forward(a: Tensor, b: Tensor, h0: Tensor) -> Tensor:
 
 
 def backward(a: Tensor, h: Tensor, h0: Tensor, dh: Tensor) -> tuple[Tensor, Tensor]:
-    """The gradients of a and b. Every tensor is contiguous."""
+    """Returns the gradients of a and b. Every tensor is contiguous."""
     da = torch.empty_like(a)
     db = torch.empty_like(dh)
     with on_device_of(dh):
@@ -139,14 +139,14 @@ def backward(a: Tensor, h: Tensor, h0: Tensor, dh: Tensor) -> tuple[Tensor, Tens
 
 
 class _Scan:
-    """One scan over `[rows, total, D]`. If its rows and channels leave most of the card idle, it is cut into spans."""
+    """One scan over `[rows, total, D]`. If its rows and channels leave most of the GPU idle, it is cut into spans."""
 
     def __init__(self, a: Tensor, b: Tensor, reverse: bool) -> None:
         self.a = a
         self.b = b
         self.reverse = reverse
         rows, total, D = b.shape
-        multiprocessors, shared_bytes, _ = card(b.device)
+        multiprocessors, shared_bytes, _ = gpu_of(b.device)
         self.tile = TILES[max(a.element_size(), b.element_size())]
         self.stages = self.tile.stages if shared_bytes >= HOPPER_SHARED_BYTES else 2
         self.programs_per_span = rows * tile_count(D, self.tile.channels)
@@ -161,7 +161,7 @@ class _Scan:
         self.spans = tile_count(total, self.span)
 
     def span_starts(self, start: Tensor) -> Tensor:
-        """The state that enters each span, from the one that enters each row: a scan of the spans' pairs."""
+        """Returns the state that enters each span, from the one that enters each row: a scan of the spans' pairs."""
         if self.spans <= 1:
             return start
         rows, _, D = self.b.shape

@@ -26,7 +26,7 @@ class _Group(NamedTuple):
         return (self.step[:, t] * self.A).exp_()
 
     def states(self, h: Tensor) -> Iterator[Tensor]:
-        """Those after each token, from h."""
+        """Returns the state after each token, starting from h."""
         for t in range(CHUNK):
             h = self.decay(t).mul_(h).addcmul_(self.step[:, t] * self.u[:, t], self.B[:, t])
             yield h
@@ -47,7 +47,7 @@ def _total_steps(groups: list[_Group]) -> Tensor:
 def forward(
     u: Tensor, step: Tensor, A: Tensor, B: Tensor, C: Tensor, initial: Tensor | None, chunks: Chunks
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The outputs, each document's final state, and the state that enters each chunk."""
+    """Returns the outputs, each document's final state, and the state that enters each chunk."""
     groups = _groups(u, step, A, B, C, chunks)
     entering = A.new_zeros(len(chunks.starts), *A.shape)
     for group in groups:
@@ -71,7 +71,7 @@ def backward(
     dy: Tensor,
     d_final: Tensor | None,
 ) -> list[Tensor]:
-    """The gradients of u, the step, A, B, C and the initial states."""
+    """Returns the gradients of u, the step, A, B, C and the initial states."""
     groups = _groups(u, step, A, B, C, chunks)
     dY = chunks.split(dy, A.dtype)[..., None]
     d_leaving = torch.zeros_like(entering)

@@ -13,7 +13,7 @@ def recurrent_selective_scan(
     initial_state: Tensor | None = None,
     cu_seqlens: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """`h_t = exp(step_t A) h_{t-1} + step_t u_t B_t`, `y_t = h_t . C_t`, with the arguments of `selective_scan`."""
+    """Computes `h_t = exp(step_t A) h_{t-1} + step_t u_t B_t` and `y_t = h_t . C_t`, as `selective_scan` does."""
     rows, T, _ = u.shape
     bounds = [row * T for row in range(rows + 1)] if cu_seqlens is None else cu_seqlens.tolist()
     tokens = list(zip(*(x.double().flatten(0, 1).unbind() for x in (u, step, B, C))))

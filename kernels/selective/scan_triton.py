@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..backend import on_device_of
-from ..card import next_power_of_2, tile_count
+from ..gpu import next_power_of_2, tile_count
 from ..recurrence.chunks import Chunks
 from ..recurrence.chunks_triton import carry
 from ..tiles_triton import LOG2E
@@ -30,7 +30,7 @@ def load_token(X, token, exists, at, D: tl.constexpr):
 
 @triton.jit
 def advance(h, rates, U, STEP, B, token, exists, c, n, D: tl.constexpr, N: tl.constexpr):
-    """The state after one token, and that token's step. `rates` is `A log2(e)`."""
+    """Returns the state after one token, and that token's step. `rates` is `A log2(e)`."""
     step = load_token(STEP, token, exists, c, D)
     written = (step * load_token(U, token, exists, c, D))[:, None] * load_token(B, token, exists, n, N)[None, :]
     return tl.exp2(step[:, None] * rates) * h + written, step
@@ -41,7 +41,7 @@ def selective_kernel(
     U, STEP, A, B, C, STATES, TOTALS, Y, STARTS, LENGTHS,
     D: tl.constexpr, N: tl.constexpr, BD: tl.constexpr, BN: tl.constexpr, MODE: tl.constexpr,
 ):  # fmt: skip
-    """Goes through one chunk for BD channels.
+    """Scans one chunk for BD channels.
 
     MODE "own"        Writes the state from a start of zero, and the sum of the steps.
     MODE "outputs"    Writes Y, from the state that enters.
@@ -83,7 +83,7 @@ def selective_backward_kernel(
     U, STEP, A, B, C, STATES, D_STATES, DY, DU, D_STEP, DB, DC, STARTS, LENGTHS,
     D: tl.constexpr, N: tl.constexpr, BD: tl.constexpr, BN: tl.constexpr, CHANNELS: tl.constexpr,
 ):  # fmt: skip
-    """All gradients of one chunk, for CHANNELS channels and BD at a time. Those of A replace D_STATES.
+    """Computes one chunk's gradients for CHANNELS channels, BD at a time. Those of A overwrite D_STATES.
 
     It takes the runs from the last to the first, and computes the states of each from the one that enters the chunk.
     DB and DC are `[tokens, parts, N]`. A part is added to by one program alone, so the order of a sum is fixed.
@@ -131,7 +131,7 @@ def selective_backward_kernel(
 def forward(
     u: Tensor, step: Tensor, A: Tensor, B: Tensor, C: Tensor, initial: Tensor | None, chunks: Chunks
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The outputs, each document's final state, and the state that enters each chunk."""
+    """Returns the outputs, each document's final state, and the state that enters each chunk."""
     shared = _arguments(u, step, A, B, C, chunks)
     y = u.new_empty(u.shape)
     with on_device_of(u):
@@ -151,7 +151,7 @@ def backward(
     dy: Tensor,
     d_final: Tensor | None,
 ) -> list[Tensor]:
-    """The gradients of u, the step, A, B, C and the initial states."""
+    """Returns the gradients of u, the step, A, B, C and the initial states."""
     shared = _arguments(u, step, A, B, C, chunks)
     parts = tile_count(len(A), BACKWARD_CHANNELS)
     du, d_step = u.new_empty(u.shape), step.new_empty(step.shape)
@@ -176,7 +176,7 @@ def _arguments(u: Tensor, step: Tensor, A: Tensor, B: Tensor, C: Tensor, chunks:
 def _carried(
     shared: dict[str, Any], mode: str, y: Tensor, start: Tensor | None, chunks: Chunks
 ) -> tuple[Tensor, Tensor]:
-    """The state that enters each chunk, in the mode's direction of time, and the one that leaves each document."""
+    """Returns the state that enters each chunk in the mode's direction of time, and each document's last."""
     A = shared["A"]
     states, totals = A.new_empty(len(chunks.starts), *A.shape), A.new_empty(len(chunks.starts), len(A))
     _scan(shared, mode, states, totals, y)

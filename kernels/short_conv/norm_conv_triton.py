@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..backend import on_device_of
-from ..card import next_power_of_2, tile_count
+from ..gpu import next_power_of_2, tile_count
 from ..relaunch import relaunched
 from .reference import Conv
 
@@ -27,7 +27,7 @@ def norm_conv_kernel(
     X, TAPS, EARLIER, DOCUMENTS, PLACES, SCALE, Y, N, INVERSE_RMS, total, eps,
     D: tl.constexpr, K: tl.constexpr, BD: tl.constexpr, BK: tl.constexpr, SPAN: tl.constexpr,
 ):  # fmt: skip
-    """`Y_t = sum_i taps_i n_{t-i}`. Unless SCALE is None, Y is divided by it, and `n / scale` goes to N."""
+    """Computes `Y_t = sum_i taps_i n_{t-i}`. Unless SCALE is None, Y is divided by it, and `n / scale` goes to N."""
     i = tl.arange(0, BK)[:, None]
     c = tl.arange(0, BD)[None, :]
     taps = tl.load(TAPS + i * D + c, (i < K) & (c < D), other=0.0)
@@ -55,7 +55,7 @@ def norm_conv_backward_kernel(
     DY, X, SCALE, INVERSE_RMS, TAPS, PLACES, D_RESIDUAL, DX, D_TAPS, total,
     D: tl.constexpr, K: tl.constexpr, BD: tl.constexpr, BK: tl.constexpr, SPAN: tl.constexpr,
 ):  # fmt: skip
-    """`dn_t = sum_i taps_i dy_{t+i}`, and on through the norm. D_TAPS gets this program's `sum_t dy_{t+i} n_t`.
+    """Backpropagates `dn_t = sum_i taps_i dy_{t+i}` through the norm. D_TAPS gets a part of `sum_t dy_{t+i} n_t`.
 
     X holds x or, unless SCALE is None, `n / scale`. D_RESIDUAL is added to the gradient of x, unless it is None.
     """
@@ -107,7 +107,7 @@ def backward(
     scale: Tensor | None = None,
     d_residual: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """As `reference.norm_conv_backward`, from x or, given a `scale`, from the n that `forward` wrote."""
+    """Does the work of `reference.norm_conv_backward`, from x or, given a `scale`, from the n that `forward` wrote."""
     programs = tile_count(len(x), BACKWARD_SPAN)
     dx = dy.new_empty(dy.shape)
     d_taps = conv.taps.new_empty(programs, *conv.taps.shape)  # summed afterwards, so that the bits repeat

@@ -11,7 +11,7 @@ from .reference import Conv, convolve, earlier_backward, norm_conv_backward, nor
 
 
 def norm_conv(x: Tensor, conv: Conv, eps: float, backend: str = "auto") -> Tensor:
-    """`y_t = sum_i taps_i n_{t-i}` for `n = x / rms(x)`, within each document of x `[N, d]`.
+    """Computes `y_t = sum_i taps_i n_{t-i}` for `n = x / rms(x)`, within each document of x `[N, d]`.
 
     Gradients flow to x, the taps and the earlier tokens.
     """
@@ -35,7 +35,7 @@ def _forward(
     eps: float,
     backend: str,
 ) -> tuple[Tensor, Tensor]:
-    """y, and each row's `1 / rms(x)`."""
+    """Returns y, and each row's `1 / rms(x)`."""
     conv = Conv(taps, earlier, cu_seqlens, documents, places)
     y = x.new_empty(x.shape)
     if backend == "triton":
@@ -63,7 +63,7 @@ def _gradients(
     eps: float,
     backend: str,
 ) -> list[Tensor]:
-    """Those of x, the taps and, if there are any, the earlier tokens."""
+    """Returns the gradients of x, the taps and, if there are any, the earlier tokens."""
     conv = Conv(taps, earlier, cu_seqlens, documents, places)
     if backend == "triton":
         from .norm_conv_triton import backward

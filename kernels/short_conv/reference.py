@@ -21,25 +21,25 @@ class Conv(NamedTuple):
 
 
 def normalised(x: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    """`x / rms(x)`, and each row's `1 / rms(x)`."""
+    """Computes `x / rms(x)`, and each row's `1 / rms(x)`."""
     x = x.to(torch.promote_types(x.dtype, torch.float32))
     inverse_rms = (x.square().mean(-1) + eps).rsqrt()
     return x * inverse_rms[..., None], inverse_rms
 
 
 def convolve(n: Tensor, conv: Conv, eps: float) -> Tensor:
-    """y, from the normalised tokens."""
+    """Convolves the normalised tokens."""
     return apply_taps(n, conv if conv.earlier is None else conv._replace(earlier=normalised(conv.earlier, eps)[0]))
 
 
 def norm_conv_backward(dy: Tensor, n: Tensor, inverse_rms: Tensor, conv: Conv) -> tuple[Tensor, Tensor]:
-    """The gradient of x, and that of the taps but for what `conv.earlier` adds."""
+    """Returns the gradient of x, and that of the taps but for what `conv.earlier` adds."""
     dn, d_taps = taps_backward(dy, n, conv)
     return _through_norm(dn, n, inverse_rms), d_taps
 
 
 def earlier_backward(dy: Tensor, conv: Conv, eps: float) -> tuple[Tensor, Tensor]:
-    """The gradient of `conv.earlier`, and what it adds to that of the taps."""
+    """Returns the gradient of `conv.earlier`, and what it adds to that of the taps."""
     assert conv.earlier is not None
     n, inverse_rms = normalised(conv.earlier, eps)
     dn, d_taps = earlier_taps_backward(dy, n, conv)
@@ -47,7 +47,7 @@ def earlier_backward(dy: Tensor, conv: Conv, eps: float) -> tuple[Tensor, Tensor
 
 
 def apply_taps(n: Tensor, conv: Conv) -> Tensor:
-    """The convolution alone, of n and of `conv.earlier` as they are."""
+    """Applies the convolution to n and `conv.earlier` as they are, without a norm."""
     K = len(conv.taps)
     earlier = conv.earlier
     y = conv.taps[0] * n
@@ -58,7 +58,7 @@ def apply_taps(n: Tensor, conv: Conv) -> Tensor:
 
 
 def taps_backward(dy: Tensor, n: Tensor, conv: Conv) -> tuple[Tensor, Tensor]:
-    """For `apply_taps`: the gradient of n, and that of the taps but for what the earlier tokens add."""
+    """Returns the gradients of n and the taps for `apply_taps`, without the part from the earlier tokens."""
     dn = torch.zeros_like(n)
     d_taps = torch.empty_like(conv.taps)
     for i in range(len(conv.taps)):
@@ -69,7 +69,7 @@ def taps_backward(dy: Tensor, n: Tensor, conv: Conv) -> tuple[Tensor, Tensor]:
 
 
 def earlier_taps_backward(dy: Tensor, n: Tensor, conv: Conv) -> tuple[Tensor, Tensor]:
-    """The gradient of the earlier tokens n, and what they add to the taps'. Few tokens matter, so it has no kernel."""
+    """Returns the gradient of the earlier tokens n, and their part of the taps'. They are too few to need a kernel."""
     reach = len(conv.taps) - 1
     tokens = conv.cu_seqlens[:-1, None] + torch.arange(reach, device=dy.device)
     exists = tokens < conv.cu_seqlens[1:, None]

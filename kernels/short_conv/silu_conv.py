@@ -12,7 +12,7 @@ from .reference import Conv, apply_taps, earlier_taps_backward, taps_backward
 
 
 def silu_conv(x: Tensor, conv: Conv, bias: Tensor | None, widths: list[int], backend: str = "auto") -> list[Tensor]:
-    """`silu(z)` for `z_t = bias + sum_i taps_i x_{t-i}`, within each document of x `[N, d]`.
+    """Computes `silu(z)` for `z_t = bias + sum_i taps_i x_{t-i}`, within each document of x `[N, d]`.
 
     The result comes as tensors of these `widths`, so that their gradients need not be copied into one. Gradients flow
     to x, the taps, the bias and the earlier tokens.
@@ -68,7 +68,7 @@ def _gradients(
     places: Tensor,
     backend: str,
 ) -> list[Tensor]:
-    """Those of x, the bias, the taps and, if there are any, the earlier tokens."""
+    """Returns the gradients of x, the bias, the taps and, if there are any, the earlier tokens."""
     conv = Conv(taps, earlier, cu_seqlens, documents, places)
     if backend == "triton":
         from .silu_conv_triton import backward

@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..backend import on_device_of
-from ..card import next_power_of_2, tile_count
+from ..gpu import next_power_of_2, tile_count
 from ..relaunch import relaunched
 from ..tiles_triton import sigmoid
 from .reference import Conv
@@ -26,13 +26,13 @@ SPAN_CHANNELS = 1024
 
 @triton.jit
 def _opening(z, dtype: tl.constexpr):
-    """`sigmoid(z)`, as exactly as a result of that dtype needs it."""
+    """Computes `sigmoid(z)`, as exactly as a result of that dtype needs it."""
     return sigmoid(z) if dtype == tl.bfloat16 else tl.sigmoid(z)
 
 
 @triton.jit
 def _tokens_back(X, EARLIER, DOCUMENTS, PLACES, t, c, total, inside, i, D: tl.constexpr, K: tl.constexpr):
-    """`x_{t-i}` in fp32, from among the earlier tokens if that lies before the document's start."""
+    """Returns `x_{t-i}` in fp32, from among the earlier tokens if that lies before the document's start."""
     place = tl.load(PLACES + t, t < total, other=0)
     x = tl.load(X + (t - i) * D + c, inside & (i <= t), other=0.0).to(tl.float32)
     before = 0.0
@@ -59,7 +59,7 @@ def silu_conv_kernel(
     X, TAPS, BIAS, EARLIER, DOCUMENTS, PLACES, Y, total,
     D: tl.constexpr, FIRST: tl.constexpr, WIDTH: tl.constexpr, K: tl.constexpr, BT: tl.constexpr, BD: tl.constexpr,
 ):  # fmt: skip
-    """`Y = silu(z)`, which is [total, WIDTH]."""
+    """Computes `Y = silu(z)`, which is [total, WIDTH]."""
     t = tl.program_id(0).to(tl.int64) * BT + tl.arange(0, BT)[:, None]
     own = tl.program_id(1) * BD + tl.arange(0, BD)[None, :]
     inside = (t < total) & (own < WIDTH)
@@ -73,7 +73,7 @@ def silu_backward_kernel(
     X, TAPS, BIAS, EARLIER, DOCUMENTS, PLACES, DY, DZ, total,
     D: tl.constexpr, FIRST: tl.constexpr, WIDTH: tl.constexpr, K: tl.constexpr, BT: tl.constexpr, BD: tl.constexpr,
 ):  # fmt: skip
-    """`DZ = dy silu'(z)`. DY is [total, WIDTH], and DZ is [total, D]."""
+    """Computes `DZ = dy silu'(z)`. DY is [total, WIDTH], and DZ is [total, D]."""
     t = tl.program_id(0).to(tl.int64) * BT + tl.arange(0, BT)[:, None]
     own = tl.program_id(1) * BD + tl.arange(0, BD)[None, :]
     inside = (t < total) & (own < WIDTH)
@@ -89,7 +89,7 @@ def taps_backward_kernel(
     DZ, X, TAPS, PLACES, DX, SUMS, total,
     D: tl.constexpr, K: tl.constexpr, BK: tl.constexpr, SPAN: tl.constexpr, BD: tl.constexpr,
 ):  # fmt: skip
-    """`dx_t = sum_i taps_i dz_{t+i}` for SPAN tokens in turn, each with a tile that has one row for each tap.
+    """Computes `dx_t = sum_i taps_i dz_{t+i}` for SPAN tokens in turn, each with a tile that has one row for each tap.
 
     SUMS gets this program's `sum_t dz_{t+i} x_t` for each tap, and then its `sum_t dz_t`.
     """
@@ -125,7 +125,7 @@ def forward(x: Tensor, conv: Conv, bias: Tensor | None, widths: list[int]) -> li
 
 
 def backward(dys: list[Tensor], x: Tensor, conv: Conv, bias: Tensor | None) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The gradients of z, x and the bias, and that of the taps but for what `conv.earlier` adds."""
+    """Returns the gradients of z, x and the bias, and that of the taps but for what `conv.earlier` adds."""
     total, D = x.shape
     K = len(conv.taps)
     shared = _shared_arguments(x, conv, bias)

@@ -26,7 +26,7 @@ class Bounds(NamedTuple):
 
 
 def window_attention(q: Tensor, k: Tensor, v: Tensor, queries: Bounds, keys: Bounds, window: int | None) -> Tensor:
-    """`softmax(q k^T / sqrt(D)) v`, where a query sees its own key and the `window - 1` before it, or all with None.
+    """Computes `softmax(q k^T / sqrt(D)) v`, where a query sees the last `window` keys, or all if that is None.
 
     q is `[N, H, D]`. k and v are `[M, G, D]`, and `H / G` neighbouring query heads share each of theirs. A document may
     have more keys than queries: its last query goes with its last key. Keys past the last document are not read, and
@@ -37,7 +37,7 @@ def window_attention(q: Tensor, k: Tensor, v: Tensor, queries: Bounds, keys: Bou
 
 
 def window_step(q: Tensor, k: Tensor, v: Tensor, visible: Tensor) -> Tensor:
-    """One query of each document, `[B, H, D]`, over those of its keys `[B, W, G, D]` that are `visible`, `[B, W]`."""
+    """Attends from one query of each document, `[B, H, D]`, to its keys `[B, W, G, D]` that are `visible`, `[B, W]`."""
     grouped = q.unflatten(1, (k.shape[2], -1))  # the heads that share a key take the place of a row of queries
     k, v = k.transpose(1, 2), v.transpose(1, 2)
     with sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION if q.is_cuda else SDPBackend.FLASH_ATTENTION):  # these take a mask
@@ -54,7 +54,7 @@ def _on_flash(q: Tensor) -> bool:
 
 
 def _flash_options(window: int | None) -> dict[str, Any]:
-    """A window that ends at the query is causal already."""
+    """Returns FlashAttention's masking options. A window that ends at the query is causal already."""
     reach = -1 if window is None else window - 1
     return {"dropout_p": 0.0, "is_causal": window is None, "window_size_left": reach, "window_size_right": 0}
 
@@ -67,7 +67,7 @@ def _empty_results(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
 def _forward(
     q: Tensor, k: Tensor, v: Tensor, q_bounds: Tensor, k_bounds: Tensor, q_most: int, k_most: int, window: int | None
 ) -> tuple[Tensor, Tensor]:
-    """The outputs, and the log of each softmax's total."""
+    """Returns the outputs, and the log of each softmax's total."""
     if not _on_flash(q):
         return blockwise_forward(q, k, v, q_bounds, k_bounds, window)
     o, log_totals, *_ = torch.ops.aten._flash_attention_forward(

@@ -12,7 +12,7 @@ BLOCK = 128  # queries
 def blockwise_forward(
     q: Tensor, k: Tensor, v: Tensor, query_bounds: Tensor, key_bounds: Tensor, window: int | None
 ) -> tuple[Tensor, Tensor]:
-    """The outputs, and `[H, N]`: the log of each softmax's total."""
+    """Returns the outputs, and `[H, N]`: the log of each softmax's total."""
     o = q.new_empty(q.shape)
     q, k, v = _grouped(q, k), _wide(k), _wide(v)
     log_totals = q.new_empty(*q.shape[1:3], len(q))
@@ -26,7 +26,7 @@ def blockwise_forward(
 def blockwise_backward(
     do: Tensor, q: Tensor, k: Tensor, v: Tensor, query_bounds: Tensor, key_bounds: Tensor, window: int | None
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The gradients of q, k and v."""
+    """Returns the gradients of q, k and v."""
     dtype = q.dtype
     do, q, k, v = _grouped(do, k), _grouped(q, k), _wide(k), _wide(v)
     dq, dk, dv = (x.new_zeros(x.shape) for x in (q, k, v))
@@ -41,7 +41,7 @@ def blockwise_backward(
 
 
 def _blocks(query_bounds: Tensor, key_bounds: Tensor, window: int | None) -> Iterator[tuple[slice, slice, Tensor]]:
-    """Each block's queries, the keys that any of them sees, and which sees which."""
+    """Yields each block's queries, the keys that any of them sees, and which sees which."""
     for (start, end), (key_start, key_end) in zip(pairwise(query_bounds.tolist()), pairwise(key_bounds.tolist())):
         shift = key_end - end  # from a query to its own key
         reach = window or key_end - key_start
@@ -58,7 +58,7 @@ def _scores(q: Tensor, k: Tensor, visible: Tensor) -> Tensor:
 
 
 def _grouped(q: Tensor, k: Tensor) -> Tensor:
-    """`[N, G, H / G, D]`: the query heads by the key head that they share."""
+    """Returns `[N, G, H / G, D]`: the query heads by the key head that they share."""
     return _wide(q).unflatten(1, (k.shape[1], -1))
 
 

@@ -12,7 +12,7 @@ from ..derivatives import define_op, refuse_gradient
 def split_heads(
     qkv: Tensor, heads: int, waves: Tensor, gains: Tensor | None, eps: float, backend: str = "auto"
 ) -> list[Tensor]:
-    """Splits `[N, H + 2 G, D]`, where H is `heads`. Each head x of q and k becomes `turn(gain * x / rms(x))`.
+    """Splits `[N, H + 2 G, D]`, where H is `heads`. Each head x of q and k becomes `rotate(gain * x / rms(x))`.
 
     Args:
         waves: `[N, 2, R / 2]`, the cosines and the sines. The first R channels turn, as
@@ -57,7 +57,7 @@ def _empty_gradients(d_parts: list[Tensor], qkv: Tensor | None, waves: Tensor, g
 def _gradients(
     d_parts: list[Tensor], qkv: Tensor | None, waves: Tensor, gains: Tensor | None, eps: float, backend: str
 ) -> list[Tensor]:
-    """That of qkv and, if there is a norm, that of the gains. Only a norm needs `qkv`."""
+    """Returns the gradient of qkv and, if there is a norm, that of the gains. Only a norm needs `qkv`."""
     fill = _backward_into
     if backend == "triton":
         from .heads_triton import backward as fill

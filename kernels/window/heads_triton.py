@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..backend import on_device_of
-from ..card import next_power_of_2, tile_count
+from ..gpu import next_power_of_2, tile_count
 from ..relaunch import relaunched
 
 FORWARD_SPAN = 1
@@ -23,7 +23,7 @@ MAX_WARPS = 8
 
 @triton.jit
 def _tile_indices(BH: tl.constexpr, BD: tl.constexpr):
-    """Each value's head and channel. Loaded as one row, the waves would reach the others through shared memory."""
+    """Returns each value's head and channel. Waves loaded as one row would have to pass through shared memory."""
     return tl.broadcast(tl.arange(0, BH)[:, None], tl.arange(0, BD)[None, :])
 
 
@@ -34,13 +34,13 @@ def _load(X, mask):
 
 @triton.jit
 def _partners(X, c, inside, HALF: tl.constexpr, SIGN: tl.constexpr):
-    """`[SIGN b, a, 0]`, for pointers X to the channels c. Two shifted loads stay wide, where a gather would not."""
+    """Loads `[SIGN b, a, 0]` from pointers X to the channels c. Two shifted loads stay wide, unlike a gather."""
     return SIGN * _load(X + HALF, inside & (c < HALF)) + _load(X - HALF, inside & (c >= HALF) & (c < 2 * HALF))
 
 
 @triton.jit
 def _waves(WAVES, c, exists, HALF: tl.constexpr):
-    """`[cos, cos, 1]` and `[sin, sin, 0]`, from one token's `[cos, sin]`."""
+    """Returns `[cos, cos, 1]` and `[sin, sin, 0]`, from one token's `[cos, sin]`."""
     of_a = exists & (c < HALF)
     of_b = exists & (c >= HALF) & (c < 2 * HALF)
     cos = _load(WAVES + c, of_a) + _load(WAVES + c - HALF, of_b)
@@ -59,7 +59,7 @@ def heads_kernel(
     X, Y, WAVES, GAIN, total, x_token, eps,
     H: tl.constexpr, D: tl.constexpr, HALF: tl.constexpr, BH: tl.constexpr, BD: tl.constexpr, SPAN: tl.constexpr,
 ):  # fmt: skip
-    """`Y = turn(gain x / rms(x))`, or `turn(x)` if GAIN is None."""
+    """Computes `Y = rotate(gain x / rms(x))`, or `rotate(x)` if GAIN is None."""
     h, c = _tile_indices(BH, BD)
     for step in range(SPAN):
         t = tl.program_id(0).to(tl.int64) * SPAN + step
@@ -83,7 +83,7 @@ def heads_backward_kernel(
     DY, X, DX, WAVES, GAIN, D_GAIN, total, x_token, eps,
     H: tl.constexpr, D: tl.constexpr, HALF: tl.constexpr, BH: tl.constexpr, BD: tl.constexpr, SPAN: tl.constexpr,
 ):  # fmt: skip
-    """Turns dy back and, unless GAIN is None, goes on through the norm. D_GAIN gets this program's part of its sum."""
+    """Rotates dy back and, unless GAIN is None, backpropagates through the norm. D_GAIN gets a partial sum."""
     h, c = _tile_indices(BH, BD)
     d_gain = tl.zeros([BH, BD], tl.float32)
     for step in range(SPAN):

@@ -18,7 +18,7 @@ class History(NamedTuple):
 
 
 def prepend(history: History, holders: Tensor, kv: Tensor, own: Bounds, documents: Tensor) -> tuple[Tensor, Bounds]:
-    """The tokens kv `[N, 2 G, D]`, where each of the documents `holders` follows its history, and their new bounds.
+    """Puts each history before its document of `holders` in kv `[N, 2 G, D]`. Returns the tokens and new bounds.
 
     `documents` is each token's. The result has room for full tails, and zeros past its last document.
     """
@@ -39,6 +39,6 @@ def prepend(history: History, holders: Tensor, kv: Tensor, own: Bounds, document
 
 
 def history_of(kv: Tensor, bounds: Bounds, holders: Tensor, size: int) -> History:
-    """What the documents `holders` hand on, with at most `size` tokens each."""
+    """Returns what the documents `holders` hand on, with at most `size` tokens each."""
     starts, ends = bounds.cu_seqlens[holders], bounds.cu_seqlens[holders + 1]
     return History(last_tokens(kv, starts, ends, size), counts=(ends - starts).clamp(max=size))

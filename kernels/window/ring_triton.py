@@ -1,7 +1,7 @@
 # mypy: allow-untyped-defs
 """Attention over a ring in two launches, which read only the places that are in use.
 
-Programs share a head's earlier keys, so that one long sequence fills the card. The second launch merges their parts
+Programs share a head's earlier keys, so that one long sequence fills the GPU. The second launch merges their parts
 with the new token, and only then writes that into the ring.
 """
 
@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..backend import on_device_of
-from ..card import card, next_power_of_2, tile_count
+from ..gpu import gpu_of, next_power_of_2, tile_count
 
 KEY_TILE = 32
 MOST_PARTS = 64
@@ -24,7 +24,7 @@ def ring_parts_kernel(
     Q, RING, POSITIONS, SUMS, MAXIMA, TOTALS, q_row, q_head, size, scale,
     H: tl.constexpr, G: tl.constexpr, D: tl.constexpr, BD: tl.constexpr, BT: tl.constexpr, PARTS: tl.constexpr,
 ):  # fmt: skip
-    """For one part of a head's earlier keys: `m = max s`, `sum exp(s - m)` and `sum exp(s - m) v`."""
+    """Computes `m = max s`, `sum exp(s - m)` and `sum exp(s - m) v` for one part of a head's earlier keys."""
     head, part = tl.program_id(0).to(tl.int64), tl.program_id(1)
     b, h = head // H, head % H
     channels = tl.arange(0, BD)
@@ -63,7 +63,7 @@ def ring_merge_kernel(
     Q, K, V, RING, POSITIONS, SUMS, MAXIMA, TOTALS, O, q_row, q_head, k_row, k_head, v_row, v_head, size, scale,
     H: tl.constexpr, G: tl.constexpr, D: tl.constexpr, BD: tl.constexpr, PARTS: tl.constexpr,
 ):  # fmt: skip
-    """One head's output. The first head of each group stores the new key and value."""
+    """Merges the parts into one head's output. The first head of each group stores the new key and value."""
     head = tl.program_id(0).to(tl.int64)
     b, h = head // H, head % H
     g = h // (H // G)
@@ -88,11 +88,11 @@ def ring_merge_kernel(
 
 
 def launch(q: Tensor, k: Tensor, v: Tensor, ring: Tensor, positions: Tensor) -> Tensor:
-    """The outputs `[B, H, D]`. The ring is contiguous."""
+    """Returns the outputs `[B, H, D]`. The ring is contiguous."""
     B, H, D = q.shape
     q, k, v = (x if x.stride(2) == 1 else x.contiguous() for x in (q, k, v))
     size, width = ring.shape[1], next_power_of_2(D)
-    to_fill_the_card = tile_count(PROGRAMS_PER_MULTIPROCESSOR * card(q.device).multiprocessors, B * H)
+    to_fill_the_card = tile_count(PROGRAMS_PER_MULTIPROCESSOR * gpu_of(q.device).multiprocessors, B * H)
     parts = next_power_of_2(min(to_fill_the_card, tile_count(size, KEY_TILE), MOST_PARTS))
     maxima, totals = (q.new_empty(B * H, parts, dtype=torch.float32) for _ in range(2))
     shared = {

@@ -23,25 +23,25 @@ class ForeignModel:
     mixers: ClassVar[tuple[str, ...]]  # of ours, that it has. A model must use the first to be saved as this class
 
     def obstacles(self, architecture: Architecture) -> list[str]:
-        """A clause for each option of its mixers that it cannot express."""
+        """Returns a clause for each option of its mixers that it cannot express."""
         raise NotImplementedError
 
     def config(self, architecture: Architecture) -> PreTrainedConfig:
         raise NotImplementedError
 
     def architecture(self, config: dict[str, Any]) -> Architecture:
-        """The inverse of `config`. Raises a `ValueError` with the cause if our classes cannot be that model."""
+        """Inverts `config`. Raises a `ValueError` with the cause if our classes cannot be that model."""
         raise NotImplementedError
 
     def block_links(self, architecture: Architecture, mixer: str) -> list[Link]:
-        """For the tensors of one block, by their names within it."""
+        """Returns the links of one block's two layers, by their names within the block."""
         raise NotImplementedError
 
     def norm_link(self, ours: str, theirs: str) -> Link:
         return renamed(ours, theirs)
 
     def text_name(self, stored: str) -> str | None:
-        """The name that a stored tensor has in the language model alone, or None if it is no part of that."""
+        """Returns the name that a stored tensor has in the language model alone, or None if it is no part of that."""
         return stored
 
     def links(self, architecture: Architecture) -> list[Link]:
@@ -50,7 +50,7 @@ class ForeignModel:
 
 
 def idle_layers(architecture: Architecture) -> int:
-    """How many softmax layers of zeros to put after a model's own. They change nothing, and get no gradient.
+    """Returns how many softmax layers of zeros to put after a model's own. They change nothing, and get no gradient.
 
     Both transformers' cache and llama.cpp fail on these classes if no layer is softmax.
     """
@@ -58,12 +58,12 @@ def idle_layers(architecture: Architecture) -> int:
 
 
 def idle_prefix(architecture: Architecture) -> str:
-    """How the names of an idle layer's tensors begin."""
+    """Returns the prefix of the names of an idle layer's tensors."""
     return f"model.layers.{architecture.num_hidden_layers}."
 
 
 def shared_options(architecture: Architecture) -> dict[str, Any]:
-    """What the configs of all these classes say alike."""
+    """Returns the settings that the configs of all these classes have in common."""
     idle = idle_layers(architecture)
     return {name: getattr(architecture, name) for name in SHARED_OPTIONS} | {
         "num_hidden_layers": architecture.num_hidden_layers + idle,
@@ -77,12 +77,12 @@ def shared_options(architecture: Architecture) -> dict[str, Any]:
 
 
 def own_layer_types(theirs: PreTrainedConfig) -> list[str]:
-    """Those of the layers that are not idle."""
+    """Returns the types of the layers that are not idle."""
     return theirs.layer_types[: theirs.num_hidden_layers - getattr(theirs, IDLE_LAYERS, 0)]
 
 
 def block_options(theirs: PreTrainedConfig) -> dict[str, Any]:
-    """The inverse of `shared_options`, for all that is no part of a mixer or of the gated unit's width."""
+    """Inverts `shared_options`, for everything but the mixers and the feed-forward width."""
     return {name: getattr(theirs, name) for name in SHARED_OPTIONS} | {
         "num_hidden_layers": len(own_layer_types(theirs)),
         "norm": "rms",
@@ -101,5 +101,5 @@ def require(title: str, found: dict[str, Any], needed: dict[str, Any]) -> None:
 
 
 def stated_size(size: int, width: int, heads: int) -> int | None:
-    """A head's size as an option of ours: None if it is the default."""
+    """Returns a head's size as our config states it, which is None for the default."""
     return None if size * heads == width else size

@@ -1,4 +1,4 @@
-"""Models of Mamba-2 layers as transformers' own Granite 4.0, which has a gated unit after each. It gets no experts."""
+"""Models of Mamba-2 layers as transformers' own Granite 4.0, which has a GLU after each. It gets no experts."""
 
 from typing import Any
 
@@ -69,7 +69,7 @@ class Granite(ForeignModel):
         )
 
     def block_links(self, architecture: Architecture, mixer: str) -> list[Link]:
-        """Their channels are v, k and q, where ours are q, k and v. One matrix has the gate, those and the controls."""
+        """Granite orders its channels v, k, q, and we q, k, v. One of its matrices also has the gate and controls."""
         heads = Mamba2.heads_of(architecture)
 
         def as_theirs(qkv: Tensor) -> Tensor:

@@ -26,7 +26,7 @@ def renamed(ours: str, theirs: str) -> Link:
 
 
 def halves(ours: str, first: str, second: str) -> Link:
-    """Ours has the rows of two of theirs."""
+    """Links one tensor of ours to two of theirs, whose rows it stacks."""
     return Link([ours], [first, second], to_theirs=lambda x: x.chunk(2), to_ours=lambda *both: [torch.cat(both)])
 
 
@@ -50,7 +50,7 @@ def model_links(blocks: Sequence[Sequence[Link]], norm_link: Callable[[str, str]
 
 
 def conv1d_weight(taps: Tensor) -> Tensor:
-    """From our `[taps, channels]`, the newest token first, to the weight of an `nn.Conv1d`."""
+    """Converts our `[taps, channels]`, with the newest token first, to the weight of an `nn.Conv1d`."""
     return taps.flip(0).T[:, None]
 
 
@@ -59,7 +59,7 @@ def conv1d_taps(weight: Tensor) -> Tensor:
 
 
 def their_weights(links: list[Link], weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Each has storage of its own, which safetensors asks for."""
+    """Converts our tensors into theirs. Each gets storage of its own, as safetensors requires."""
     converted = {}
     for link in links:
         ours = [weights[name] for name in link.ours]
@@ -78,7 +78,7 @@ def our_weights(links: list[Link], weights: Mapping[str, Tensor]) -> dict[str, T
 
 
 def linked_sources(links: list[Link], shapes: Shapes) -> dict[str, Source]:
-    """Where their files hold each of our tensors."""
+    """Returns where their files hold each of our tensors."""
     theirs = their_weights(links, {name: torch.empty(shape, device="meta") for name, shape in shapes.items()})
     sources = {}
     for link in links:

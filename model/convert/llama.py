@@ -41,7 +41,7 @@ def llama_config(architecture: Architecture) -> LlamaConfig:
 
 
 def llama_architecture(config: LlamaConfig) -> Architecture:
-    """The inverse of `llama_config`."""
+    """Inverts `llama_config`."""
     fixed = {
         "head_dim": config.hidden_size // config.num_attention_heads,
         "hidden_act": "silu",
@@ -70,7 +70,7 @@ def to_llama_weights(weights: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 def from_llama_weights(weights: dict[str, Tensor], layers: int) -> dict[str, Tensor]:
-    """A head that is tied to the embedding may be absent, and then stays so."""
+    """Converts a LLaMA's tensors into ours. A head that is tied to the embedding may be absent, and then stays so."""
     return our_weights([link for link in _links(layers) if link.theirs != [HEAD] or HEAD in weights], weights)
 
 
@@ -86,7 +86,7 @@ def _links(layers: int) -> list[Link]:
 
 
 def _split_qkv(qkv: Tensor) -> list[Tensor]:
-    """The matrix of q is square. With grouped queries, those of k and v have fewer rows."""
+    """Splits our matrix into q, k and v. That of q is square, and grouped queries leave k and v fewer rows."""
     q, kv = qkv.tensor_split([qkv.shape[1]])
     return [q, *kv.chunk(2)]
 

@@ -21,12 +21,12 @@ def of_model_type(model_type: str | None) -> ForeignModel | None:
 
 
 def of_architecture(architecture: Architecture) -> ForeignModel | None:
-    """The class that has this model's linear layers."""
+    """Returns the class that has this model's linear layers."""
     return next((foreign for foreign in FOREIGN_MODELS if foreign.mixers[0] in architecture.layer_mixers), None)
 
 
 def native_architecture(architecture: Architecture, max_length: int) -> Architecture:
-    """One that a class of transformers has, and that computes the same up to `max_length` from `native_weights`.
+    """Returns an architecture that transformers has, and that computes the same up to `max_length`.
 
     Raises a `ConfigError` with all that stands in the way, if there is none.
     """
@@ -61,7 +61,7 @@ def native_architecture(architecture: Architecture, max_length: int) -> Architec
 
 
 def native_weights(architecture: Architecture, weights: dict[str, Tensor]) -> dict[str, Tensor]:
-    """The weights for `native_architecture`: the embedding takes in its scale, and a norm without weights gets ones."""
+    """Adapts weights to `native_architecture`: the embedding absorbs its scale, and an unweighted norm gets ones."""
     weights = dict(weights)
     if architecture.scale_embedding:
         weights[EMBEDDING] = weights[EMBEDDING] * architecture.hidden_size**0.5

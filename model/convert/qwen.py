@@ -53,7 +53,7 @@ class Qwen35(ForeignModel):
             linear_value_head_dim=heads.value_size,
         )
         if (interval := _softmax_interval(config.layer_types)) is not None:
-            config.full_attention_interval = interval  # which SGLang and llama.cpp read in the place of the layer types
+            config.full_attention_interval = interval  # which SGLang and llama.cpp read in place of the layer types
         return config
 
     def architecture(self, config: dict[str, Any]) -> Architecture:
@@ -92,7 +92,7 @@ class Qwen35(ForeignModel):
         return None if stored.startswith(OTHER_PARTS) else stored.replace("model.language_model.", "model.")
 
     def norm_link(self, ours: str, theirs: str) -> Link:
-        """They store `weight - 1`. It stays in fp32, since in bf16 a small weight would lose its digits."""
+        """Qwen stores `weight - 1`. That stays in fp32, since in bf16 a small weight would lose its digits."""
         return Link([ours], [theirs], to_theirs=lambda x: [x.float() - 1], to_ours=lambda x: [x.float() + 1])
 
     def block_links(self, architecture: Architecture, mixer: str) -> list[Link]:
@@ -100,7 +100,7 @@ class Qwen35(ForeignModel):
 
 
 def _softmax_interval(layer_types: list[str]) -> int | None:
-    """n, if just every n-th layer is softmax."""
+    """Returns n if exactly every n-th layer is softmax, and otherwise None."""
     n = [*layer_types, SOFTMAX].index(SOFTMAX) + 1
     is_regular = all((kind == SOFTMAX) == (layer % n == 0) for layer, kind in enumerate(layer_types, start=1))
     return n if is_regular else None
@@ -120,7 +120,7 @@ def _delta_links() -> list[Link]:
 
 
 def _softmax_links(architecture: Architecture) -> list[Link]:
-    """Their `q_proj` has the rows of each head's query, and then those of its gate."""
+    """Links a softmax layer. Qwen's `q_proj` has the rows of each head's query, and then those of its gate."""
     size = head_size(architecture)
 
     def to_theirs(qkv: Tensor, gate: Tensor) -> list[Tensor]:

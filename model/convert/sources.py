@@ -15,10 +15,10 @@ class Source(NamedTuple):
 
 
 def stacked(parts: Shapes) -> Source:
-    """The rows of the parts, one below the other. A single part is taken as it is."""
+    """Returns a source that stacks the rows of its parts. A single part is taken as it is."""
     return Source(parts, lambda *tensors: torch.cat(tensors) if len(tensors) > 1 else tensors[0])
 
 
 def own_sources(shapes: Shapes) -> dict[str, Source]:
-    """For files in our own layout."""
+    """Returns the sources for files in our own layout."""
     return {name: stacked({name: shape}) for name, shape in shapes.items()}

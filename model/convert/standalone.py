@@ -119,7 +119,7 @@ def _class_table(classes: dict[str, type]) -> tuple[str, list[str]]:
 
 
 def _flatten(module: str, sources: _Sources) -> tuple[str, list[str]]:
-    """A module with its imports rewritten, and the modules that it imports."""
+    """Returns a module's text with its imports rewritten, and the modules that it imports."""
     path = sources.find(module)
     if path is None:
         raise CannotCarry(f"{module} has no source file that an export could carry. Define the class in a .py file.")
@@ -145,7 +145,7 @@ def _flatten(module: str, sources: _Sources) -> tuple[str, list[str]]:
 
 
 def _targets(node: ast.Import | ast.ImportFrom, package: str) -> list[str]:
-    """The full names of the modules that a statement imports, or imports from."""
+    """Returns the full names of the modules that a statement imports, or imports from."""
     if isinstance(node, ast.Import):
         return [alias.name for alias in node.names]
     return [resolve_name("." * node.level + (node.module or ""), package)]

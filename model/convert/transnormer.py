@@ -35,7 +35,7 @@ THETA = "token_mixer.lrpe.theta"
 
 
 def transnormer_architecture(config: dict[str, Any], names: Collection[str]) -> Architecture:
-    """From their `config.json` and the names of their tensors, which alone tell the two released blocks apart."""
+    """Reads their `config.json` and their tensors' names, which alone tell the two released blocks apart."""
     for key in SIZES.values():
         if type(config.get(key)) is not int:
             raise ValueError(f"its config.json needs a whole number for {key}, and has {config.get(key)!r}")
@@ -58,7 +58,7 @@ def transnormer_architecture(config: dict[str, Any], names: Collection[str]) -> 
 
 
 def transnormer_sources(shapes: Shapes, heads: int) -> dict[str, Source]:
-    """Where their files hold each of our tensors."""
+    """Returns where their files hold each of our tensors."""
     return {name: _source(name, shape, heads) for name, shape in shapes.items()}
 
 
@@ -97,6 +97,6 @@ def _source(name: str, shape: tuple[int, ...], heads: int) -> Source:
 
 
 def _relative_offset(theta: Tensor) -> Tensor:
-    """What makes our `angles * (1 + offset)` their stored angles."""
+    """Returns the offset for which our `angles * (1 + offset)` equals their stored angles."""
     first_values = torch.tensor(lrpe_angles(theta.numel()), dtype=torch.float64, device=theta.device)
     return (theta.flatten().double() / first_values - 1).float()

@@ -36,7 +36,7 @@ class TnlCache:
         self.origins = torch.where(real.any(1), last + 1 - self.offsets, 0 if self.origins is None else self.origins)
 
     def check_positions(self, position_ids: Tensor, real: Tensor) -> None:
-        """Refuses positions `[B, T]` that do not go on from the cached tokens, with or without their padding."""
+        """Refuses positions `[B, T]` that do not continue from the cached tokens, with or without their padding."""
         if self.offsets is None or len(self.offsets) != len(real):  # the layout refuses another number of rows
             return
         column = real.int().argmax(1)

@@ -46,7 +46,7 @@ class TnlGenerationMixin(GenerationMixin):
         return super()._prepare_cache_for_generation(config, inputs, mode, batch_size, max_cache_length)
 
     def _can_stay_in_slots(self, config: GenerationConfig, mode: Any) -> bool:
-        """Slots cannot be reordered, as beams would need, and nothing can go on from them after the call."""
+        """Slots cannot be reordered, as beam search needs, and nothing can continue from them after the call."""
         is_one_way = mode in ("greedy_search", "sample") and not config.return_dict_in_generate
         return is_one_way and config.use_cache is not False and has_slots(self.config.architecture)
 

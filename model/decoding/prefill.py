@@ -1,4 +1,4 @@
-"""Reads a prompt in chunks, so that memory does not grow with it."""
+"""Chunked prefill, whose memory does not grow with the prompt."""
 
 from collections.abc import Callable
 
@@ -8,10 +8,10 @@ from torch import Tensor
 from .cache import TnlCache
 
 
-def read_in_chunks(
+def prefill_in_chunks(
     read: Callable[[Tensor, Tensor | None], Tensor], prompt: Tensor, mask: Tensor | None, cache: TnlCache, chunk: int
 ) -> Tensor:
-    """The hidden state of each row's last real token, `[B, 1, d]`.
+    """Returns the hidden state of each row's last real token, `[B, 1, d]`.
 
     `read(part, mask)` gives the hidden states of some columns, and advances `cache` over them.
     """

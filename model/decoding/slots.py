@@ -17,7 +17,7 @@ class Slots(NamedTuple):
 
     @classmethod
     def empty(cls, blocks: Sequence[Any], rows: int, capacity: int, device: torch.device) -> "Slots":
-        """`capacity` is the most tokens that a sequence may have, if some state grows."""
+        """Allocates the slots. `capacity` is the most tokens that a sequence may have, if some state grows."""
         states = [block.empty_slots(rows, capacity, device) for block in blocks]
         return cls(states, torch.zeros(rows, dtype=torch.int64, device=device))
 

@@ -9,7 +9,7 @@ from .slots import Slots
 
 
 class TnlStaticCache(TnlCache):
-    """Reads the prompt as any cache. `settle` then moves its states into slots, which each step overwrites."""
+    """Takes the prefill as any cache does. `settle` then moves its states into slots, which each step overwrites."""
 
     is_compileable = True
 
@@ -19,7 +19,7 @@ class TnlStaticCache(TnlCache):
         self.slots: Slots | None = None
 
     def settle(self, model: Any) -> None:
-        """The model keeps its last slots for the next call: at other addresses, the step would be recorded again."""
+        """Moves the states into slots. The model reuses those, since new addresses would need a new CUDA graph."""
         assert self.offsets is not None
         blocks, rows = model.model.layers, len(self.offsets)
         wanted = (rows, 0 if model.model.is_recurrent else self.capacity, model.dtype, model.device)

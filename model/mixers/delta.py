@@ -55,7 +55,7 @@ class GatedDeltaNet(GatedState):
         )
 
     def _inputs(self, tokens: Tokens) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-        """q, k, v, the log decay and beta."""
+        """Returns q, k, v, the log decay and beta."""
         for_beta, for_decay = tokens.controls.chunk(2, -1)
         _, log_decay = self.steps(for_decay)
         return tokens.q, tokens.k, tokens.v, log_decay, for_beta.sigmoid().nan_to_num()

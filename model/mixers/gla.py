@@ -65,7 +65,7 @@ class GatedLinearAttention(FusedMixer):
         return self._write(sublayer, o[:, 0], gate), (S,)
 
     def _read(self, sublayer: Sublayer) -> tuple[list[Tensor], Tensor]:
-        """q, k, v and the log decay, each `[N, H, ...]`, and the gate before its SiLU."""
+        """Returns q, k, v and the log decay, each `[N, H, ...]`, and the gate before its SiLU."""
         H, K, V = self.state_shape
         qkv, gate, low_rank = sublayer.project(self.qkv, self.gate, self.decay_down)
         q, k, v = qkv.split([H * K, H * K, H * V], 1)
@@ -102,7 +102,7 @@ class GatedLinearAttention(FusedMixer):
 
 
 def _state_shape(architecture: Architecture) -> tuple[int, int, int]:
-    """H, K and V. As in the paper, the keys are half as wide as the values."""
+    """Returns H, K and V. As in the paper, the keys are half as wide as the values."""
     return (
         architecture.state_heads or architecture.num_attention_heads,
         architecture.state_key_size or max(1, architecture.head_size // 2),

@@ -21,7 +21,7 @@ from ..parts.sublayer import FusedMixer, Sublayer
 
 
 def slopes(schedule: str, heads: int, layer: int, layers: int) -> list[float]:
-    """`-log a` for each head of a layer."""
+    """Returns `-log a` for each head of a layer."""
     if schedule == "fla":
         return [8 * h / heads * (1 - layer / layers) for h in range(heads)]
     if schedule == "retnet":
@@ -32,7 +32,7 @@ def slopes(schedule: str, heads: int, layer: int, layers: int) -> list[float]:
 
 
 def lrpe_angles(channels: int) -> list[float]:
-    """LRPE's theta for each channel, in radians per token."""
+    """Returns LRPE's theta for each channel, in radians per token."""
     return [10000 ** (-2 * i / channels) for i in range(channels)]
 
 
@@ -49,15 +49,15 @@ class Decay(nn.Module):
         self.step = linear(architecture.hidden_size, heads) if kind == "per_token" else None
 
     def forward(self, x: Tensor) -> Tensor:
-        """`log a`, as `[H]` or, per token, `[1, N, H]`."""
+        """Returns `log a`, as `[H]` or, per token, `[1, N, H]`."""
         return self.given(None if self.step is None else self.step(x), x.dtype)
 
     def slopes(self) -> Tensor:
-        """Each head's slope before any learned or per-token factor, in fp64."""
+        """Returns each head's slope before any learned or per-token factor, in fp64."""
         return -self.fixed()
 
     def given(self, steps: Tensor | None, dtype: torch.dtype) -> Tensor:
-        """The same from `steps = x W`, if the decay is per token."""
+        """Returns `log a` from `steps = x W`, which only a decay per token has."""
         log_decay = self.fixed().to(torch.promote_types(dtype, torch.float32))
         if self.offset is not None:
             log_decay = log_decay * self.offset.to(log_decay.dtype).exp()
@@ -147,7 +147,7 @@ class LinearAttention(FusedMixer):
     def _attend_once(
         self, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, layout: Layout, state: State, silu: bool
     ) -> tuple[Tensor, State]:
-        """The outputs for one token in each row `[B, 1, H, K]`, and the next state."""
+        """Returns the outputs for one token in each row `[B, 1, H, K]`, and the next state."""
         if log_decay.ndim > 1:
             log_decay = log_decay.transpose(0, 1)
         o, following = attention_step(
@@ -158,14 +158,14 @@ class LinearAttention(FusedMixer):
     def _attend(
         self, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, layout: Layout, state: State | None, want_state: bool
     ) -> tuple[Tensor, State | None]:
-        """The outputs for one row `[1, N, H, K]`, and the next state if wanted."""
+        """Returns the outputs for one row `[1, N, H, K]`, and the next state if wanted."""
         if self._runs_quadratic(state, want_state):
             return quadratic_attention(q, k, v, log_decay, cu_seqlens=layout.cu_seqlens, backend=self.backend), None
         o, final = lightning_attention(q, k, v, log_decay, **self._kernel_options(layout, state, want_state))
         return o, None if final is None else (final,)
 
     def _runs_quadratic(self, state: State | None, want_state: bool) -> bool:
-        """Whether Lightning Attention-1 serves this pass. It has no state."""
+        """Returns whether Lightning Attention-1 serves this pass. It has no state."""
         return self.quadratic and state is None and not want_state
 
     def _kernel_options(self, layout: Layout, state: State | None, want_state: bool) -> dict[str, Any]:
@@ -178,12 +178,12 @@ class LinearAttention(FusedMixer):
         }
 
     def _as_heads(self, projected: Tensor) -> Tensor:
-        """`[N, heads, K]`. fp16 is widened, because the outputs outgrow it before their norm."""
+        """Reshapes to `[N, heads, K]`. fp16 is widened, because the outputs outgrow it before their norm."""
         wide_enough = projected.float() if projected.dtype == torch.float16 else projected
         return wide_enough.view(-1, projected.shape[1] // self.head_size, self.head_size)
 
     def _split(self, qkv: Tensor, layout: Layout, activated: bool) -> tuple[Tensor, Tensor, Tensor]:
-        """q, k and v after SiLU, unless they are `activated` already, and in a layer that has it after LRPE."""
+        """Returns q, k and v after SiLU, unless they are `activated` already, and after LRPE if the layer has it."""
         if activated and self.lrpe is not None and self.lrpe.relative_offset is None:
             return lrpe_qkv(qkv, layout.positions, self.lrpe.frequencies(), self.backend)
         q, k, v = (part if activated else F.silu(part) for part in qkv.chunk(3, 2))
@@ -192,7 +192,7 @@ class LinearAttention(FusedMixer):
         return q, k, v
 
     def _gate(self, sublayer: Sublayer, o: Tensor, gate: Tensor) -> Tensor:
-        """`(norm(o) * sigmoid(gate Wup)) Wo`."""
+        """Computes `(norm(o) * sigmoid(gate Wup)) Wo`."""
         y = o.view(-1, self.heads * self.head_size)
         return sublayer.gated_output(y, self.gate_up(gate), self.norm, self.out)
 

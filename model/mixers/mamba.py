@@ -65,7 +65,7 @@ class Mamba(FusedMixer):
         return sublayer.output(gated.to(gate.dtype), self.out), None if tail is None else (h, tail)
 
     def _scan(self, u: Tensor, layout: Layout, h: Tensor | None) -> tuple[Tensor, Tensor]:
-        """`h_t . C_t` for all tokens, and each document's last h."""
+        """Returns `h_t . C_t` for all tokens, and each document's last h."""
         low_rank, B, C = self.controls(u).split(self.control_widths, 1)
         step = F.softplus(widened(self.step_up(low_rank)) + self.step_bias)
         A = -widened(self.log_rate).exp()

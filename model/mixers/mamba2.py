@@ -59,7 +59,7 @@ class Mamba2(GatedState):
         return self._with_skip(o, tokens), S
 
     def _inputs(self, tokens: Tokens) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """q, k, v and the log decay of the attention. fp16 is widened, since the outputs outgrow it before the norm."""
+        """Returns the attention's q, k, v and log decay. fp16 is widened, since the outputs outgrow it."""
         dtype = torch.float32 if tokens.v.dtype == torch.float16 else tokens.v.dtype
         step, log_decay = self.steps(tokens.controls)
         q, k = (x.to(dtype).expand(-1, -1, self.heads.value_heads, -1) for x in (tokens.q, tokens.k))

@@ -19,7 +19,7 @@ class QkvuAttention(LinearAttention):
 
     def _add_projections(self, architecture: Architecture) -> None:
         d = architecture.hidden_size
-        self.qk = stacked_linear(d, [d, d])  # apart from v and u, so that an FP8 product can end in SiLU
+        self.qk = stacked_linear(d, [d, d])  # apart from v and u, so that an FP8 matmul can end in SiLU
         self.vu = stacked_linear(d, [d, d])
         self.out = linear(d, d)
 
@@ -37,7 +37,7 @@ class QkvuAttention(LinearAttention):
         return self._gate(sublayer, o, u), following
 
     def _project(self, sublayer: Sublayer, layout: Layout) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-        """q, k and v as one row `[1, N, H, K]`, the gate u `[N, d]`, and the decay."""
+        """Returns q, k and v as one row `[1, N, H, K]`, the gate u `[N, d]`, and the decay."""
         layers = [self.qk, self.vu] if self.decay.step is None else [self.qk, self.vu, self.decay.step]
         activated = sublayer.can_apply_silu
         qk, vu, *steps = sublayer.project(*layers, silu=activated)
@@ -48,7 +48,7 @@ class QkvuAttention(LinearAttention):
         return q, k, self._as_heads(v)[None], u, self.decay.given(steps[0] if steps else None, u.dtype)
 
     def _gate(self, sublayer: Sublayer, o: Tensor, gate: Tensor) -> Tensor:
-        """`(gate * norm(o)) Wo`."""
+        """Computes `(gate * norm(o)) Wo`."""
         return sublayer.output((gate * self.norm(o.view(gate.shape))).to(gate.dtype), self.out)
 
     @classmethod

@@ -21,7 +21,7 @@ class RgLru(ChannelScan, FusedMixer):
     """`h_t = a_t h_{t-1} + sqrt(1 - a_t^2) i_t u_t` for `u = conv(x Wu)`, then `(h * gelu(x Wg)) Wo`.
 
     `a = exp(-8 r softplus(rate))`. The gates i and r are sigmoids of u, through a matrix for each head.
-    A document's first token has 1 in the place of the root, so that h has its full size from the start.
+    A document's first token has 1 in place of the root, so that h has its full size from the start.
     Its state is h, the convolution's tail, and a 1 once the document has begun.
     """
 
@@ -62,7 +62,7 @@ class RgLru(ChannelScan, FusedMixer):
         return mixed, None if tail is None else (at_ends(h, layout, start), tail, at_ends(ones, layout, begun))
 
     def _controls(self, u: Tensor) -> tuple[Tensor, Tensor]:
-        """The input gate i and the recurrence gate r."""
+        """Returns the input gate i and the recurrence gate r."""
         heads = u.to(self.controls.dtype).unflatten(1, (-1, self.head_size))
         logits = widened(torch.einsum("nhi,hio->nho", heads, self.controls)) + self.control_bias
         i, r = logits.sigmoid().chunk(2, 2)

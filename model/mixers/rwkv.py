@@ -68,7 +68,7 @@ class Rwkv(ChannelScan):
         return mixed, tuple(at_ends(values, layout, start) for values, start in series)
 
     def _peaks(self, k: Tensor, w: Tensor, layout: Layout, state: State | None) -> tuple[Tensor, Tensor]:
-        """The peak after each token, and before it. It is at least each `k_j - (t - j) w`, and not much more."""
+        """Returns the peak after and before each token. It is at least each `k_j - (t - j) w`, and not much more."""
         if state is None:
             first = k.new_full((len(layout.cu_seqlens) - 1, len(w)), NO_PEAK)
         else:
@@ -84,7 +84,7 @@ class Rwkv(ChannelScan):
         return *(torch.zeros(shape, device=device) for _ in range(3)), last_x
 
     def initial_values(self) -> dict[str, Tensor]:
-        """The paper's: later channels forget faster and blend less, and deeper layers remember longer."""
+        """Follows the paper: later channels forget faster and blend less, and deeper layers remember longer."""
         channels = torch.arange(self.out.in_features, dtype=torch.float32)
         place = channels / len(channels)
         depth = self.layer / max(1, self.layers - 1)

@@ -22,7 +22,7 @@ class S5(ChannelScan):
     Then `y = gelu(Re(C h) + skip x)`, and `(y * sigmoid(y Wg)) Wo`.
 
     Seen from a frame that turns with a, h only decays. So the scan is real, over `g_t = h_t exp(-i t angle(a))`, and g
-    is the state. What is learned of the step and of lambda are offsets from their first values, since bf16 could not
+    is the state. What is learned of the step and of lambda are offsets from their initial values, since bf16 could not
     hold an angle that is taken a thousand times.
     """
 
@@ -43,8 +43,8 @@ class S5(ChannelScan):
         least, most = FIRST_STEPS
         self.first_steps = Constant([least * (most / least) ** (p / P) for p in range(P)])
         self.first_frequencies = Constant([math.pi * (p % HARMONICS) for p in range(P)])
-        self.step_offset = nn.Parameter(torch.zeros(P))  # in the logarithm
-        self.rate_offset = nn.Parameter(torch.zeros(P))  # likewise
+        self.step_offset = nn.Parameter(torch.zeros(P))  # added to the logarithm of the step
+        self.rate_offset = nn.Parameter(torch.zeros(P))  # added to the logarithm of the rate
         self.frequency_offset = nn.Parameter(torch.zeros(P))
         self.skip = nn.Parameter(torch.ones(d))
 
@@ -63,7 +63,7 @@ class S5(ChannelScan):
         return self.out(y * self.gate(y).sigmoid()), (at_ends(g, layout, start),) if want_state else None
 
     def _discretised(self, dtype: torch.dtype) -> tuple[Tensor, Tensor, tuple[Tensor, Tensor]]:
-        """`|a|`, its angle in turns and in fp64, and both parts of `(a - 1) / lambda`."""
+        """Returns `|a|`, its angle in turns and in fp64, and both parts of `(a - 1) / lambda`."""
         step = self.first_steps() * self.step_offset.double().exp()
         real = -0.5 * self.rate_offset.double().exp()
         imaginary = self.first_frequencies() + self.frequency_offset.double()
@@ -89,6 +89,6 @@ class S5(ChannelScan):
 
 
 def _times(z: Tensor, real: Tensor, imaginary: Tensor) -> Tensor:
-    """The complex product of z, `[..., 2 P]` with its real parts first, and a factor in two parts `[..., P]`."""
+    """Multiplies the complex z, `[..., 2 P]` with its real parts first, by a factor in two parts `[..., P]`."""
     x, y = z.chunk(2, -1)
     return torch.cat([x * real - y * imaginary, x * imaginary + y * real], -1)

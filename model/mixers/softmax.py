@@ -32,21 +32,21 @@ def head_size(architecture: Architecture) -> int:
 
 
 def rotary_size(architecture: Architecture) -> int:
-    """How many channels of a head turn."""
+    """Returns how many channels of a head are rotated."""
     return int(head_size(architecture) * architecture.rotary_fraction)
 
 
 def rotary_frequencies(architecture: Architecture) -> list[float]:
-    """In turns per token."""
+    """Returns the frequencies of the rotary embeddings, in turns per token."""
     size = rotary_size(architecture)
     return [architecture.rope_base ** (-i / size) / math.tau for i in range(0, size, 2)]
 
 
 class SoftmaxAttention(FusedMixer):
-    """`softmax(q k^T) v Wo`, where `q, k, v = x Wqkv`, and q and k are turned by their positions.
+    """`softmax(q k^T) v Wo`, where `q, k, v = x Wqkv`, and q and k are rotated by their positions.
 
-    `qk_norm` makes each head of q and k `(1 + offset) x / rms(x)` before it turns, and `softmax_gate` multiplies the
-    attention's output by `sigmoid(x Wg)`.
+    `qk_norm` makes each head of q and k `(1 + offset) x / rms(x)` before its rotation, and `softmax_gate` multiplies
+    the attention's output by `sigmoid(x Wg)`.
 
     With a window, its state is a `History` of fixed size. In a segment there is one for each row and not for each
     document, of which there may be thousands. Without a window it is all keys and values so far,
@@ -100,7 +100,7 @@ class SoftmaxAttention(FusedMixer):
         return sublayer.output(y, self.out), state if want_state else None
 
     def _heads(self, projected: Tensor, layout: Layout) -> list[Tensor]:
-        """q `[N, H, D]`, and k and v `[N, G, D]`, as attention takes them."""
+        """Returns q `[N, H, D]`, and k and v `[N, G, D]`, as attention takes them."""
         assert layout.rotary is not None, "the layout must pass through `prepare`"
         qkv = projected.view(-1, self.heads + 2 * self.key_heads, self.head_size)
         if self.has_llama_heads:
@@ -119,7 +119,7 @@ class SoftmaxAttention(FusedMixer):
         return _attend_to_history(q, history, layout), history
 
     def _attend_within_pass(self, q: Tensor, k: Tensor, v: Tensor, layout: Layout) -> Tensor:
-        """For documents that begin in this pass. LLaMA's kernels serve wherever they compute the same."""
+        """Attends within documents that begin in this pass, with LLaMA's kernels wherever they compute the same."""
         is_llamas = self.window is None and self.key_heads == self.heads
         fits_window = layout.equal and (self.window is None or layout.longest <= self.window)
         if (is_llamas or fits_window) and not q.is_meta:  # on the meta device, PyTorch's attention saves all scores
@@ -257,13 +257,13 @@ class SoftmaxAttention(FusedMixer):
 
 
 def _size_keys(architecture: Architecture) -> str:
-    """What sets the size of a head."""
+    """Names the keys that set the size of a head."""
     is_stated = architecture.softmax_head_size is not None
     return "model.softmax_head_size" if is_stated else "model.hidden_size or model.num_attention_heads"
 
 
 def _holders(layout: Layout) -> tuple[Tensor, Tensor]:
-    """The documents that go on from a history, and those that hand one on."""
+    """Returns the documents that continue from a history, and those that hand one on."""
     if layout.edges is not None:
         return layout.edges.first, layout.edges.last
     everyone = torch.arange(len(layout.cu_seqlens) - 1, device=layout.cu_seqlens.device)

@@ -53,11 +53,11 @@ class Tnn(FusedMixer):
         return sublayer.output(u * convolved, self.out), history if want_state else None
 
     def _convolve(self, v: Tensor) -> Tensor:
-        """`t conv v`, for rows `[B, T, channels]`."""
+        """Returns `t conv v`, for rows `[B, T, channels]`."""
         return long_convolution(v, self._taps(v)[None])
 
     def _taps(self, v: Tensor) -> Tensor:
-        """t for such rows, `[T, channels]`."""
+        """Returns the convolution's kernel t for such rows, `[T, channels]`."""
         distance = torch.arange(v.shape[1], device=v.device)[:, None].to(torch.promote_types(v.dtype, torch.float32))
         features = torch.cat([distance.log1p(), torch.ones_like(distance)], 1)  # the one serves as a bias
         return self.encoder(features.to(v.dtype)) * (distance * math.log(DECAY)).exp()
@@ -84,7 +84,7 @@ class Tnn(FusedMixer):
             )
 
     def flops_per_token(self, context: float) -> float:
-        return 0  # the transforms are no matrix products
+        return 0  # the transforms are no matmuls
 
     def kernel_name(self, device: torch.device, dtype: torch.dtype) -> str:
         return "Toeplitz convolution (PyTorch's FFT)"

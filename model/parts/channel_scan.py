@@ -18,7 +18,7 @@ class ChannelScan(Mixer):
         self.backend = architecture.backend
 
     def scan(self, a: Tensor, b: Tensor, layout: Layout, start: Tensor | None) -> Tensor:
-        """All h, `[N, d]` like b. Each document goes on from its row of `start`, or from zero."""
+        """Returns all h, `[N, d]` like b. Each document continues from its row of `start`, or from zero."""
         if start is not None and layout.is_one_token_each:
             return b + a * start
         # All documents pass as one row. The first token of each forgets all, and takes its document's start through b.
@@ -40,7 +40,7 @@ class ChannelScan(Mixer):
 
 
 def at_ends(h: Tensor, layout: Layout, start: Tensor | None) -> Tensor:
-    """h `[N, d]` at each document's last token. A document without tokens keeps its start."""
+    """Returns h `[N, d]` at each document's last token. A document without tokens keeps its start."""
     if layout.is_one_token_each:
         return h
     is_empty = (layout.cu_seqlens.diff() == 0)[:, None]
@@ -48,6 +48,6 @@ def at_ends(h: Tensor, layout: Layout, start: Tensor | None) -> Tensor:
 
 
 def previous(h: Tensor, layout: Layout, start: Tensor | None) -> Tensor:
-    """`h_{t-1}` for each token of h `[N, d]`. Before a document's first, that is its start, or zero."""
+    """Returns `h_{t-1}` for each token of h `[N, d]`. Before a document's first, that is its start, or zero."""
     documents, places = layout.token_places()
     return torch.where(places[:, None] == 0, 0 if start is None else start[documents], h.roll(1, 0))

@@ -37,6 +37,7 @@ class DecodingResidual(Residual):
             x, second = layer.step_fused(sublayer, layout, arguments[0])
         else:
             x, second = layer.forward_fused(sublayer, layout)
+        sublayer.check_returned(x, layer)
         return x, second, tail
 
 
@@ -55,9 +56,9 @@ class DecodingSublayer(Sublayer):
 
     def project(self, *layers: nn.Linear, silu: bool = False) -> list[Tensor]:
         if self._can_fuse(*layers):
-            from ...kernels.dense.few_rows_triton import products
+            from ...kernels.dense.few_rows_triton import matmuls
 
-            return products(self._rows, [layer.weight for layer in layers])
+            return matmuls(self._rows, [layer.weight for layer in layers])
         x = self._rows.computed()
         return [layer(x) for layer in layers]
 
@@ -74,14 +75,16 @@ class DecodingSublayer(Sublayer):
     def _add(self, rows: Rows, layer: nn.Linear) -> Tensor:
         """Computes `residual + layer(rows)`, in place if it can."""
         if self._can_fuse(layer):
-            from ...kernels.dense.few_rows_triton import add_product
+            from ...kernels.dense.few_rows_triton import add_matmul
 
-            add_product(rows, layer.weight, total=self._residual)
-            return self._residual
-        return self._residual + layer(rows.computed().to(self._residual.dtype))
+            add_matmul(rows, layer.weight, total=self._residual)
+            self._sum = self._residual
+        else:
+            self._sum = self._residual + layer(rows.computed().to(self._residual.dtype))
+        return self._sum
 
     def _can_fuse(self, *layers: nn.Linear) -> bool:
-        """The kernels read the weights themselves, which would bypass an adapter. A compiler fuses on its own."""
+        """Says whether our kernels may run. They would bypass an adapter, and a compiler fuses on its own."""
         x = self._residual
         return (
             not torch.compiler.is_compiling()

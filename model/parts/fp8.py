@@ -50,12 +50,13 @@ class Fp8Residual(Residual):
             conv, tail = (None, None) if branch.conv is None else branch.conv.prepare(x, layout, tail, want_state)
             sublayer = Fp8Sublayer(x, branch.norm, self._context, conv, recompute_glu=self._block.recompute == "mlp")
             x, second = function(sublayer, layout, *arguments)
+            sublayer.check_returned(x, branch.layer)
         else:
             x, second, tail = function(branch, x, layout, tail, want_state, *arguments)
         return self._context.measuring(x) if self._is_last and not is_mixer else x, second, tail
 
     def recomputing(self, layer: Component, level: str, function: Callable, *arguments: Any) -> Any:
-        """The fused kernels save no elementwise results, and the fused GLU recomputes its own first matmul."""
+        """Recomputes only an unfused feed-forward layer. The fused GLU recomputes its own first matmul."""
         if level == "mlp" and layer is self._block.mlp and not is_fused(layer):
             return self.saving_inputs(function, *arguments)
         return function(*arguments)
@@ -83,15 +84,18 @@ class Fp8Sublayer(Sublayer):
 
     @torch.compiler.disable
     def output(self, y: Tensor, layer: nn.Linear) -> Tensor:
-        return add_output(self._x, y, _weight(layer), context=self._context)
+        self._sum = add_output(self._x, y, _weight(layer), context=self._context)
+        return self._sum
 
     @torch.compiler.disable
     def gated_output(self, y: Tensor, gate: Tensor, norm: nn.RMSNorm, layer: nn.Linear) -> Tensor:
-        return add_gated_output(self._x, y, gate, _with_norm_weight(layer, norm), eps=_eps(norm), context=self._context)
+        weight = _with_norm_weight(layer, norm)
+        self._sum = add_gated_output(self._x, y, gate, weight, eps=_eps(norm), context=self._context)
+        return self._sum
 
     @torch.compiler.disable
     def glu(self, up: nn.Linear, down: nn.Linear, silu: bool, backend: str = "auto") -> Tensor:
-        return add_gated_unit(
+        self._sum = add_gated_unit(
             self._x,
             up=_with_norm_weight(up, self._norm),
             down=_weight(down),
@@ -101,6 +105,7 @@ class Fp8Sublayer(Sublayer):
             context=self._context,
             conv=self._conv,
         )
+        return self._sum
 
 
 def _with_norm_weight(layer: nn.Linear, norm: nn.RMSNorm) -> Tensor:

@@ -29,7 +29,7 @@ class Heads(NamedTuple):
 
     @property
     def widths(self) -> list[int]:
-        """Of q, k and v."""
+        """Returns the widths of q, k and v."""
         return [self.key_heads * self.key_size] * 2 + [self.value_heads * self.value_size]
 
 
@@ -72,15 +72,15 @@ class GatedState(FusedMixer):
         raise NotImplementedError
 
     def recur(self, tokens: Tokens, layout: Layout, S: Tensor | None, want_state: bool) -> tuple[Tensor, Tensor | None]:
-        """The outputs `[1, N, H, V]` for all tokens in one row, and the next S if it is wanted."""
+        """Returns the outputs `[1, N, H, V]` for all tokens in one row, and the next S if it is wanted."""
         raise NotImplementedError
 
     def recur_once(self, tokens: Tokens, S: Tensor, overwrite: bool) -> tuple[Tensor, Tensor]:
-        """Likewise for one token in each row, without gradients. With `overwrite`, the next S may be this one."""
+        """Runs the recurrence for one token in each row, without gradients. `overwrite` lets it update S in place."""
         raise NotImplementedError
 
     def gated_norm(self, o: Tensor, gate: Tensor) -> Tensor:
-        """What `Wo` takes, from the outputs and `silu(x Wg)`. All three are `[N, H, V]`, in fp32 or more."""
+        """Returns the input of `Wo`, from the outputs and `silu(x Wg)`. All three are `[N, H, V]`, in fp32 or more."""
         raise NotImplementedError
 
     def prepare(self, layout: Layout) -> Layout:
@@ -101,7 +101,7 @@ class GatedState(FusedMixer):
         return self._write(sublayer, o[:, 0], gate), (S, tail)
 
     def steps(self, control: Tensor) -> tuple[Tensor, Tensor]:
-        """Each token's step `softplus(control + step_bias)`, and its log decay `-exp(log_rate) step`."""
+        """Returns each token's step `softplus(control + step_bias)`, and its log decay `-exp(log_rate) step`."""
         step = F.softplus(control + self.step_bias)
         log_decay = -self.log_rate.to(step.dtype).exp() * step
         # The ops refuse NaN. One from an earlier layer must reach the loss, as it does through v, and skip the update.
@@ -110,7 +110,7 @@ class GatedState(FusedMixer):
     def _read(
         self, sublayer: Sublayer, layout: Layout, tail: Tensor | None, want_state: bool
     ) -> tuple[Tokens, Tensor, Tensor | None]:
-        """The tokens `[N, ...]`, the gate before its SiLU, and the next tail if it is wanted."""
+        """Returns the tokens `[N, ...]`, the gate before its SiLU, and the next tail if it is wanted."""
         qkv, gate, controls = sublayer.project(self.qkv, self.gate, self.controls)
         conv, tail = conv_over(qkv, self.taps, layout, tail, want_state)
         q, k, v = silu_conv(qkv, conv, self.conv_bias, self.heads.widths, self.backend)
@@ -165,6 +165,6 @@ def check_state_size(K: int, V: int, backend: str) -> None:
 
 
 def first_step_bias(count: int) -> Tensor:
-    """Random values whose softplus lies within `FIRST_STEPS`."""
+    """Returns random values whose softplus lies within `FIRST_STEPS`."""
     steps = torch.empty(count, dtype=torch.float32).uniform_(*map(math.log, FIRST_STEPS)).exp()
     return steps.expm1().log()

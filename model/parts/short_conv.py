@@ -32,14 +32,14 @@ class ShortConv(nn.Module):
     def forward(
         self, x: Tensor, norm_weight: Tensor | None, layout: Layout, tail: Tensor | None, want_state: bool
     ) -> tuple[Tensor, Tensor | None]:
-        """The sublayer's input, from the residual stream `[N, d]`, and the next tail if it is wanted."""
+        """Returns the sublayer's input, from the residual stream `[N, d]`, and the next tail if it is wanted."""
         conv, tail = self.prepare(x, layout, tail, want_state)
         if norm_weight is not None:
             conv = conv._replace(taps=conv.taps * norm_weight)
         return norm_conv(x, conv, self.eps, self.backend), tail
 
     def prepare(self, x: Tensor, layout: Layout, tail: Tensor | None, want_state: bool) -> tuple[Conv, Tensor | None]:
-        """The convolution as the kernels take it, and the next tail if it is wanted."""
+        """Returns the convolution as the kernels take it, and the next tail if it is wanted."""
         taps = self.taps.to(torch.promote_types(x.dtype, torch.float32))
         return conv_over(x, torch.cat([1 + taps[:1], taps[1:]]), layout, tail, want_state)
 
@@ -51,14 +51,14 @@ class ShortConv(nn.Module):
 
 
 def first_taps(channels: int) -> Tensor:
-    """`[TAPS, channels]`, as large as those of PyTorch's own convolutions. Tap i weighs the token i places back."""
+    """Returns random `[TAPS, channels]` at PyTorch's usual scale. Tap i weighs the token i places back."""
     return torch.randn(TAPS, channels) * (3 * TAPS) ** -0.5
 
 
 def conv_over(
     x: Tensor, taps: Tensor, layout: Layout, tail: Tensor | None, want_state: bool
 ) -> tuple[Conv, Tensor | None]:
-    """A convolution of x `[N, d]` that goes on from `tail` or from earlier ranks, and the next tail if it is wanted."""
+    """Describes a convolution of x `[N, d]` after `tail` or earlier ranks, and returns the next tail if wanted."""
     reach = len(taps) - 1
     if layout.split is not None:
         (tail,) = to_documents((tails_from_earlier_ranks(x, reach, layout.split),), layout)

@@ -19,6 +19,7 @@ class Sublayer:
     """
 
     can_apply_silu = False
+    _sum: Tensor | None = None  # in a subclass, the residual stream that an output method returned
 
     def __init__(self, x: Tensor) -> None:
         self._x = x
@@ -44,6 +45,17 @@ class Sublayer:
         if torch.compiler.is_compiling() and type(down) is nn.Linear and halves.dtype == down.weight.dtype:
             return glu_linear(halves, down.weight, silu, backend)
         return down(glu(halves, silu))
+
+    def check_returned(self, x: Tensor, layer: Component) -> None:
+        """Refuses a layer that changed an output after a subclass had added the residual stream to it."""
+        if torch.compiler.is_compiling() or (
+            self._sum is not None and x.untyped_storage() is self._sum.untyped_storage()
+        ):
+            return
+        raise ValueError(
+            f"{type(layer).__name__} must return the result of its sublayer's output method unchanged, because in FP8 "
+            "and in decoding that includes the residual stream. Do the rest of its work before that call."
+        )
 
 
 class FusedMixer(Mixer):

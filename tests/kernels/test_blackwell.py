@@ -42,4 +42,4 @@ def test_every_kernel_compiles_and_fits(compiled):
     assert [launch for launch in compiled if launch["tensor_memory_columns"] > TENSOR_MEMORY_COLUMNS] == []
     covered = {cap: {launch["kernel"] for launch in compiled if launch["capability"] == cap} for cap in (100, 120)}
     assert covered[100] == kernels_in_the_source(), "add a preset that launches the new kernel to compile_presets.py"
-    assert covered[100] - covered[120] == {"tnl.kernels.dense.few_rows_triton.tile_products_kernel"}  # cuBLAS serves
+    assert covered[100] - covered[120] == {"tnl.kernels.dense.few_rows_triton.tile_matmuls_kernel"}  # cuBLAS serves

@@ -48,6 +48,11 @@ def test_states_carry_over_chunks_at_every_decay(backend, dtype, slope):
     check(backend, dtype, T=70 if DEVICE.type == "cpu" else 2048, slope=slope)
 
 
+@BACKENDS
+def test_a_state_that_grows_matches_the_loop_too(backend):
+    check(backend, torch.float32, T=70, slope=-0.1)
+
+
 @pytest.mark.parametrize(("d", "N"), [(1, 1), (150, 5), (40, 16), (3, 256)])
 @pytest.mark.parametrize(("backend", "dtype"), PATHS)
 def test_any_size_matches_the_loop(backend, dtype, d, N):

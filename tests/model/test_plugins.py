@@ -18,6 +18,8 @@ from tnl.configs.load import compose
 from tnl.model.configuration import TnlConfig
 from tnl.model.convert.llama import is_llama
 from tnl.model.convert.native import native_architecture
+from tnl.model.decoding.slots import Slots
+from tnl.model.decoding.step import advance
 from tnl.model.feed_forward import Auxiliary
 from tnl.model.modeling import TnlForCausalLM
 from tnl.model.parts.sublayer import FusedFeedForward
@@ -232,3 +234,28 @@ def test_a_layer_that_cannot_be_measured_gets_a_stand_in_and_a_warning(with_laye
     with caplog.at_level(logging.WARNING):
         assert saved_bytes(with_layer(OnlyOnAGpu), 1, Mode("bf16", True), 4, 1024)["none"] > 0
     assert "does not run on a CPU (no GPU)" in caplog.text
+
+
+class Halved(Gated):
+    def forward_fused(self, sublayer, layout):
+        return 0.5 * super().forward_fused(sublayer, layout)[0], None
+
+
+def test_a_layer_that_would_scale_the_residual_stream_is_refused_in_decoding_and_in_fp8(with_layer):
+    model, ids = TnlForCausalLM(TnlConfig(**asdict(with_layer(Halved)))), torch.randint(384, (2, 4))
+    with torch.no_grad(), pytest.raises(ValueError, match="Halved must return the result"):
+        advance(model, ids[:, 0], Slots.empty(model.model.layers, 2, 4, ids.device))
+    use_fp8(model.train(), model.dtype)
+    with pytest.raises(ValueError, match="Halved must return the result"):
+        model(ids, targets=ids)
+
+
+class WithTable(Gated):
+    def __init__(self, architecture, layer):
+        super().__init__(architecture, layer)
+        self.up.register_buffer("table", torch.arange(3.0), persistent=False)
+
+
+def test_a_buffer_that_loading_would_leave_uninitialised_is_refused(with_layer):
+    with pytest.raises(ConfigError, match=r"up\.table of WithTable is not saved"):
+        TnlForCausalLM(TnlConfig(**asdict(with_layer(WithTable))))

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...data.sampling.stream import Batch
-from ...kernels.card import next_power_of_2
+from ...kernels.gpu import next_power_of_2
 from ..zero import Zero
 from .passes import Passes, Weights
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from ...data.sampling.stream import Batch
 from ...kernels.dense.cross_entropy import token_losses
 from ...kernels.lightning.split import Split
-from ...kernels.tails import share
+from ...kernels.tails import rank_columns
 from ...model.decoding.cache import TnlCache
 from ...model.mixer import State
 from ..objectives.base import Head, MicroBatch
@@ -102,7 +102,7 @@ class Passes:
         """Returns the model's output for this rank's columns, which are all of them without sequence parallelism."""
         seq_len = batch.labels.shape[1]
         rank, ranks = self._mesh.sequence_rank, self._mesh.sequence_ranks
-        columns = share(seq_len, rank, ranks)
+        columns = rank_columns(seq_len, rank, ranks)
         if ranks > 1:
             part = self._cut(batch, columns)
             split = Split(self._zero.sequence_group.group_name, part.edges, length=seq_len, before=part.before)

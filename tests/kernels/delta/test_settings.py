@@ -14,8 +14,8 @@ from compile_delta import SHARED_BYTES, shape_of_each_setting
 from delta_cases import assert_right, random_inputs
 from helpers import GPU, bounds
 
-from tnl.kernels.card import Card, card
 from tnl.kernels.delta import settings
+from tnl.kernels.gpu import Gpu, gpu_of
 
 EACH_SETTING = [
     pytest.param(capability, *shape, id=f"sm_{capability}-{shape[0]}-{shape[1]}-{shape[2]}")
@@ -29,10 +29,10 @@ EACH_SETTING = [
 @pytest.mark.parametrize(("with_states", "normalize"), [(False, True), (True, False)])  # no kernel depends on both
 @pytest.mark.parametrize(("capability", "dtype", "K", "V"), EACH_SETTING)
 def test_every_setting_is_right(monkeypatch, nan_in_fresh_memory, capability, dtype, K, V, with_states, normalize):
-    own = card(torch.device("cuda"))
+    own = gpu_of(torch.device("cuda"))
     if own.shared_bytes < SHARED_BYTES[capability]:
         pytest.skip("this card has too little shared memory")
-    monkeypatch.setattr(settings, "card", lambda _: own._replace(shared_bytes=SHARED_BYTES[capability]))
+    monkeypatch.setattr(settings, "gpu_of", lambda _: own._replace(shared_bytes=SHARED_BYTES[capability]))
     inputs = random_inputs(T=1200, G=2, H=2, K=K, V=V, dtype=dtype, slope=0.01, states=4 * with_states)
     options = {"cu_seqlens": bounds(1, 63, 1071, 65), "output_final_state": with_states, "normalize_qk": normalize}
     assert_right(inputs, backend="triton", **options)
@@ -70,6 +70,6 @@ def test_the_presets_sweeps_spill_nothing_on_hopper_and_two_gradient_programs_fi
     [(92, 1024, 6 * 1024), (12, 8192, 8192), (1, 94208, 5888), (2, 47104, 5888), (1, 9, 261)],
 )
 def test_a_span_holds_whole_rows_where_those_fill_the_card(monkeypatch, rows, length, span):
-    monkeypatch.setattr(settings, "card", lambda _: Card(132, SHARED_BYTES[90]))
+    monkeypatch.setattr(settings, "gpu_of", lambda _: Gpu(132, SHARED_BYTES[90]))
     x = torch.empty(rows * length, 8, 128, dtype=torch.bfloat16, device="meta")
     assert settings.span_length(x, x, documents=rows) == span

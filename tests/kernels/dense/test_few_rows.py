@@ -37,11 +37,11 @@ def test_products_match_fp64(kind, count, dtype, bound):
     tensors = {"gate": gate, "weight": torch.randn_like(x[0])}
     rows = Rows(x, **{name: tensors.get(name, value) for name, value in KINDS[kind].items()})
     matrices = [torch.randn(outputs, 1100, device=DEVICE).to(dtype) for outputs in (9, 2, 5, 4)]
-    for result, matrix in zip(few_rows_triton.products(rows, matrices), matrices, strict=True):
+    for result, matrix in zip(few_rows_triton.matmuls(rows, matrices), matrices, strict=True):
         assert error(result, expected(rows, matrix)) < bound
     assert error(rows.computed() @ matrices[0].T, expected(rows, matrices[0])) < bound
     total = torch.full((count, 9), 30, dtype=dtype, device=DEVICE)
-    few_rows_triton.add_product(rows, matrices[0], total)
+    few_rows_triton.add_matmul(rows, matrices[0], total)
     assert error(total, 30 + expected(rows, matrices[0])) < bound
 
 
@@ -53,5 +53,5 @@ def test_a_tile_of_rows_matches_fp64_in_the_interpreter(monkeypatch, kind):
     x = torch.randn(7, 200).bfloat16()
     rows = Rows(x) if kind == "plain" else Rows(x, eps=0.1, weight=torch.randn_like(x[0]))
     matrices = [torch.randn(outputs, 200).bfloat16() for outputs in (70, 2, 5, 4)]
-    for result, matrix in zip(few_rows_triton.products(rows, matrices), matrices, strict=True):
+    for result, matrix in zip(few_rows_triton.matmuls(rows, matrices), matrices, strict=True):
         assert error(result, expected(rows, matrix)) < 1e-2

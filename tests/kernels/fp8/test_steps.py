@@ -120,10 +120,10 @@ class TestSteps:
         dz = rounded(N, F, E5M2)
         assert_same(
             lambda steps: [
-                steps.add_product(a, b, residual),
-                *steps.silu_product(a, b, WIDE),
-                steps.product(dz, b.T, WIDE),
-                steps.product(dz.T, a.T, torch.float32, long_sum=True),
+                steps.add_matmul(a, b, residual),
+                *steps.silu_matmul(a, b, WIDE),
+                steps.matmul(dz, b.T, WIDE),
+                steps.matmul(dz.T, a.T, torch.float32, long_sum=True),
             ]
         )
 
@@ -135,9 +135,9 @@ class TestSteps:
 
         def step(steps):
             factors, hidden = room(N, 2 * F, E4M3, 0.02, columns=False), room(N, F, E4M3, 0.1, columns=False)
-            steps.glu_product(n, up, lengths, factors, hidden)
+            steps.glu_matmul(n, up, lengths, factors, hidden)
             gradient, saturated = room(N, 2 * F, E5M2, 0.25), torch.zeros((), dtype=torch.int64, device=DEVICE)
-            steps.glu_backward_product(dy, down.T, lengths, kept, gradient, saturated)
+            steps.glu_backward_matmul(dy, down.T, lengths, kept, gradient, saturated)
             assert saturated == 0
             return factors, hidden, gradient
 
@@ -172,5 +172,5 @@ def test_a_value_past_the_range_is_cut_down_and_counted_and_nan_stays(steps):
 def test_the_gated_units_gradients_are_counted_too(steps):
     saturated = torch.zeros((), dtype=torch.int64, device=DEVICE)
     dy, down, factors = rounded(5, 32, E5M2), rounded(64, 32), rounded(5, 128)
-    steps.glu_backward_product(dy, down, None, factors, room(5, 128, E5M2, 1e-12), saturated)
+    steps.glu_backward_matmul(dy, down, None, factors, room(5, 128, E5M2, 1e-12), saturated)
     assert saturated == (factors.rows.float() != 0).sum()

@@ -119,7 +119,7 @@ def test_kernels_launch_under_the_device_of_their_inputs(monkeypatch, decay_shap
     x, shared = torch.zeros(8, 1, 16).as_subclass(OnGpu3), (torch.zeros(decay_shape), None, torch.tensor([0, 8]), 1.0)
     monkeypatch.setattr(torch.cuda, "device", Guard)
     monkeypatch.setattr(launcher, "span_count", lambda *_: 2)
-    monkeypatch.setattr(launcher, "card", lambda _, card=launcher.card: card(torch.device("cpu")))
+    monkeypatch.setattr(launcher, "gpu_of", lambda _, gpu_of=launcher.gpu_of: gpu_of(torch.device("cpu")))
     for name in dir(launcher):
         if name.endswith("_kernel"):
             monkeypatch.setattr(launcher, name, Kernel())

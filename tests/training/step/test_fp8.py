@@ -54,13 +54,13 @@ def no_rounding(monkeypatch):
     """Every FP8 matrix is fp32, and so is SiLU's slope."""
     for module in (context, gated_unit, loss, normed, output, projection):
         monkeypatch.setattr(module, "empty", lambda shape, _, *a, **k: matrix.empty(shape, torch.float32, *a, **k))
-    silu_product = reference.silu_product
+    silu_matmul = reference.silu_matmul
 
-    def finer_silu_product(a, b, dtype):
-        slope = reference._silu_slope(reference.product(a, b, dtype))
-        return silu_product(a, b, dtype)[0], slope * matrix.SLOPE_STEPS + matrix.SLOPE_ZERO
+    def finer_silu_matmul(a, b, dtype):
+        slope = reference._silu_slope(reference.matmul(a, b, dtype))
+        return silu_matmul(a, b, dtype)[0], slope * matrix.SLOPE_STEPS + matrix.SLOPE_ZERO
 
-    monkeypatch.setattr(reference, "silu_product", finer_silu_product)
+    monkeypatch.setattr(reference, "silu_matmul", finer_silu_matmul)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -126,9 +126,9 @@ def test_its_rounding_is_small_and_the_same_at_every_level_of_recomputation(fami
 def test_full_recomputation_leaves_out_each_blocks_last_product(monkeypatch):
     model, _ = in_fp8(small_model())
     model.set_recompute("full")
-    widths, add_product = [], reference.add_product
+    widths, add_matmul = [], reference.add_matmul
     monkeypatch.setattr(
-        reference, "add_product", lambda a, *rest: (widths.append(a.rows.shape[1]), add_product(a, *rest))[1]
+        reference, "add_matmul", lambda a, *rest: (widths.append(a.rows.shape[1]), add_matmul(a, *rest))[1]
     )
     loss_and_gradients(model)
     assert widths == [64, 96, 64, 96, 64, 64]

@@ -1,8 +1,8 @@
 # mypy: allow-untyped-defs
-"""The FP8 products `A B^T` that finish on chip, in persistent programs. `reference.py` defines them.
+"""The FP8 matmuls `A B^T` that finish on chip, in persistent programs. `reference.py` defines them.
 
 A is [total, K]. Every other matrix comes as a descriptor of equal *parts*: B as [2, WIDTH, K], and a result as
-[parts, total, WIDTH]. A tile is the same BN columns of both halves of the product, as the gated unit needs them.
+[parts, total, WIDTH]. A tile is the same BN columns of both halves of the product, as the GLU needs them.
 Descriptors read zeros outside a part, and write nothing there.
 """
 
@@ -23,10 +23,10 @@ def _tile_count(total, WIDTH: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr):
 def _both_halves(
     A, B, tile, K: tl.constexpr, WIDTH: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr
 ):
-    """A tile's first row and column, and its sums in the two halves."""
+    """Returns a tile's first row and column, and its sums in the two halves."""
     m = tile // tl.cdiv(WIDTH, BN) * BM
     n = tile % tl.cdiv(WIDTH, BN) * BN
-    both = tl.zeros([BM, 2 * BN], tl.float32)  # one wide product is a fifth faster than two
+    both = tl.zeros([BM, 2 * BN], tl.float32)  # one wide matmul is a fifth faster than two
     for k in range(0, K, BK):
         both = tl.dot(A.load([m, k]), B.load([0, n, k]).reshape(2 * BN, BK).T, both)
     first, second = tl.split(both.reshape(BM, 2, BN).permute(0, 2, 1))
@@ -51,11 +51,11 @@ def _load_lengths(LENGTHS, first, n, WIDTH: tl.constexpr, BN: tl.constexpr):
 
 @relaunched
 @triton.jit(do_not_specialize=["total"])
-def add_product_kernel(
+def add_matmul_kernel(
     A, B, A_SCALE, B_SCALE, RESIDUAL, OUT, total,
     K: tl.constexpr, WIDTH: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, PROGRAMS: tl.constexpr,
 ):  # fmt: skip
-    """`OUT = RESIDUAL + A B^T`."""
+    """Computes `OUT = RESIDUAL + A B^T`."""
     scale = tl.load(A_SCALE) * tl.load(B_SCALE)
     for tile in tl.range(tl.program_id(0), _tile_count(total, WIDTH, BM, BN), PROGRAMS, flatten=True):
         m, n, first, second = _both_halves(A, B, tile, K, WIDTH, BM, BN, BK)
@@ -73,11 +73,11 @@ def _store_silu(OUT, SLOPE, half, m, n, z):
 
 @relaunched
 @triton.jit(do_not_specialize=["total"])
-def silu_product_kernel(
+def silu_matmul_kernel(
     A, B, A_SCALE, B_SCALE, OUT, SLOPE, total,
     K: tl.constexpr, WIDTH: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, PROGRAMS: tl.constexpr,
 ):  # fmt: skip
-    """`OUT = silu(A B^T)`, and its SLOPE in one byte."""
+    """Computes `OUT = silu(A B^T)`, and its SLOPE in one byte."""
     scale = tl.load(A_SCALE) * tl.load(B_SCALE)
     for tile in tl.range(tl.program_id(0), _tile_count(total, WIDTH, BM, BN), PROGRAMS, flatten=True):
         m, n, first, second = _both_halves(A, B, tile, K, WIDTH, BM, BN, BK)
@@ -87,11 +87,11 @@ def silu_product_kernel(
 
 @relaunched
 @triton.jit(do_not_specialize=["total"])
-def glu_product_kernel(
+def glu_matmul_kernel(
     A, B, A_SCALE, B_SCALE, LENGTHS, FACTORS, FACTOR_SCALE, HIDDEN, HIDDEN_SCALE, total,
     K: tl.constexpr, WIDTH: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, PROGRAMS: tl.constexpr,
 ):  # fmt: skip
-    """`FACTORS = [a, b] = A B^T`, and `HIDDEN = a b`, times `sigmoid(lengths a)` unless LENGTHS is None."""
+    """Computes `FACTORS = [a, b] = A B^T`, and `HIDDEN = a b`, times `sigmoid(lengths a)` unless LENGTHS is None."""
     factor_scale = tl.load(FACTOR_SCALE)
     to_factor = tl.load(A_SCALE) * tl.load(B_SCALE) / factor_scale
     to_hidden = factor_scale * factor_scale / tl.load(HIDDEN_SCALE)
@@ -119,7 +119,7 @@ def _store_gradient(ROWS, COLUMNS, part, m, n, x):
 def _glu_backward_half(
     FACTORS, LENGTHS, ROWS, COLUMNS, half, m, n, dh, factor_scale, WIDTH: tl.constexpr, BN: tl.constexpr
 ):
-    """The parts are the two halves of a, and then those of b."""
+    """Stores the gradients for one half of the hidden channels. The parts are a's two halves, and then b's."""
     a = _load(FACTORS, half, m, n)
     if LENGTHS is None:
         saturated = _store_gradient(ROWS, COLUMNS, 2 + half, m, n, dh * a)
@@ -134,11 +134,11 @@ def _glu_backward_half(
 
 @relaunched
 @triton.jit(do_not_specialize=["total"])
-def glu_backward_product_kernel(
+def glu_backward_matmul_kernel(
     A, B, A_SCALE, B_SCALE, LENGTHS, FACTORS, FACTOR_SCALE, ROWS, COLUMNS, OUT_SCALE, SATURATED, total,
     K: tl.constexpr, WIDTH: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, PROGRAMS: tl.constexpr,
 ):  # fmt: skip
-    """The gradient of the FACTORS, by ROWS and by COLUMNS, from that of the hidden values, `dh = A B^T`."""
+    """Computes the gradient of the FACTORS, by ROWS and by COLUMNS, from that of the hidden values, `dh = A B^T`."""
     factor_scale = tl.load(FACTOR_SCALE)
     scale = tl.load(A_SCALE) / tl.load(OUT_SCALE) * tl.load(B_SCALE) * factor_scale
     saturated = tl.zeros([BM], tl.int32)
