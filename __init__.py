@@ -1,1 +1,1 @@
-"""Pretraining of linear-attention language models. docs/python.md lists the supported interface."""
+"""Pretraining of linear-attention language models. docs/reference/python.md lists the supported interface."""

@@ -1,7 +1,7 @@
 """Every key of a run config, declared once. The `model` keys are those of `Architecture`.
 
-A key's declaration supplies its validation, its entries in `tnl train --help` and docs/keys.md, and whether a resumed
-run may change it.
+A key's declaration supplies its validation, its entries in `tnl train --help` and docs/reference/keys.md, and whether a
+resumed run may change it.
 """
 
 from dataclasses import InitVar, asdict, dataclass, field

@@ -1,4 +1,4 @@
-"""What must hold for every feed-forward layer, on a CPU. docs/feed-forward.md shows how to run these on your own."""
+"""What must hold for every feed-forward layer, on a CPU. docs/guides/plugins.md shows how to run these on your own."""
 
 import copy
 

@@ -1,4 +1,4 @@
-"""What must hold for every token mixer, on a CPU. docs/mixers.md shows how to run these on your own."""
+"""What must hold for every token mixer, on a CPU. docs/guides/plugins.md shows how to run these on your own."""
 
 from pathlib import Path
 from typing import Any, ClassVar

@@ -1,6 +1,6 @@
 """What must hold for every objective, optimizer and callback, on a CPU.
 
-Subclass one of these as `Test...`, with the `overrides` that select your class. docs/plugins.md has examples.
+Subclass one of these as `Test...`, with the `overrides` that select your class. docs/guides/plugins.md has examples.
 """
 
 from collections.abc import Sequence

@@ -20,7 +20,9 @@ from tnl.configs.overrides import as_override, check_overrides
 from tnl.scripts import cli
 
 ROOT = Path(__file__).parents[1]
-PAGES = {path.name: path.read_text() for path in (ROOT / "README.md", *ROOT.glob("docs/*.md"))}
+PATHS = (ROOT / "README.md", ROOT / "CHANGELOG.md", *ROOT.glob("docs/*/*.md"))
+PAGES = {path.name: path.read_text() for path in PATHS}
+RESULTS = ROOT / "docs" / "results"
 QUICK = ["train.steps=2", "train.seq_len=32", "validation.tokens=64", "wandb.mode=disabled"]
 
 
@@ -44,7 +46,7 @@ def test_every_training_command_has_real_keys_and_presets(monkeypatch):
     for words in found:
         is_sweep = any(word.startswith(("--multirun", "experiment=")) for word in words)
         check_overrides([as_override(word, sweep=is_sweep) for word in words if "=" in word])
-        if not is_sweep and not re.search("parallel.sequence|my_package|branch_from", " ".join(words)):
+        if not is_sweep and not re.search("parallel.sequence|branch_from", " ".join(words)):
             compose(words)
 
 
@@ -104,8 +106,8 @@ def walk_through(folder, page):
     return printed.getvalue()
 
 
-def test_the_project_runs_from_its_plan_to_a_chat_model(tmp_path):
-    assert run_ranks(1, walk_through, tmp_path, "project.md") == ["Hello!\n"]
+def test_the_tutorial_runs_from_its_plan_to_a_chat_model(tmp_path):
+    assert run_ranks(1, walk_through, tmp_path, "tutorial.md") == ["Hello!\n"]
     assert (tmp_path / "scores/series.png").exists()
 
 
@@ -128,7 +130,7 @@ def test_the_supported_names_exist_and_their_example_runs(text, tmp_path):
 
 
 def test_the_readmes_speeds_are_the_stored_ones():
-    points = json.loads((ROOT / "docs/results/tgs.json").read_text())["points"]
+    points = json.loads((RESULTS / "tgs.json").read_text())["points"]
     stored = {(point["model"], point["length"]): f"{round(point['tgs'], -2):,.0f}" for point in points}
     rows = re.findall(r"^\| ([\d.]+)B(, FP8)? \|(.*)\|$", PAGES["README.md"], re.MULTILINE)
     assert len(rows) == 6
@@ -138,11 +140,40 @@ def test_the_readmes_speeds_are_the_stored_ones():
         assert [cell.strip() for cell in cells.split("|")] == expected
 
 
+def family_rows(page):
+    """Returns each family's two speeds, loss and recall, from a page's table of families."""
+    rows = re.findall(r"^\|.*?`([a-z\d_]+?)(?:_\*)?` \|(.*%) \|$", PAGES[page], re.MULTILINE)
+    return {family: [cell.strip() for cell in cells.split("|")[-4:]] for family, cells in rows}
+
+
+def test_every_family_is_listed_with_its_stored_speeds_and_the_readme_agrees():
+    points = json.loads((RESULTS / "tgs_families.json").read_text())["points"]
+    stored = {(point["model"], point["length"]): f"{round(point['tgs'], -2):,.0f}" for point in points}
+    listed, picked = family_rows("models.md"), family_rows("README.md")
+    assert set(listed) == {path.stem for path in ROOT.glob("configs/model/family/*.yaml")}
+    for family, cells in listed.items():
+        assert cells[:2] == [stored[f"{family}_0.4b", length] for length in (2048, 32768)], family
+    assert picked and picked == {family: listed[family] for family in picked}
+
+
+def test_the_readme_lists_every_page_and_some_page_cites_every_result():
+    assert len(PAGES) == len(PATHS), "two pages have one name"
+    assert [path for path in PATHS[1:] if f"({path.relative_to(ROOT)})" not in PAGES["README.md"]] == []
+    cited = {Path(target).name for target in re.findall(r"\]\(([^)#]+)", "".join(PAGES.values()))}
+    assert {path.name for path in RESULTS.iterdir()} <= cited
+
+
+def test_every_file_that_the_architecture_page_names_exists():
+    names = re.findall(r"`([\w/]+(?:\.py|/))`", PAGES["architecture.md"])
+    folders = [ROOT / folder for folder in ("", "training", "kernels", "model", "data", "configs")]
+    assert len(names) > 50
+    assert [name for name in names if not any((folder / name).exists() for folder in folders)] == []
+
+
 def test_every_link_leads_to_a_file_and_a_heading():
-    for page, content in PAGES.items():
-        folder = ROOT if page == "README.md" else ROOT / "docs"
-        for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", content):
-            path = folder / (target or page)
+    for page in PATHS:
+        for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            path = page.parent / (target or page.name)
             assert path.exists(), f"{page}: {target}"
             if anchor:
                 headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
@@ -152,6 +183,7 @@ def test_every_link_leads_to_a_file_and_a_heading():
 
 def test_the_engines_example_runs(tmp_path, monkeypatch, capsys):
     shutil.copytree(exported().folder, tmp_path / "exports/books")
+    capsys.readouterr()  # The shared export's training prints, if this test is the first to need it.
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(random, "Random", lambda _seed, seeded=random.Random: seeded("1"))  # as with seed=1
     names = {}

@@ -41,7 +41,9 @@ PROFILED_STEP = 4  # By this step of a process, compilation and allocation are o
 def train(config: Config, score_tasks: TaskScorer | None = None) -> Path | None:
     """Trains a model, or resumes if `run.dir` holds a checkpoint. Returns the run folder, or None after a dry run."""
     if config.validation.tasks and score_tasks is None:
-        raise ConfigError("For validation.tasks, pass score_tasks=Tasks(config.validation), as docs/python.md shows.")
+        raise ConfigError(
+            "For validation.tasks, pass score_tasks=Tasks(config.validation), as docs/reference/python.md shows."
+        )
     world = World.find()
     deadline = time.monotonic() + 3600 * config.run.max_hours if config.run.max_hours else None
     start = find_start(config.run.dir, config.run.branch_from, config.run.branch_step)

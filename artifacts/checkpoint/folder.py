@@ -28,7 +28,7 @@ FileEntry = list  # A file's size in bytes, and its XXH3-128.
 
 @dataclass
 class Manifest:
-    """What a checkpoint records beside its tensors. docs/formats.md explains each field."""
+    """What a checkpoint records beside its tensors. docs/reference/formats.md explains each field."""
 
     step: int
     tokens: int

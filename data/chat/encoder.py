@@ -79,7 +79,7 @@ class ChatEncoder:
         return {"rule": RULE, "templates": tokenizer.chat_template, "special": special, "tokens": tokens}
 
     def facts(self) -> dict[str, Any]:
-        """What an export must know of the conversations so far. docs/formats.md describes the keys."""
+        """What an export must know of the conversations so far. docs/reference/formats.md describes the keys."""
         return {
             "end_of_turn_id": self._stop_ids[0],
             "stop_ids": [self._stop_ids[0], *sorted(self._stop_ids[1:])],

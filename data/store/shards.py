@@ -1,4 +1,4 @@
-"""Reads and writes the files of a prepared folder, as docs/formats.md specifies them."""
+"""Reads and writes the files of a prepared folder, as docs/reference/formats.md specifies them."""
 
 import hashlib
 import json

@@ -1,8 +1,7 @@
-"""The manual's mixer, in a package outside the repository."""
+"""A user's mixer, in a package outside the repository."""
 
 import importlib
 import os
-import re
 import subprocess
 import sys
 from pathlib import Path
@@ -23,8 +22,7 @@ from tnl.scripts import export, generate
 from tnl.testing.mixers import MixerTests
 from tnl.training.zero.groups import Groups
 
-MANUAL = Path(__file__).parents[2] / "docs" / "mixers.md"
-MIXER, ITS_TESTS = re.findall(r"```python\n(.*?)```", MANUAL.read_text(), re.DOTALL)
+MIXER = Path(__file__).with_name("short_conv_mixer.py").read_text()
 SETTINGS = ["model.mixers=[my_package.ShortConv]", "optimizer=muon", "train.segment_len=12"]
 
 
@@ -39,12 +37,11 @@ def outside(tmp_path_factory):
     sys.modules.pop("my_package", None)
 
 
-class TestTheManualsMixer(MixerTests):
-    overrides = eval(ITS_TESTS.partition("overrides = ")[2])
+class TestAPlainMixer(MixerTests):
+    overrides = ["model.mixers=[my_package.ShortConv]"]
 
 
 def test_it_trains_resumes_generates_and_exports(text, tmp_path, capsys):
-    assert len(MIXER.splitlines()) <= 40
     whole, parts, out = tmp_path / "whole", tmp_path / "parts", tmp_path / "export"
     [(expected, summary)] = run_ranks(1, train, text, whole, *SETTINGS)
     assert "Kernels:  ShortConv" in summary

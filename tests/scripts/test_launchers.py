@@ -61,7 +61,7 @@ def test_plain_python_learns_the_standard_library_and_reports_it(tmp_path):
 
 def documented_command(launcher):
     """The words before `train.py` with which the docs make a launcher save on a signal."""
-    section = (ROOT / "docs" / "cluster.md").read_text().partition("### Saving on a signal")[2]
+    section = (ROOT / "docs/guides/clusters.md").read_text().partition("### Saving on a signal")[2]
     [line] = [line for line in section.split("```")[1].splitlines() if launcher in line]
     return line.removesuffix(" train.py").split()
 

@@ -15,8 +15,8 @@ def test_the_help_and_the_manual_explain_every_key(capsys):
         train.main(["--help"])
     shown = " ".join(capsys.readouterr().out.split())
     assert [key.name for key in all_keys() if f"{key.name}=" not in shown or key.option.help not in shown] == []
-    page = Path(__file__).parents[2] / "docs" / "keys.md"
-    assert page.read_text() == manual_page(), "run: python -m tnl.configs.keys > docs/keys.md"
+    page = Path(__file__).parents[2] / "docs/reference/keys.md"
+    assert page.read_text() == manual_page(), "run: python -m tnl.configs.keys > docs/reference/keys.md"
 
 
 def test_a_dry_run_on_a_small_machine_plans_for_the_gpu_that_it_is_told_of(text, tmp_path):

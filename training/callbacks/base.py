@@ -1,4 +1,4 @@
-"""The base class of callbacks, and the list of them that a run calls. docs/plugins.md shows how to write one."""
+"""The base class of callbacks, and the list of them that a run calls. docs/guides/plugins.md shows how to write one."""
 
 import json
 from collections.abc import Mapping

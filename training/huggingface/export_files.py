@@ -1,4 +1,4 @@
-"""Export folders on disk: their record, and putting one in place. docs/formats.md describes them."""
+"""Export folders on disk: their record, and putting one in place. docs/reference/formats.md describes them."""
 
 import hashlib
 import json

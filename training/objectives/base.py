@@ -1,4 +1,4 @@
-"""The base class of objectives. docs/plugins.md shows how to write one."""
+"""The base class of objectives. docs/guides/plugins.md shows how to write one."""
 
 from collections.abc import Callable
 from functools import cached_property

@@ -1,4 +1,4 @@
-"""The base class of optimizers. docs/plugins.md shows how to write one."""
+"""The base class of optimizers. docs/guides/plugins.md shows how to write one."""
 
 from collections.abc import Callable
 from typing import Any, ClassVar

@@ -21,7 +21,7 @@ from ..world import World
 LABEL_WIDTH = 10
 MOST_EPOCHS = 4  # Up to this many, repeated text is nearly as good as new text (arXiv 2305.16264).
 TUNED_GENERATION = 9  # This is Hopper's compute capability.
-FP8_GAIN = "trains the 0.4B to 3B presets 1.3 to 1.6 times as fast"  # See docs/precision.md.
+FP8_GAIN = "trains the 0.4B to 3B presets 1.3 to 1.6 times as fast"  # See docs/results/training-speed.md.
 
 
 def describe(asked: Config, config: Config, world: World, dataset: TrainingDataset, start: Start | None) -> str:

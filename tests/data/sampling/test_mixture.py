@@ -34,7 +34,7 @@ def mixture(make_corpus):
 
 
 def documented_order(mixture, seed, size):
-    """The first `size` tokens and their sources, by walking through the rounds as docs/formats.md has them."""
+    """The first `size` tokens and their sources, by walking through the rounds of docs/reference/formats.md."""
     total = sum(Fraction(str(weight)) for weight in WEIGHTS.values())
     own, cuts = {}, {}
     for name, corpus in mixture.corpora.items():
