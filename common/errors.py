@@ -19,3 +19,8 @@ class Diverged(RunError):
 
 class WriteError(UserError, OSError):
     """A file could not be written. What was there before is intact."""
+
+
+def one_line(error: BaseException) -> str:
+    """Returns another library's error message in a form that fits into a sentence of ours."""
+    return " ".join(str(getattr(error, "strerror", None) or error).split()).rstrip(".") or type(error).__name__

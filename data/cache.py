@@ -3,105 +3,87 @@
 import json
 import logging
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
-from functools import partial
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from ..common.paths import user_path
+from .chat.sources import with_fixed_date
 from .errors import DataError
 from .formats.text_files import read_text
+from .ingest.options import PrepareOptions
 from .ingest.prepare import Preparation
 from .store.checksums import cache_folder
 from .store.corpus import Corpus
 from .store.shards import MANIFEST, READER_VERSION, digest, is_prepared, read_record
-from .tokenizer import Encoder, downloaded_fingerprint, is_hub_name
+from .tokenizer import Encoder, downloaded_fingerprint, is_hub_name, load_tokenizer
 
 log = logging.getLogger(__name__)
 
 
-def open_corpus(
-    path: str | None,
-    tokenizer: str | None = None,
-    *,
-    text_column: str | None = None,
-    subset: str | None = None,
-    split: str = "train",
-    max_tokens: int | None = None,
-    validation_fraction: float = 0.0,
-    workers: int | None = None,
-    end_token: str | None = None,
-    chat_template: str | None = None,
-) -> Corpus:
+def open_corpus(path: str | None, tokenizer: str | None = None, **options: Any) -> Corpus:
     """Opens a prepared folder, or prepares raw text once into `$TNL_CACHE`. The options are those of `prepare`.
 
     `tokenizer=None` means the folder's own, or `bytes` for raw text. Any number of processes may call this at once:
     one prepares, and the others wait on a file lock that has no timeout. What is prepared opens without the network.
     """
+    asked = PrepareOptions(path, str(tokenizer or "bytes"), **options)
     if not path or not is_prepared(user_path(path, "data.path")):
-        with_tokenizer = partial(
-            Preparation,
-            path,
-            text_column=text_column,
-            subset=subset,
-            split=split,
-            max_tokens=max_tokens,
-            validation_fraction=validation_fraction,
-            workers=workers,
-            end_token=end_token,
-            chat_template=chat_template,
-        )
-        return _through_cache(with_tokenizer, str(tokenizer or "bytes"))
-
+        return _through_cache(asked)
     corpus = Corpus(path)
     if tokenizer is not None:
-        check_tokenizer(corpus, str(tokenizer), end_token)
-    recipe = corpus.manifest["recipe"]
-    asked = {"text_column": text_column, "subset": subset, "max_tokens": max_tokens}
-    for key, value in (asked | {"split": None if split == "train" else split}).items():
-        if value is not None and value != recipe[key]:
-            raise DataError(
-                f"{path} was prepared with {key}={recipe[key]}, so data.{key}={value} cannot apply. "
-                f"Remove data.{key}, or prepare the text again with it."
-            )
-    if chat_template and corpus.chat:
-        template = user_path(chat_template, "data.chat_template")
-        if not template.is_file() or digest(read_text(template)) != recipe.get("chat_template"):
-            raise DataError(
-                f"{path} was not prepared with the template in {chat_template}. Remove data.chat_template, or prepare "
-                "the conversations again with it."
-            )
-    if validation_fraction and corpus.validation is None:
-        log.warning("%s has no held-out documents: data.validation_fraction applies only when text is prepared", path)
+        check_tokenizer(corpus, asked.tokenizer, asked.end_token)
+    _check_options(corpus, asked)
     return corpus
 
 
-def check_tokenizer(corpus: Corpus, name: str, end_token: str | None = None) -> None:
-    """Refuses a tokenizer that is not the corpus's own, as far as that can be told without the network."""
+def _check_options(corpus: Corpus, asked: PrepareOptions) -> None:
+    """Refuses an option that is set to another value than a folder was prepared with."""
+    made_with = corpus.manifest["recipe"]
+    if asked.end_token is not None:
+        made_with = made_with | {"end_token": load_tokenizer(str(corpus.tokenizer_dir)).eos_token}
+    for key in ("text_column", "subset", "split", "max_tokens", "end_token"):
+        if (value := getattr(asked, key)) not in (getattr(PrepareOptions, key), made_with.get(key)):
+            raise DataError(
+                f"{asked.source} was prepared with {key}={made_with[key]}, so data.{key}={value} cannot apply. "
+                f"Remove data.{key}, or prepare the text again with it."
+            )
+    if asked.chat_template and corpus.chat:
+        template = user_path(asked.chat_template, "data.chat_template")
+        text = read_text(template) if template.is_file() else ""
+        if made_with.get("chat_template") not in (digest(text), digest(with_fixed_date(text))):
+            raise DataError(
+                f"{asked.source} was not prepared with the template in {template}. Remove data.chat_template, or "
+                "prepare the conversations again with it."
+            )
+    if asked.validation_fraction and corpus.validation is None:
+        log.warning("%s has no held-out documents: data.validation_fraction applies only to raw text", asked.source)
+
+
+def check_tokenizer(corpus: Corpus, name: str, end_token: str | None = None, may_be_absent: bool = False) -> None:
+    """Refuses a tokenizer that is not the corpus's own, without using the network.
+
+    One from the hub that is not downloaded cannot be compared. It is refused too, unless it `may_be_absent`.
+    """
     own_name = corpus.manifest["tokenizer"]["name"]
     if name == str(corpus.tokenizer_dir):
         return
     if not is_hub_name(name):
-        is_same = Encoder(name, end_token).fingerprint == corpus.tokenizer_fingerprint
-    elif name == own_name or own_name == "bytes":
-        is_same = name == own_name
-    elif fingerprint := downloaded_fingerprint(name, end_token):
-        is_same = fingerprint == corpus.tokenizer_fingerprint
-    else:
-        log.warning(
-            "Using the tokenizer that %s was prepared with, %r. data.tokenizer=%s is not downloaded, so the two were "
-            "not compared.",
-            corpus.path,
-            own_name,
-            name,
-        )
+        fingerprint: str | None = Encoder(name, end_token).fingerprint
+    elif name == own_name.partition(" with the end token ")[0]:
         return
-    if not is_same:
-        raise DataError(
-            f"{corpus.path} was prepared with the tokenizer {own_name!r}, and {name!r} is a different one. "
-            f"Set data.tokenizer=null to use the folder's own, or prepare the text again with {name!r}."
-        )
+    else:
+        fingerprint = downloaded_fingerprint(name, end_token)
+    if fingerprint == corpus.tokenizer_fingerprint:
+        return
+    is_unknown = fingerprint is None and own_name != "bytes"
+    fault = "is not downloaded, so the two cannot be compared" if is_unknown else "is a different one"
+    message = f"{corpus.path} was prepared with the tokenizer {own_name!r}, and {name!r} {fault}."
+    if not (is_unknown and may_be_absent):
+        raise DataError(f"{message} Set data.tokenizer=null to use the folder's own, or prepare the text again.")
+    log.warning("%s The folder's own is used.", message)
 
 
 def read_by_earlier_releases(source: str | None) -> list[Corpus]:
@@ -116,13 +98,13 @@ def read_by_earlier_releases(source: str | None) -> list[Corpus]:
     return corpora
 
 
-def _through_cache(with_tokenizer: Callable[[str], Preparation], tokenizer: str) -> Corpus:
+def _through_cache(options: PrepareOptions) -> Corpus:
     """Returns the cached corpus of some text. A hub tokenizer is downloaded only if there is none yet."""
-    for copy in _stored_copies(tokenizer) if is_hub_name(tokenizer) else []:
-        folder = _folder_of(with_tokenizer(str(copy)))
+    for copy in _stored_copies(options.tokenizer) if is_hub_name(options.tokenizer) else []:
+        folder = _folder_of(Preparation(replace(options, tokenizer=str(copy))))
         if os.path.exists(folder / MANIFEST):
             return Corpus(folder)
-    preparation = with_tokenizer(tokenizer)
+    preparation = Preparation(options)
     return preparation.run(_folder_of(preparation))
 
 

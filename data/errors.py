@@ -11,6 +11,5 @@ class MissingColumn(DataError):
     """A table lacks the column that was asked for."""
 
 
-def one_line(error: BaseException) -> str:
-    """Returns a library's error message in a form that fits into a sentence."""
-    return " ".join(str(error).split()).rstrip(".") or type(error).__name__
+class MayBeHeldOut(DataError):
+    """By its name, a file of the source may be a validation or test set. A caller that does not train may read it."""

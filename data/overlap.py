@@ -33,7 +33,7 @@ def without_overlap(held_out: Corpus, training: list[Corpus]) -> Corpus | None:
     try:
         if not (folder / RESULT).exists():
             folder.mkdir(parents=True, exist_ok=True)
-            with locked(folder / LOCK):
+            with locked(folder / LOCK):  # One rank does the work, and the others then find its result.
                 if not (folder / RESULT).exists():
                     _write_result(held_out, training, folder)
     except OSError as error:

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from tokenizers import Tokenizer, processors
 
-from .errors import DataError, one_line
+from ..common.errors import one_line
+from .errors import DataError
 from .sentencepiece_model import read_sentencepiece
 
 if TYPE_CHECKING:

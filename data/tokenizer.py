@@ -13,8 +13,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from ..common.errors import one_line
 from ..common.paths import user_path
-from .errors import DataError, one_line
+from .errors import DataError
 from .released_tokenizer import is_released, released_tokenizer
 from .store.shards import digest
 from .windows import encode_in_windows

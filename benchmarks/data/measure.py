@@ -17,6 +17,7 @@ import torch
 from ...common.files import write_json, writing_together
 from ...common.paths import path_or_name, user_path
 from ...data.errors import DataError
+from ...data.ingest.options import PrepareOptions
 from ...data.ingest.pipeline import num_cores
 from ...data.ingest.prepare import Preparation
 from ...data.sampling.mixture import Mixture
@@ -40,7 +41,7 @@ def run(options: Options, out: Path) -> None:
     tokenizer = path_or_name(options.tokenizer, "tokenizer")
     workers, scale, seconds = options.workers or num_cores(), options.scale, options.seconds
     os.environ.update(RAYON_NUM_THREADS=str(workers), TOKENIZERS_PARALLELISM="true")
-    small = Preparation(source, tokenizer, options.text_column, workers=workers)
+    small = Preparation(PrepareOptions(source, tokenizer, options.text_column, workers=workers))
     if small.encoder.backend is None:
         raise DataError(f"The tokenizer {tokenizer!r} has no batch mode to compare with. Choose a fast tokenizer.")
     large = copy.copy(small)

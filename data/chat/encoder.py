@@ -105,7 +105,7 @@ class ChatEncoder:
             self._warn(
                 "has no syntax for tools, so they are written as text in <tool_call> and like tags", conversation
             )
-        conversation, seam = answers.template.fit(conversation)
+        conversation, escape = answers.template.fit(conversation)
         sequences: list[np.ndarray] = []
         prompt, borders = "", [(0, 0, 0)]  # where a border token starts and ends, and the number of ids before it
         ids = np.empty(0, CHAT_DTYPE)
@@ -116,11 +116,11 @@ class ChatEncoder:
             start, _, count = borders[-1]
             ids = ids[:count]
             if found := [token for token in self._tokens.finditer(prompt, start) if token[0] in self._borders]:
-                ids = np.concatenate([ids, self._ids(prompt[start : found[-1].start()], seam)])
+                ids = np.concatenate([ids, self._ids(prompt[start : found[-1].start()], escape)])
                 start = found[-1].start()
                 borders.append((start, found[-1].end(), len(ids)))
-            context = np.concatenate([ids, self._ids(prompt[start:], seam)])
-            answer_ids = self._continuation(prompt[start:], turn.answer, seam)
+            context = np.concatenate([ids, self._ids(prompt[start:], escape)])
+            answer_ids = self._continuation(prompt[start:], turn.answer, escape)
             if sequences and np.array_equal(sequences[-1] & ~np.uint32(TARGET), context[: len(sequences[-1])]):
                 earlier = sequences.pop()
                 context[: len(earlier)] = earlier
@@ -138,20 +138,20 @@ class ChatEncoder:
 
     def _prompt_of(self, conversation: Conversation) -> list[int]:
         template = self._answers_for(conversation).template
-        conversation, seam = template.fit(conversation)
-        return self._ids(template.render(conversation.messages, conversation, generation_prompt=True), seam).tolist()
+        conversation, escape = template.fit(conversation)
+        return self._ids(template.render(conversation.messages, conversation, generation_prompt=True), escape).tolist()
 
-    def _ids(self, text: str, seam: str) -> np.ndarray:
-        pieces = (self._backend.encode(piece, add_special_tokens=False).ids for piece in text.split(seam))
+    def _ids(self, text: str, escape: str) -> np.ndarray:
+        pieces = (self._backend.encode(piece, add_special_tokens=False).ids for piece in text.split(escape))
         return np.array([token for piece in pieces for token in piece], CHAT_DTYPE)
 
-    def _continuation(self, prompt: str, answer: str, seam: str) -> np.ndarray:
+    def _continuation(self, prompt: str, answer: str, escape: str) -> np.ndarray:
         """The ids of an answer, where no token spans the end of the prompt, which the model has already read.
 
         An answer is tokenised after some other text, because SentencePiece adds a space to the start of a text.
         """
         for before in (prompt, "0", "\n", self._tokenizer.eos_token):
-            head, both = self._ids(before, seam), self._ids(before + answer, seam)
+            head, both = self._ids(before, escape), self._ids(before + answer, escape)
             if np.array_equal(both[: len(head)], head):
                 break
         return both[len(head) :]

@@ -8,9 +8,10 @@ import json
 from functools import cached_property
 from typing import Any
 
-from ..errors import DataError, one_line
+from ...common.errors import one_line
+from ..errors import DataError
 from ..formats.conversations import REASONING_KEYS, Conversation, Message
-from ..seams import special_spellings, unused_characters, with_seams
+from .escaping import escape_character, escaped, special_spellings
 from .sources import TOOLS_AS_TEXT
 
 MARK = "Xq7Mark"  # stands for a text in the examples, and passes through any filter unchanged
@@ -51,9 +52,9 @@ def template_source(tokenizer: Any, conversation: Conversation) -> str:
 def prompt_ids(tokenizer: Any, conversation: Conversation) -> list[int]:
     """The ids that a model reads before it writes the next answer, which are those that it reads in training."""
     template = Template(tokenizer, template_source(tokenizer, conversation))
-    conversation, seam = template.fit(conversation)
+    conversation, escape = template.fit(conversation)
     text = template.render(conversation.messages, conversation, generation_prompt=True)
-    pieces = tokenizer(text.split(seam), add_special_tokens=False, split_special_tokens=False, verbose=False)
+    pieces = tokenizer(text.split(escape), add_special_tokens=False, split_special_tokens=False, verbose=False)
     return [token for ids in pieces["input_ids"] for token in ids]
 
 
@@ -73,7 +74,7 @@ class Template:
         )
 
     def fit(self, conversation: Conversation) -> tuple[Conversation, str]:
-        """The conversation as `render` takes it, and the seam that keeps its texts from spelling special tokens."""
+        """Returns the conversation as `render` takes it, and the character that escapes special tokens in its texts."""
         messages, place, tools, options = conversation
         if reserved := sorted(options.keys() & self._reserved):
             raise DataError(
@@ -83,10 +84,10 @@ class Template:
             raise DataError(f"{place} has no messages. Add one.")
         if any(len(message.get("tool_calls", ())) > 1 for message in messages) and not self._takes_parallel_calls:
             messages = self._one_call_at_a_time(messages, place)
-        seam = unused_characters([messages, tools, options], place)[0]
-        messages = [self._fit_message(message, index == 0, seam, place) for index, message in enumerate(messages)]
-        tools, options = with_seams([tools, dict(options)], self._special, seam)
-        return Conversation(messages, place, tools, options), seam
+        escape = escape_character([messages, tools, options], place)
+        messages = [self._fit_message(message, index == 0, escape, place) for index, message in enumerate(messages)]
+        tools, options = escaped([tools, dict(options)], self._special, escape)
+        return Conversation(messages, place, tools, options), escape
 
     def render(self, messages: list[Message], conversation: Conversation, generation_prompt: bool = False) -> str:
         """The text of some messages, with the tools and the options of the conversation that they come from."""
@@ -134,7 +135,7 @@ class Template:
         is_python = repr({"key": MARK}) in alone  # the template prints arguments as they come
         return MARK in alone and not is_python and result["content"] in self._try([QUESTION, call, result])
 
-    def _fit_message(self, message: Message, is_first: bool, seam: str, place: str) -> Message:
+    def _fit_message(self, message: Message, is_first: bool, escape: str, place: str) -> Message:
         role = message["role"]
         if role == "developer" and not ("developer" in self.source and self._shows_role(role, is_first)):
             role = "system"
@@ -148,11 +149,11 @@ class Template:
                 f"{self.name} leaves out messages{where} with the role {role!r}, as in {place}. "
                 "Change their role or the template."
             )
-        message = with_seams(message | {"role": role}, self._special, seam)
+        message = escaped(message | {"role": role}, self._special, escape)
         if role != "assistant":
             return message
         for tag in THINK_TAGS:  # the model writes these itself, and templates look for them
-            message["content"] = message["content"].replace(tag[0] + seam + tag[1:], tag)
+            message["content"] = message["content"].replace(tag[0] + escape + tag[1:], tag)
         if "tool_calls" in message and self._wants_json_arguments:
             for call in message["tool_calls"]:
                 call["function"]["arguments"] = json.dumps(call["function"]["arguments"], ensure_ascii=False)

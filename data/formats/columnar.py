@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import DataError, one_line
+from ...common.errors import one_line
+from ..errors import DataError
 from .compression import format_suffix
 from .conversations import SIDE_COLUMNS, conversation_columns
 from .records import Record, find_any_column, matching_columns, record_in

@@ -1,4 +1,4 @@
-"""The files that come with a file of token ids: indices, masks and descriptions."""
+"""Finds the files that come with a file of token ids: indices, masks and descriptions."""
 
 import json
 import pickle
@@ -7,7 +7,8 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
-from ..errors import DataError, one_line
+from ...common.errors import one_line
+from ..errors import DataError
 from .token_ids import LOSS_MASK, PER_TOKEN
 
 TOKEN_SUFFIXES = (".bin", ".idx", ".npy", ".ds")
@@ -89,12 +90,14 @@ def check_description(path: Path, tokenizer: Any, dtype: str) -> None:
     """Refuses a tokenizer or a width of the ids that contradicts a file such as nanoGPT's `meta.pkl`."""
     try:
         with path.open("rb") as file:
-            said = dict(_PlainDataUnpickler(file).load() if path.suffix == ".pkl" else json.load(file))
+            said = _PlainDataUnpickler(file).load() if path.suffix == ".pkl" else json.load(file)
     except Exception as error:  # a damaged pickle can raise any exception
         raise DataError(f"Cannot read {path}: {one_line(error)}. Move it to another folder.") from error
-    if path.name == "index.json" and said.keys() & {"chunks", "shards"}:
-        raise DataError(f"{path} describes the chunks of litdata or MosaicML. Save their ids as .npy or Parquet.")
-    if said.get("dtype") in {"uint16", "uint32"} - {dtype} and dtype in ("uint16", "uint32"):
+    if not isinstance(said, dict):
+        return
+    if path.name == "index.json" and "chunks" in said:
+        raise DataError(f"{path} describes the chunks of litdata. Save their ids as .npy or Parquet.")
+    if (said.get("dtype"), dtype) in (("uint16", "uint32"), ("uint32", "uint16")):
         raise DataError(f"{path} says that the ids are {said['dtype']}. Set token_dtype={said['dtype']}.")
     size, spellings = said.get("vocab_size"), said.get("itos")
     if isinstance(spellings, dict):

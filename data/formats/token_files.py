@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..errors import DataError, one_line
+from ...common.errors import one_line
+from ..errors import DataError
 from .compression import CORRUPT
 from .not_text import refuse_posing_as_text
 from .side_files import TokenFile, check_description
 from .token_ids import Ids, with_columns
 
-RAW_DTYPES = ("uint16", "uint32")
 BLOCK_TOKENS = 1 << 20
 LONGEST_DOCUMENT = 1 << 27
 INDEX_DOCUMENTS = 1 << 14  # entries of an index that are read at a time
@@ -33,7 +33,7 @@ LLMC_MAGICS = range(20240101, 20250101)  # its models, tokenizers and evaluation
 class TokenSettings(NamedTuple):
     """What a file of ids may not say about itself."""
 
-    dtype: str | None  # one of `RAW_DTYPES`
+    dtype: str | None  # uint16 or uint32
     tokenizer: Callable[[], Any]  # a function, because a tokenizer takes seconds to load
 
 

@@ -14,7 +14,7 @@ from ..store.shards import MANIFEST, PROGRESS, READER_VERSION, read_record, writ
 from . import holdout
 from .cursor import Cursor, SourceChanged
 from .out_folder import LOCK, locked, refuse_different, remove_leftovers, save_tokenizer, source_changed
-from .progress import TokenProgress
+from .progress import token_progress
 from .recipe import Recipe
 from .writing import SplitWriter, Written
 
@@ -28,7 +28,6 @@ class Filling:
 
     def __init__(self, recipe: Recipe, out: Path, job: Job) -> None:
         self.recipe = recipe
-        self.encoder = recipe.encoder
         self.out = out
         self.job = job
         self.commit: str | None = None  # of a hub data set
@@ -88,18 +87,16 @@ class Filling:
         progress_path = self.out / self.job.progress
         start, written = self._saved_progress(parts)
         recipe = self.recipe
-        budget = recipe.budget(self.job)
-        rules = {"may_cut": not recipe.has_mask, "keeps_lists": recipe.chat is not None}
         with (
-            SplitWriter(self.out, self.job, recipe.dtype, written, recipe.fraction, budget, **rules) as writer,
-            TokenProgress(done=writer.num_tokens, total=budget) as progress,
+            SplitWriter(self.out, self.job, recipe, written) as writer,
+            token_progress(writer.num_tokens, total=recipe.budget(self.job), files=len(parts)) as show_progress,
             closing(recipe.documents(parts, start)) as encoded,
         ):
             saved_at = time.monotonic()
             try:
                 for cursor, documents in encoded:
                     writer.add(documents)
-                    progress.show(writer.num_tokens, file=cursor.part + 1, files=len(parts))
+                    show_progress(writer.num_tokens, cursor.part + 1)
                     if writer.is_full:
                         break
                     if time.monotonic() - saved_at >= SAVE_SECONDS:
@@ -155,14 +152,7 @@ class Filling:
             )
         chat = self.recipe.chat
         if self.recipe.fraction and not all(written.splits.values()):
-            written.splits = holdout.split_again(
-                self.out,
-                written.shards,
-                self.recipe.dtype,
-                self.recipe.fraction,
-                self.recipe.kept_together,
-                may_cut=not self.recipe.has_mask,
-            )
+            written.splits = holdout.split_again(self.out, written.shards, self.recipe)
         written.splits = {name: shards for name, shards in written.splits.items() if shards}
 
         manifest = {
@@ -172,7 +162,7 @@ class Filling:
             "recipe": self.recipe.recipe(),
             "jobs": self.job.total,
             "dtype": self.recipe.dtype.str,
-            "tokenizer": save_tokenizer(self.encoder, self.out),
+            "tokenizer": save_tokenizer(self.recipe.encoder, self.out),
             **({"chat": chat.facts() if chat else self.recipe.imported_mask} if self.recipe.has_mask else {}),
             **written.fields(),
         }

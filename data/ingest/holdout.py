@@ -1,13 +1,14 @@
 """Chooses the validation documents. The choice depends on a document's tokens, so its copies stay in one split."""
 
 import hashlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
 from ..errors import DataError
 from ..store.shards import Shard, ShardWriter
+from .recipe import Recipe
 
 FLOAT_BITS = 53  # as many as a float holds exactly
 
@@ -18,28 +19,22 @@ def draw(document: np.ndarray) -> float:
     return (hashed >> (64 - FLOAT_BITS)) / (1 << FLOAT_BITS)
 
 
-def split_again(
-    folder: Path,
-    shards: list[Shard],
-    dtype: np.dtype,
-    fraction: float,
-    kept_together: Callable[[np.ndarray], list[np.ndarray]],
-    may_cut: bool = True,
-) -> dict[str, list[Shard]]:
+def split_again(folder: Path, shards: list[Shard], recipe: Recipe) -> dict[str, list[Shard]]:
     """Writes new shards for documents that all fell into the same split, as happens when there are few.
 
     It holds out the document whose length is nearest to the fraction or, if there is only one, its tail.
     """
+    dtype, fraction = recipe.dtype, recipe.fraction
 
     def documents() -> Iterator[np.ndarray]:
         return (document for shard in shards for document in shard.documents(folder, dtype))
 
     target = fraction * sum(shard.num_tokens for shard in shards)
     chosen = min(documents(), key=lambda document: (abs(len(document) - target), draw(document)))
-    group = {document.tobytes() for document in kept_together(chosen)}
+    group = {document.tobytes() for document in recipe.kept_together(chosen)}
     alone = all(document.tobytes() in group for document in documents())
     length = len(chosen) - 1
-    if alone and not may_cut:
+    if alone and recipe.has_mask:
         raise DataError("One conversation is too few to hold any out. Add more, or set data.validation_fraction=0.")
     if alone and length < 2:
         raise DataError("One token of text is too little to hold any out. Add text, or set data.validation_fraction=0.")

@@ -9,7 +9,8 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from ..errors import DataError, one_line
+from ...common.errors import one_line
+from ..errors import DataError
 from ..store.checksums import checksum
 from ..store.jobs import JOB_FILES, Job
 from ..store.shards import MANIFEST, PROGRESS, TOKENIZER, Shard, is_prepared

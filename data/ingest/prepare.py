@@ -2,6 +2,7 @@
 
 import logging
 from pathlib import Path
+from typing import Any
 
 from ...common.errors import WriteError
 from ...common.paths import user_path
@@ -10,6 +11,7 @@ from ..store.corpus import Corpus
 from ..store.jobs import Job, as_ranges
 from ..store.shards import MANIFEST, read_record
 from .filling import Filling
+from .options import PrepareOptions
 from .out_folder import refuse_different, refuse_foreign
 from .recipe import Recipe
 from .writing import MIN_DOCUMENT_TOKENS
@@ -17,44 +19,17 @@ from .writing import MIN_DOCUMENT_TOKENS
 log = logging.getLogger(__name__)
 
 
-def prepare(
-    source: str | None,
-    out: Path,
-    tokenizer: str = "bytes",
-    *,
-    text_column: str | None = None,
-    subset: str | None = None,
-    split: str = "train",
-    max_tokens: int | None = None,
-    validation_fraction: float = 0.0,
-    workers: int | None = None,
-    end_token: str | None = None,
-    token_dtype: str | None = None,
-    chat_template: str | None = None,
-) -> Corpus:
+def prepare(source: str | None, out: Path, tokenizer: str = "bytes", **options: Any) -> Corpus:
     """Tokenises a file, folder, glob or hub data set (None: Python's standard library) into the folder `out`.
 
-    The same call again resumes where a killed one stopped, or returns the finished corpus. `max_tokens` bounds the
-    training and validation tokens together. The result does not depend on `workers`, which defaults to all cores.
+    The same call again resumes where a killed one stopped, or returns the finished corpus. `options` are those of
+    `tnl prepare`, which `PrepareOptions` declares.
     """
-    preparation = Preparation(
-        source,
-        tokenizer,
-        text_column=text_column,
-        subset=subset,
-        split=split,
-        max_tokens=max_tokens,
-        validation_fraction=validation_fraction,
-        workers=workers,
-        end_token=end_token,
-        token_dtype=token_dtype,
-        chat_template=chat_template,
-    )
-    return preparation.run(out)
+    return Preparation(PrepareOptions(source, tokenizer, **options)).run(out)
 
 
 class Preparation(Recipe):
-    """A source and a tokenizer, with the options of `prepare`, that can fill a folder."""
+    """A recipe that can fill a folder."""
 
     def run(self, out: Path) -> Corpus:
         """Prepares all of the source in this process."""

@@ -10,6 +10,7 @@ import numpy as np
 from ..store.jobs import Job
 from ..store.shards import Shard, ShardWriter
 from . import holdout
+from .recipe import Recipe
 
 SPLITS = ("train", "validation")
 MIN_DOCUMENT_TOKENS = 2  # one token of text and the end-of-text token
@@ -45,29 +46,17 @@ class Written:
 class SplitWriter:
     """Appends to the shards in `start`. It skips empty documents, holds some out, and cuts the one at the budget.
 
-    Without `may_cut`, it leaves that last one out. With `keeps_lists`, each list of documents stays in one split.
+    A conversation is never cut, and all of its sequences go into the same split.
     """
 
-    def __init__(
-        self,
-        folder: Path,
-        job: Job,
-        dtype: np.dtype,
-        start: Written,
-        validation_fraction: float,
-        budget: int | None,
-        may_cut: bool = True,
-        keeps_lists: bool = False,
-    ) -> None:
+    def __init__(self, folder: Path, job: Job, recipe: Recipe, start: Written) -> None:
         self.num_tokens = sum(shard.num_tokens for shard in start.shards)
         self._num_skipped = start.num_skipped
-        self._fraction = validation_fraction
-        self._budget = budget
-        self._may_cut = may_cut
-        self._keeps_lists = keeps_lists
+        self._recipe = recipe
+        self._budget = recipe.budget(job)
         with ExitStack() as stack:
             self._writers = {
-                name: stack.enter_context(ShardWriter(folder, job.shard_prefix(name), dtype, shards))
+                name: stack.enter_context(ShardWriter(folder, job.shard_prefix(name), recipe.dtype, shards))
                 for name, shards in start.splits.items()
             }
             self._open_files = stack.pop_all()
@@ -89,11 +78,10 @@ class SplitWriter:
             if len(document) < MIN_DOCUMENT_TOKENS:
                 self._num_skipped += 1
                 continue
-            held_out = (
-                self._fraction > 0 and holdout.draw(documents[0] if self._keeps_lists else document) < self._fraction
-            )
+            fraction = self._recipe.fraction
+            held_out = fraction > 0 and holdout.draw(documents[0] if self._recipe.chat else document) < fraction
             if self._budget is not None and len(document) > (room := self._budget - self.num_tokens):
-                if not self._may_cut:
+                if self._recipe.has_mask:
                     self._budget = self.num_tokens
                     return
                 document = np.append(document[: room - 1], document[-1])

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import islice
 
-from ..errors import DataError, one_line
+from ...common.errors import one_line
+from ..errors import DataError
 from ..formats.records import Record, read_records
 from ..store.jobs import Job
 

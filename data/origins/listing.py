@@ -10,7 +10,8 @@ import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..errors import DataError, one_line
+from ...common.errors import one_line
+from ..errors import DataError
 from ..formats.compression import COMPRESSED_SUFFIXES, format_suffix
 from ..formats.not_text import description_of
 from ..formats.readers import TABLE_READERS
@@ -41,7 +42,8 @@ def folder_files(folder: Path, split: str, wants_tokens: bool = False) -> list[P
         raise DataError(f"Cannot list {folder}: {error}. Make it readable, or name the files with a glob.") from error
     files = [path for path in found if format_suffix(path) in SUFFIXES]
     texts = [path for path in files if not ABOUT_THE_DATA.fullmatch(path.name)]
-    if arrays := [path for path in found if path.suffix in TOKEN_SUFFIXES]:
+    arrays = [path for path in found if path.suffix in TOKEN_SUFFIXES]
+    if any(path.suffix != ".idx" or not texts for path in arrays):  # Tables of text may have indices too.
         files, found = _token_paths(arrays, found)
         if (texts := sorted({*texts} & {*found})) and not wants_tokens:
             raise DataError(

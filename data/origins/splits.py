@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from ..errors import DataError
+from ..errors import DataError, MayBeHeldOut
 from ..formats.compression import format_suffix
 from ..formats.readers import TABLE_READERS
 from ..formats.side_files import TOKEN_SUFFIXES
@@ -57,7 +57,7 @@ def files_of_split(files: list[Path], root: Path, split: str) -> list[Path]:
 
 
 def leak(path: Path, split: str = "validation or test") -> DataError:
-    return DataError(
+    return MayBeHeldOut(
         f"By its name, {path} may be a {split} set, which must not be trained on. Leave it out by moving it or with a "
         f"narrower glob, or set data.split={ALL} (`split` in tnl prepare) to read every file."
     )

@@ -1,4 +1,4 @@
-"""Conversations packed into rows, so that none is cut in two unless it is longer than a row.
+"""Packs whole conversations into rows. One that is longer than a row is truncated.
 
 Checkpoints store positions in this order: changing it would make resumed runs repeat data.
 """
@@ -15,28 +15,31 @@ from ..store.corpus import Corpus
 from ..store.shards import TARGET
 from .stream import Batch, Span, check_request, join, permutation
 
+BLOCK_TOKENS = 1 << 22  # are counted at a time
+
 
 class PackedStream:
-    """Rows of `seq_len` inputs, for ever: in a new order each epoch, or in the order of packing if `seed` is None.
+    """Repeats packed rows for ever: in a new order each epoch, or in the order of packing if `seed` is None.
 
     A position counts the padding too. A conversation of n ids takes n - 1 inputs, since the last is only a label.
+    With `splits_long`, the rest of a long conversation fills further rows, as it did in earlier releases.
     """
 
-    def __init__(self, corpus: Corpus, seq_len: int, seed: int | None) -> None:
+    def __init__(self, corpus: Corpus, seq_len: int, seed: int | None, splits_long: bool = False) -> None:
         self.corpus = corpus
         self._seq_len = seq_len
         self._seed = seed
-        self._rows, self.num_cut = _packed(corpus, seq_len)
+        self._rows, self.num_too_long, self.num_lost_targets = _packed(corpus, seq_len, splits_long)
         self.tokens_per_epoch = len(self._rows) * seq_len
         self._order = lru_cache(4)(lambda epoch: permutation(len(self._rows), "packed", seed, epoch))
 
     def batch(self, position: int, rows: int, seq_len: int) -> Batch:
-        """As `TokenStream.batch`. Each conversation is a document, and so is the padding. Only answers are labels."""
+        """Returns the rows from `position` on. Each conversation is a document, and only its answers are labels."""
         check_request(position, rows, seq_len)
         return join([self._row(position + row * seq_len, seq_len) for row in range(rows)])
 
     def spans(self, position: int, count: int) -> list[Span]:
-        """Where the corpus holds the inputs of one row, without its padding."""
+        """Returns where the corpus holds the inputs of one row, without its padding."""
         if position % self._seq_len or count != self._seq_len:
             raise ValueError(f"These rows are packed for seq_len={self._seq_len}, not {count} at {position}.")
         epoch, row = divmod(position // self._seq_len, len(self._rows))
@@ -56,27 +59,41 @@ class PackedStream:
         return Batch(torch.from_numpy(input_ids)[None], torch.from_numpy(labels)[None], cu_seqlens)
 
 
-@lru_cache(16)  # a run's summary, its loader and its validation each ask
-def _packed(corpus: Corpus, seq_len: int) -> tuple[list[list[Span]], int]:
-    """The rows, and how many conversations were cut. A piece of one that has no target is left out."""
-    edges = corpus.document_edges().tolist()
+def longest_conversation(corpus: Corpus) -> int:
+    """Returns the smallest `seq_len` that truncates nothing."""
+    return int(np.diff(corpus.document_edges()).max()) - 1
+
+
+def count_targets(corpus: Corpus, start: int, end: int) -> int:
+    blocks = range(start, end, BLOCK_TOKENS)
+    return sum(int((corpus.read(first, min(first + BLOCK_TOKENS, end)) >= TARGET).sum()) for first in blocks)
+
+
+@lru_cache(16)  # A run's summary, its loader and its validation each ask.
+def _packed(corpus: Corpus, seq_len: int, splits_long: bool) -> tuple[list[list[Span]], int, int]:
+    """Returns the rows, the number of conversations that are too long for one, and the number of targets left out."""
     spans = []
-    num_cut = 0
-    for start, end in pairwise(edges):
+    num_too_long = num_lost_targets = 0
+    for start, end in pairwise(corpus.document_edges().tolist()):
         if end - 1 - start <= seq_len:
             spans.append((start, end - 1))
             continue
-        num_cut += 1
-        pieces = ((first, min(first + seq_len, end - 1)) for first in range(start, end - 1, seq_len))
-        spans += [(first, last) for first, last in pieces if corpus.read(first + 1, last + 1).max() >= TARGET]
-    return _best_fit(spans, seq_len), num_cut
+        num_too_long += 1
+        for first in range(start, end - 1, seq_len):
+            last = min(first + seq_len, end - 1)
+            targets = count_targets(corpus, first + 1, last + 1)
+            if first > start and not splits_long:
+                num_lost_targets += targets
+            elif targets:
+                spans.append((first, last))
+    return _best_fit(spans, seq_len), num_too_long, num_lost_targets
 
 
 def _best_fit(spans: list[Span], seq_len: int) -> list[list[Span]]:
-    """From the longest on, each goes into the fullest row that has room for it."""
+    """Puts each span, from the longest on, into the fullest row that has room for it."""
     rows: list[list[Span]] = []
     by_room: dict[int, list[list[Span]]] = {}
-    rooms: list[int] = []  # the keys of that, in order
+    rooms: list[int] = []  # the sorted keys of `by_room`
     for start, end in sorted(spans, key=lambda span: span[0] - span[1]):
         index = bisect_left(rooms, end - start)
         if index == len(rooms):

@@ -16,10 +16,15 @@ class RowMixtureStream:
     """Interleaves the sources' rows of one `seq_len`. A weight is a share of the rows."""
 
     def __init__(
-        self, mixture: Mixture, seed: int | None, seq_len: int, starts: Mapping[str, int] | None = None
+        self,
+        mixture: Mixture,
+        seed: int | None,
+        seq_len: int,
+        starts: Mapping[str, int] | None = None,
+        splits_long: bool = False,
     ) -> None:
         self.streams = {
-            name: PackedStream(corpus, seq_len, seed) if corpus.chat else TokenStream(corpus, seed)
+            name: PackedStream(corpus, seq_len, seed, splits_long) if corpus.chat else TokenStream(corpus, seed)
             for name, corpus in mixture.corpora.items()
         }
         self._shares = mixture.shares

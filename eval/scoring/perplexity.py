@@ -13,7 +13,7 @@ from torch import Tensor
 from ...common.errors import RunError
 from ...common.paths import path_or_name
 from ...common.progress import progress_bar
-from ...data.errors import DataError
+from ...data.errors import DataError, MayBeHeldOut
 from ...data.origins.sources import find_parts
 from ...data.store.corpus import Corpus
 from ...data.store.shards import is_prepared
@@ -32,7 +32,11 @@ def open_documents(source: str, encoder: Encoder, text_column: str | None = None
     """Opens any source that training reads. Of a prepared folder, it takes the held-out documents if there are any."""
     source = path_or_name(source, "data")
     if not is_prepared(Path(source)):
-        texts = (text for part in find_parts(source, text_column, None, "train") for text in part.texts())
+        try:
+            parts = find_parts(source, text_column, None, "train")
+        except MayBeHeldOut:
+            parts = find_parts(source, text_column, None, "all")
+        texts = (text for part in parts for text in part.texts())
         return ((encoder.encode([text])[0][:-1], len(text.encode())) for text in texts if text)
     corpus = Corpus(source)
     if corpus.chat:

@@ -4,10 +4,12 @@ import sys
 from pathlib import Path
 
 import pytest
+from chats import CHATML, turns, write_chats
 from transformers import AutoTokenizer
 
 from tnl.data.cache import open_corpus
 from tnl.data.errors import DataError
+from tnl.data.ingest.prepare import prepare
 
 
 def test_raw_text_is_prepared_once_until_it_or_an_option_changes(write_jsonl, bpe_folder, texts_of):
@@ -54,6 +56,8 @@ def test_a_prepared_folder_refuses_settings_that_it_was_not_made_with(make_corpu
         open_corpus(str(corpus.path), "bytes")
     with pytest.raises(DataError, match=r"data\.max_tokens=2 cannot apply"):
         open_corpus(str(corpus.path), max_tokens=2)
+    with pytest.raises(DataError, match=r"data\.end_token=a cannot apply"):
+        open_corpus(str(corpus.path), end_token="a")
 
 
 RANK = """
@@ -89,3 +93,12 @@ def test_ranks_meet_after_tokenising_that_outlasts_the_collective_timeout(write_
             rank.kill()
     assert [lines[-1] for lines in outputs] == ["8", "8"]
     assert sum(lines.count("tokenising") for lines in outputs) == 1
+
+
+def test_prepared_conversations_accept_their_own_template_although_it_reads_the_clock(tmp_path):
+    template = tmp_path / "dated.jinja"
+    template.write_text("{{ strftime_now('%Y') }}" + CHATML)
+    corpus = prepare(
+        str(write_chats(tmp_path / "a.jsonl", [turns("a", "b")])), tmp_path / "out", chat_template=str(template)
+    )
+    assert open_corpus(str(corpus.path), chat_template=str(template)).fingerprint == corpus.fingerprint

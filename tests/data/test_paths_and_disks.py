@@ -8,9 +8,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from tnl.common.errors import UserError
+from tnl.common.errors import ConfigError, UserError
 from tnl.data.cache import open_corpus
 from tnl.data.errors import DataError
+from tnl.data.ingest.options import PrepareOptions
 from tnl.data.ingest.prepare import Preparation, prepare
 from tnl.data.store.corpus import Corpus
 from tnl.data.store.jobs import Job
@@ -27,7 +28,7 @@ def test_an_awkward_name_is_taken_as_typed(tmp_path, monkeypatch, bpe_folder, na
         prepare(source, f"{name}/out-{number}", tokenizer=name)
         corpus = open_corpus(f"{name}/out-{number}", name)
         assert (corpus.manifest["source"], corpus.manifest["tokenizer"]["name"]) == (source, name)
-        tokenizer = Preparation(source, str(corpus.tokenizer_dir)).encoder.tokenizer
+        tokenizer = Preparation(PrepareOptions(source, str(corpus.tokenizer_dir))).encoder.tokenizer
         assert [tokenizer.decode(ids[:-1]) for ids in corpus.documents()] == [f"from {name}"]
 
 
@@ -62,8 +63,8 @@ def test_an_impossible_tokenizer_or_cache_is_named(write_jsonl, monkeypatch):
 def test_absurd_counts_are_refused(write_jsonl):
     with pytest.raises(DataError, match=r"jobs=.* too many"):
         Job(0, 10**12)
-    with pytest.raises(DataError, match="workers is"):
-        Preparation(write_jsonl(["a"]), workers=10**12)
+    with pytest.raises(ConfigError, match="workers must be"):
+        Preparation(PrepareOptions(write_jsonl(["a"]), workers=10**12))
 
 
 @contextmanager
@@ -82,7 +83,7 @@ def files_of_at_most(size):
     ids=["mark", "job's record", "tokenizer", "shard"],
 )
 def test_a_failed_write_is_one_line_and_the_same_command_goes_on(write_jsonl, tmp_path, texts_of, text, room):
-    preparation = Preparation(write_jsonl([text]))
+    preparation = Preparation(PrepareOptions(write_jsonl([text])))
     with pytest.raises(DataError, match=r"File too large.*Free space") as caught, files_of_at_most(room):
         preparation.run(tmp_path / "out")
     assert str(caught.value).count("Cannot write") == 1 and "\n" not in str(caught.value)
@@ -90,7 +91,7 @@ def test_a_failed_write_is_one_line_and_the_same_command_goes_on(write_jsonl, tm
 
 
 def test_a_failed_write_of_the_manifest_loses_no_work(write_jsonl, tmp_path, monkeypatch, texts_of):
-    preparation = Preparation(write_jsonl(["abc"]))
+    preparation = Preparation(PrepareOptions(write_jsonl(["abc"])))
     replace = Path.replace
 
     def fail_for_the_manifest(path, target):

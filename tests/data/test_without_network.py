@@ -61,10 +61,10 @@ def test_another_name_is_compared_if_it_is_downloaded(make_corpus, bpe_folder, d
         open_corpus(str(corpus.path), "someone/other")
 
 
-def test_a_name_that_cannot_be_compared_gets_a_warning(make_corpus, bpe_folder, caplog):
+def test_a_name_that_cannot_be_compared_is_refused(make_corpus, bpe_folder):
     corpus = make_corpus(["one"], tokenizer=bpe_folder)
-    assert open_corpus(str(corpus.path), "someone/unknown").fingerprint == corpus.fingerprint
-    assert "someone/unknown is not downloaded" in caplog.text
+    with pytest.raises(DataError, match=r"someone/unknown.* is not downloaded.*data\.tokenizer=null"):
+        open_corpus(str(corpus.path), "someone/unknown")
 
 
 def test_a_corpus_of_bytes_refuses_a_hubs_tokenizer(make_corpus):

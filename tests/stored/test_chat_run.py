@@ -18,6 +18,7 @@ from tnl.training.huggingface.pretrained import load_pretrained
 
 STORED = Path(__file__).with_name("version_2") / "chat_project"
 LOSSES = [5.926578, 5.869792, 5.418864, 5.064039]  # of that release, which saved at step 2
+LONG_LOSSES = [5.920138, 5.586491, 4.961359, 4.525342, 4.299315, 4.185966]  # likewise, for long_chat_project
 
 
 @pytest.fixture
@@ -43,6 +44,23 @@ def test_without_its_cached_corpus_the_run_resumes_on_corrected_targets(project)
     shutil.rmtree(project / "cache")
     assert "goes on with corrected targets" in resume(project)
     assert column(project / "run", "step") == [1, 2, 3, 4]
+
+
+@pytest.mark.parametrize("is_cached", [True, False])
+def test_a_resume_that_names_other_data_is_refused(project, is_cached, bpe_folder):
+    if not is_cached:
+        shutil.rmtree(project / "cache")
+    (project / "other").mkdir()
+    (project / "other" / "chats.jsonl").write_text((project / "chats.jsonl").read_text().replace("blue", "grey"))
+    changes = ["data.path=other/chats.jsonl", "data.max_tokens=150", f"data.tokenizer={bpe_folder}"]
+    [refusals] = run_ranks(1, commands, project, *(["run.dir=run", change] for change in changes))
+    assert ["holds another run" in said for said in refusals] == [True] * 3
+
+
+def test_a_run_that_split_its_long_conversations_goes_on_splitting_them(tmp_path):
+    project = shutil.copytree(STORED.with_name("long_chat_project"), tmp_path / "project")
+    run_ranks(1, commands, project, ["run.dir=run", "run.stop_at_step=4"], ["run.dir=run"])
+    assert column(project / "run", "loss") == pytest.approx(LONG_LOSSES, abs=1e-4)
 
 
 def test_a_new_run_does_not_get_the_cached_targets(project):

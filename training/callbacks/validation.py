@@ -1,5 +1,6 @@
 """The built-in callbacks, which score held-out text and tasks."""
 
+import logging
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,8 @@ from ..step.engine import Engine
 from ..world import MeshPosition
 from .base import Callback, Run
 
+log = logging.getLogger(__name__)
+
 TaskScorer = Callable[[Engine, Path], dict[str, float]]  # It gets the model in training and its run folder.
 
 
@@ -29,17 +32,15 @@ class Validation(Callback):
     def __init__(self, run: Run, text: Text) -> None:
         super().__init__(run)
         train, mesh, tokens = run.config.train, run.engine.mesh, run.config.validation.tokens
-        self._sets = {name: spread_batches(corpus, train, mesh, tokens) for name, corpus in text.sets.items()}
+        self._sets = _batches_by_name(text.sets, train, mesh, tokens)
         if isinstance(text.mixture, RecallTask):
             stream = text.mixture.stream(seed=None)  # No seed trains on these rows.
             starts = range(0, max(1, tokens // train.seq_len) * train.seq_len, train.seq_len)
             self._sources = {"recall": _own_batches([stream.batch(x, 1, train.seq_len) for x in starts], train, mesh)}
             self._shares = {"recall": 1.0}
         else:
-            self._sources = {
-                name: spread_batches(corpus, train, mesh, tokens) for name, corpus in text.held_out.items()
-            }
-            self._shares = {name: float(text.mixture.shares.get(name, 1)) for name in text.held_out}
+            self._sources = _batches_by_name(text.held_out, train, mesh, tokens)
+            self._shares = {name: float(text.mixture.shares.get(name, 1)) for name in self._sources}
 
     def after_step(self, step: int, metrics: Mapping[str, Any]) -> dict[str, float] | None:
         return self.scores() if self.run.is_due(step, self.run.config.validation.every) else None
@@ -70,6 +71,16 @@ class TaskScores(Callback):
     def after_step(self, step: int, metrics: Mapping[str, Any]) -> dict[str, float] | None:
         engine = self.run.engine
         return engine.world.on_all(lambda: self._score(engine, self.run.path))[0] if self.is_slow(step) else None
+
+
+def _batches_by_name(
+    corpora: dict[str, Corpus], train: Train, mesh: MeshPosition, tokens: int
+) -> dict[str, list[Batch]]:
+    batches = {name: spread_batches(corpus, train, mesh, tokens) for name, corpus in corpora.items()}
+    for name in [name for name, found in batches.items() if not found]:
+        log.warning("Not validating on %s, whose held-out answers all begin after train.seq_len tokens.", name)
+        del batches[name]
+    return batches
 
 
 def spread_batches(corpus: Corpus, train: Train, mesh: MeshPosition, tokens: int) -> list[Batch]:

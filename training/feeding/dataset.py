@@ -3,13 +3,15 @@
 import logging
 from dataclasses import dataclass, field, replace
 
+from ...artifacts.checkpoint.folder import Manifest
 from ...common.errors import ConfigError
 from ...configs.schema import Config
 from ...data.sampling.mixture import Mixture, MixtureStream, Piece
-from ...data.sampling.packing import PackedStream
+from ...data.sampling.packing import PackedStream, count_targets, longest_conversation
 from ...data.sampling.recall import RecallStream, RecallTask
 from ...data.sampling.row_mixture import RowMixtureStream
 from ...data.sampling.rows import ShuffledRows
+from ...data.store.corpus import Corpus
 from .text import TokenSource
 
 log = logging.getLogger(__name__)
@@ -43,28 +45,33 @@ class DataOffset:
 NO_OFFSET = DataOffset()
 
 
+def splits_long_conversations(saved: Manifest | None) -> bool:
+    """Tells whether an earlier release began a checkpoint's stream, and so split the conversations that we truncate."""
+    return bool(saved and saved.chat and not saved.chat.get("truncates"))
+
+
 class TrainingDataset:
     """Mixes a run's sources into one stream of rows. In every method, `tokens` counts the tokens trained on so far."""
 
-    def __init__(self, mixture: TokenSource, config: Config, offset: DataOffset = NO_OFFSET) -> None:
+    def __init__(
+        self, mixture: TokenSource, config: Config, offset: DataOffset = NO_OFFSET, splits_long: bool = False
+    ) -> None:
         self.mixture = mixture
+        self.splits_long = splits_long
+        self.chat = mixture.chat and mixture.chat | {"truncates": not splits_long}  # Checkpoints store this.
         self.offset = offset
         self.corpora = mixture.corpora if isinstance(mixture, Mixture) else {}
         self.has_chat = any(corpus.chat for corpus in self.corpora.values())
         self.has_masks = self.has_chat or isinstance(mixture, RecallTask)  # Only some tokens are targets.
         seed, seq_len = config.run.seed, config.train.seq_len
-        # A key identifies a source's stream whatever the source's name. Packed conversations depend on the length.
-        self._keys = {
-            name: f"{corpus.fingerprint}:{seq_len}" if corpus.chat else corpus.fingerprint
-            for name, corpus in self.corpora.items()
-        }
+        self._keys = {name: _stream_key(corpus, seq_len, splits_long) for name, corpus in self.corpora.items()}
         self.starts = {name: offset.starts.get(key, 0) for name, key in self._keys.items()}
 
         self._stream: MixtureStream | RowMixtureStream | RecallStream
         if isinstance(mixture, RecallTask):
             self._stream = mixture.stream(seed)
         elif self.has_chat:
-            self._stream = RowMixtureStream(mixture, seed, seq_len, self.starts)
+            self._stream = RowMixtureStream(mixture, seed, seq_len, self.starts, splits_long)
         else:
             self._stream = MixtureStream(mixture, seed, self.starts)
         self._sources = {} if isinstance(self._stream, RecallStream) else self._stream.streams
@@ -100,6 +107,14 @@ class TrainingDataset:
         return {} if isinstance(self._stream, RecallStream) else self._stream.tokens_by_source(position)
 
 
+def _stream_key(corpus: Corpus, seq_len: int, splits_long: bool) -> str:
+    """Identifies a source's stream whatever the source's name. The rows of conversations depend on their packing."""
+    if not corpus.chat:
+        return corpus.fingerprint
+    is_truncated = not splits_long and longest_conversation(corpus) > seq_len
+    return f"{corpus.fingerprint}:{seq_len}{':truncated' if is_truncated else ''}"
+
+
 def check_dataset(config: Config, dataset: TrainingDataset) -> None:
     """Refuses settings that cannot work with masked targets or with packed conversations."""
     train = config.train
@@ -113,6 +128,28 @@ def check_dataset(config: Config, dataset: TrainingDataset) -> None:
         raise ConfigError("Packed conversations would see each other. Set data.reset_documents=true.")
     if dataset.has_chat and train.length_warmup:
         raise ConfigError("Conversations are packed for one length. Set train.length_warmup=[].")
-    for corpus in dataset.corpora.values():
-        if corpus.chat and "stop_ids" not in corpus.chat:
-            log.warning("%s has an earlier release's targets. For a new run, prepare it again.", corpus.path)
+    for name, packed in dataset.packed.items():
+        if "stop_ids" not in (packed.corpus.chat or {}):
+            log.warning("%s has an earlier release's targets. For a new run, prepare it again.", packed.corpus.path)
+        if packed.num_too_long:
+            _report_too_long(packed, f"the source {name}" if config.data.sources else "the data", train.seq_len)
+
+
+def _report_too_long(packed: PackedStream, source: str, seq_len: int) -> None:
+    """Says what truncating a source's conversations loses, and refuses to lose more than half of its targets."""
+    corpus, lost = packed.corpus, packed.num_lost_targets
+    cause = (
+        f"{packed.num_too_long:,} of the {corpus.num_documents:,} conversations in {source} are longer than "
+        f"train.seq_len={seq_len}."
+    )
+    if not lost:  # Every conversation ends with a target, so these are split.
+        log.warning("%s This run keeps splitting them, as the release that began it did.", cause)
+        return
+    targets = count_targets(corpus, 0, corpus.num_tokens)
+    message = (
+        f"{cause} Truncating them leaves out {lost:,} of its {targets:,} targets. "
+        f"All of them fit with train.seq_len={longest_conversation(corpus)}."
+    )
+    if 2 * lost > targets:
+        raise ConfigError(f"{message} Raise train.seq_len, or shorten the conversations.")
+    log.warning("%s", message)

@@ -9,7 +9,8 @@ from ...common.errors import ConfigError
 from ...common.paths import user_path
 from ...configs.schema import SINGLE_SOURCE, STANDARD_LIBRARY, Config, Data, Source
 from ...data.cache import check_tokenizer, open_corpus, read_by_earlier_releases
-from ...data.errors import DataError
+from ...data.errors import DataError, MayBeHeldOut
+from ...data.origins.splits import ALL
 from ...data.overlap import without_overlap
 from ...data.sampling.mixture import Mixture
 from ...data.sampling.recall import RecallTask
@@ -20,6 +21,8 @@ from ...data.tokenizer import Encoder
 TokenSource = Mixture | RecallTask
 
 TRIAL_TOKENS = 5_000_000  # This is less than half of the standard library, and enough for `experiment=tnl_tiny`.
+# The presets name this tokenizer, and they must open a prepared folder on a machine that never downloaded it.
+PRESET_TOKENIZER = "openai-community/gpt2"
 
 
 class Text(NamedTuple):
@@ -53,31 +56,28 @@ def open_run_text(config: Config, trained_on: str | None) -> Text:
     validating = config.validation.every > 0
     text = open_text(config.data, validating, trained_on)
     paths = config.validation.sets if validating else {}
-    return text._replace(
-        sets={name: open_corpus(path, str(text.mixture.tokenizer_dir)) for name, path in paths.items()}
-    )
+    sets = {
+        name: _open_validation(f"validation.sets.{name}", path, text.mixture, is_resumed=bool(trained_on))
+        for name, path in paths.items()
+    }
+    return text._replace(sets={name: corpus for name, corpus in sets.items() if corpus})
 
 
 def open_text(data: Data, validating: bool, trained_on: str | None = None) -> Text:
     """Opens every source. Raw text is tokenised on first use, which can take hours.
 
-    `trained_on` is the fingerprint in the checkpoint of a run that resumes.
+    Args:
+        trained_on: the corpus fingerprint of a checkpoint that was trained with these same settings, if any.
     """
     if data.recall_pairs:
         return Text(RecallTask(data.recall_pairs, data.recall_vocabulary), {})
-    mixture = (trained_on and _as_an_earlier_release_read(data, trained_on)) or _open_sources(data)
+    mixture = (trained_on and _as_an_earlier_release_read(data, trained_on)) or _open_sources(data, bool(trained_on))
     corpora = mixture.corpora
     if not validating:
         return Text(mixture, {})
     if data.validation_path:
         column = _shared_column(data, data.validation_path)
-        corpus = open_corpus(data.validation_path, str(mixture.tokenizer_dir), text_column=column)
-        unseen = without_overlap(corpus, list(corpora.values()))
-        if unseen is None and trained_on is None:
-            raise DataError(
-                f"Every validation document of {data.validation_path} is in the training data too. Take them out of "
-                "the training data, or set data.validation_path to other text."
-            )
+        unseen = _open_validation("data.validation_path", data.validation_path, mixture, bool(trained_on), column)
         return Text(mixture, {"validation": unseen} if unseen else {})
     held_out = {}
     for name, corpus in corpora.items():
@@ -88,12 +88,31 @@ def open_text(data: Data, validating: bool, trained_on: str | None = None) -> Te
     return Text(mixture, held_out)
 
 
-def _open_sources(data: Data) -> Mixture:
+def _open_validation(
+    key: str, path: str, mixture: TokenSource, is_resumed: bool, text_column: str | None = None
+) -> Corpus | None:
+    """Opens the text that `key` names, without its documents that are in the training data. A new run needs some."""
+    try:
+        corpus = open_corpus(path, str(mixture.tokenizer_dir), text_column=text_column)
+    except MayBeHeldOut:
+        corpus = open_corpus(path, str(mixture.tokenizer_dir), text_column=text_column, split=ALL)
+    unseen = without_overlap(corpus, list(mixture.corpora.values()) if isinstance(mixture, Mixture) else [])
+    if unseen is None and not is_resumed:
+        raise DataError(
+            f"Every validation document of {path} is in the training data too. Take them out of the training data, "
+            f"or set {key} to other text."
+        )
+    return unseen
+
+
+def _open_sources(data: Data, is_resumed: bool) -> Mixture:
     sources = sources_of(data)
     tokenizer = data.tokenizer
     if prepared := _first_prepared(data):
         if tokenizer is not None:
-            check_tokenizer(prepared, tokenizer, data.end_token)
+            check_tokenizer(
+                prepared, tokenizer, data.end_token, may_be_absent=is_resumed or tokenizer == PRESET_TOKENIZER
+            )
         tokenizer = str(prepared.tokenizer_dir)  # Raw sources then need no access to the hub either.
     corpora = {
         name: open_corpus(

@@ -15,7 +15,7 @@ from ...configs.load import from_values
 from ...configs.schema import Config, with_defaults
 from ...data.sampling.stream import Batch
 from ...kernels.dense.cross_entropy import token_losses
-from ..feeding.dataset import DataOffset, TrainingDataset
+from ..feeding.dataset import DataOffset, TrainingDataset, splits_long_conversations
 from ..feeding.loader import Loader
 from ..feeding.text import open_text
 from ..start.finding import Start
@@ -38,11 +38,12 @@ class PastStep:
     def __init__(self, run: Path, step: int) -> None:
         self.metrics = _metrics_of(run, step)
         offset = _offset_of(run, step)
-        self.config, fingerprint = _settings_of(run, step)
+        self.config, saved = _settings_of(run, step)
+        fingerprint = saved.corpus if saved else None
         mixture = open_text(self.config.data, validating=False, trained_on=fingerprint).mixture
         if fingerprint not in (None, mixture.fingerprint):
             raise RunError(f"The text of {run} has changed since it trained. Restore it to see that step.")
-        self._dataset = TrainingDataset(mixture, self.config, offset)
+        self._dataset = TrainingDataset(mixture, self.config, offset, splits_long_conversations(saved))
 
         train = replace(self.config.train, micro_batch_size=1)
         alone = MeshPosition(data_rank=0, data_ranks=1, sequence_rank=0, sequence_ranks=1, device=torch.device("cpu"))
@@ -94,12 +95,12 @@ def _offset_of(run: Path, step: int) -> DataOffset:
     return DataOffset(**branch.origin) if branch else DataOffset()
 
 
-def _settings_of(run: Path, step: int) -> tuple[Config, str | None]:
-    """Returns the config and the corpus fingerprint of the first checkpoint from that step on, or else the latest."""
+def _settings_of(run: Path, step: int) -> tuple[Config, files.Manifest | None]:
+    """Returns the config and the manifest of the first checkpoint from that step on, or else the latest."""
     steps = files.saved_steps(run)
     following = next((saved for saved in steps if saved >= step), None)
     saved = files.read_manifest(files.folder_of(run, following)) if following else files.latest_manifest(run)
     values = saved.config if saved and following else with_defaults(yaml.safe_load((run / CONFIG).read_bytes()))
     config = from_values(with_paths_found(values, Start(run.absolute(), saved)) if saved else values)
     config.data.tokenizer = str((run / TOKENIZER).absolute())  # which needs no hub
-    return config, saved.corpus if saved else None
+    return config, saved

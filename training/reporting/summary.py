@@ -42,24 +42,17 @@ def describe(asked: Config, config: Config, world: World, dataset: TrainingDatas
 
 
 def data_warnings(config: Config, dataset: TrainingDataset, start: Start | None) -> list[str]:
-    """Warns of each source that the run repeats more than `MOST_EPOCHS` times, or whose conversations it splits."""
+    """Warns of each source that the run repeats more than `MOST_EPOCHS` times."""
 
     def called(name: str) -> str:
         return f"the source {name}" if config.data.sources else "its data"
 
-    repeated = [
+    return [
         f"This run reads {called(name)} {epochs:,.1f} times. After about {MOST_EPOCHS}, a model memorises it "
         "and gains little. Add text, or train on fewer tokens."
         for name, epochs in dataset.epochs(planned_tokens(config, start)).items()
         if epochs > MOST_EPOCHS
     ]
-    cut = [
-        f"This run cuts {packed.num_cut:,} of the {packed.corpus.num_documents:,} conversations in {called(name)}, "
-        f"which are longer than train.seq_len={config.train.seq_len}. Their later pieces lack their start."
-        for name, packed in dataset.packed.items()
-        if packed.num_cut
-    ]
-    return repeated + cut
 
 
 def planned_tokens(config: Config, start: Start | None) -> int:

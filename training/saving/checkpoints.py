@@ -73,7 +73,7 @@ class Checkpoints:
             cwd=os.getcwd(),
             origin=asdict(self._dataset.offset),
             handover=self._dataset.source_offsets(tokens),
-            chat=mixture.chat,
+            chat=self._dataset.chat,
             lineage=self._lineage,
             frozen=engine.objective.frozen_fingerprint,
             callbacks=callbacks,

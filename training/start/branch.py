@@ -10,7 +10,7 @@ from ...common.errors import ConfigError, RunError
 from ...configs.load import from_values
 from ...configs.schema import Config
 from ...data.errors import DataError
-from ..feeding.dataset import DataOffset, TrainingDataset
+from ..feeding.dataset import DataOffset, TrainingDataset, splits_long_conversations
 from ..feeding.text import TokenSource, open_text
 from .finding import Start
 from .inheriting import with_paths_found
@@ -42,15 +42,16 @@ def open_dataset(config: Config, mixture: TokenSource, start: Start | None) -> T
     if start is None:
         return TrainingDataset(mixture, config)
     saved = start.manifest
+    splits_long = splits_long_conversations(saved)
     if not start.is_parent:
         check_same_run(start.run, saved, config, mixture)
         if config.run.skip_steps != saved.config["run"]["skip_steps"]:
             raise RunError("run.skip_steps cannot change after a branch begins. Branch again, into a new run.dir.")
-        return TrainingDataset(mixture, config, DataOffset(**saved.origin))
+        return TrainingDataset(mixture, config, DataOffset(**saved.origin), splits_long)
 
     check_branch(start.run, saved, config, mixture)
     if _is_same_stream(saved, config, mixture):
-        return TrainingDataset(mixture, config, _with_skips(DataOffset(**saved.origin), saved, config))
+        return TrainingDataset(mixture, config, _with_skips(DataOffset(**saved.origin), saved, config), splits_long)
     if config.run.skip_steps:
         raise ConfigError(
             "With other data, the parent's batches never occur. Leave out run.skip_steps, or that change."
@@ -97,7 +98,7 @@ def _recount_source_offsets(start: Start, mixture: TokenSource) -> dict[str, int
             raise RunError(f"Only the parent's own text tells how far it had read. Restore that: {error}") from error
     if mixture.fingerprint != saved.corpus:
         raise RunError("The parent's text has changed, so how far it had read each source is lost. Restore that text.")
-    return TrainingDataset(mixture, config).source_offsets(saved.tokens)
+    return TrainingDataset(mixture, config, splits_long=splits_long_conversations(saved)).source_offsets(saved.tokens)
 
 
 def _log_source_offsets(dataset: TrainingDataset, saved: Manifest) -> None:

@@ -1,23 +1,45 @@
-"""Resumes runs on raw conversations that were begun by an earlier release, which computed other loss masks."""
+"""Resumes runs that an earlier release began on raw data, which this release may turn into other tokens or targets."""
 
 import logging
+import os
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
-from ...artifacts.checkpoint.folder import Manifest
+from ...artifacts.run_files import TOKENIZER
 from ...common.paths import user_path
+from ...configs.load import settings_in
 from ...configs.schema import Config
 from ...data.store.shards import is_prepared
+from ..feeding.text import sources_of
+from .finding import Start
+from .inheriting import is_path, with_paths_found
 
 log = logging.getLogger(__name__)
 
 
-def warn_of_earlier_targets(saved: Manifest, config: Config, fingerprint: str) -> None:
-    """Tells the user which loss masks such a run resumes with. `fingerprint` is that of the text it has opened."""
-    if not has_earlier_targets(saved, config):
+def names_same_data(start: Start, config: Config) -> bool:
+    """Tells whether a config names the files that a checkpoint's run read, with the same options for reading them."""
+    then = with_paths_found(start.manifest.config, start)["data"]
+    now = asdict(config.data)
+    if now["tokenizer"] == str(start.run / TOKENIZER):  # The run's own copy stands for the one that it began with.
+        now["tokenizer"] = then["tokenizer"]
+    return _deciding_settings(then) == _deciding_settings(now)
+
+
+def has_earlier_targets(start: Start, config: Config) -> bool:
+    """Tells whether a checkpoint trained on this config's raw conversations, with the targets of an earlier release."""
+    chat = start.manifest.chat
+    if not chat or "stop_ids" in chat or not names_same_data(start, config):
+        return False
+    paths = (source.path for source in sources_of(config.data).values())
+    return not all(path and is_prepared(user_path(path, "data.path")) for path in paths)
+
+
+def warn_of_earlier_targets(start: Start, config: Config, fingerprint: str) -> None:
+    """Says which targets such a run resumes on, given the fingerprint of the text that it has opened."""
+    if not has_earlier_targets(start, config):
         return
-    if saved.corpus == fingerprint:
+    if start.manifest.corpus == fingerprint:
         log.warning("This run keeps the targets that an earlier release found. A branch gets the corrected ones.")
     else:
         log.warning(
@@ -26,16 +48,10 @@ def warn_of_earlier_targets(saved: Manifest, config: Config, fingerprint: str) -
         )
 
 
-def has_earlier_targets(saved: Manifest, config: Config) -> bool:
-    """Returns whether a checkpoint trained on this config's raw conversations with an earlier release's loss masks."""
-    if not saved.chat or "stop_ids" in saved.chat:
-        return False
-    paths = [source.path for source in config.data.sources.values()] or [config.data.path]
-    has_raw_source = not all(path and is_prepared(user_path(path, "data.path")) for path in paths)
-    return has_raw_source and _selection(saved.config["data"]) == _selection(asdict(config.data))
-
-
-def _selection(data: dict[str, Any]) -> list[str]:
-    """Returns the settings that select a run's conversations. Paths count by their last part, as a project may move."""
-    keys = ("path", "weight", "text_column", "subset", "split", "max_tokens", "chat_template", "validation_fraction")
-    return [Path(str(source.get(key))).name for source in (data, *data["sources"].values()) for key in keys]
+def _deciding_settings(data: dict[str, Any]) -> dict[str, Any]:
+    """Returns the settings that decide the training tokens. Of `validation_path`, only whether it is set does."""
+    data = data | {"validation_path": bool(data["validation_path"]), "reset_documents": None, "shuffle_rows": None}
+    return {
+        key: os.path.realpath(os.path.expanduser(value)) if is_path(key) and isinstance(value, str) else value
+        for key, value in settings_in(data)
+    }

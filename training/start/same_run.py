@@ -11,6 +11,7 @@ from ...model.stack import changed_options
 from ..feeding.text import TokenSource
 from ..hardware import DTYPES
 from .earlier_targets import has_earlier_targets
+from .finding import Start
 
 
 def check_same_run(run: Path, saved: Manifest, config: Config, mixture: TokenSource) -> None:
@@ -19,7 +20,7 @@ def check_same_run(run: Path, saved: Manifest, config: Config, mixture: TokenSou
     if config.data.shuffle_rows or saved.chat is not None:  # Shuffled or packed rows depend on the length.
         keys.append("train.seq_len")
     changes = _incompatibilities(saved, config, mixture, keys)
-    is_other_corpus = saved.corpus != mixture.fingerprint and not has_earlier_targets(saved, config)
+    is_other_corpus = saved.corpus != mixture.fingerprint and not has_earlier_targets(Start(run, saved), config)
     if saved.tokenizer == mixture.tokenizer_fingerprint and is_other_corpus:
         data = saved.config["data"]
         key = "sources" if data["sources"] else "path"

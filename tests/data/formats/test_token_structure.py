@@ -256,3 +256,10 @@ def test_labels_in_a_second_megatron_pair_are_honoured(folder, run):
     megatron(folder, [1, 2, 3, 4, 5])
     megatron(folder, [NO, NO, 3, NO, 5], "a_label_document")
     assert examples(run(folder)) == [([1, 2], [NO, 3]), ([4], [5])]
+
+
+@pytest.mark.parametrize("description", ['[{"file": "a.npy"}]', '{"shards": ["a.npy"], "dtype": ["int64"]}'])
+def test_a_description_that_contradicts_nothing_is_accepted(folder, run, description):
+    np.save(folder / "a.npy", [1, 2, EOS, 3, EOS])
+    (folder / "index.json").write_text(description)
+    assert documents(run(folder)) == [[1, 2, EOS], [3, EOS]]

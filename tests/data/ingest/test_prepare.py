@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 from transformers import AutoTokenizer
 
+from tnl.common.errors import ConfigError
 from tnl.data.cache import open_corpus
 from tnl.data.errors import DataError
 from tnl.data.ingest import filling, pipeline
@@ -214,7 +215,7 @@ def test_nothing_is_overwritten(write_jsonl, tmp_path):
 
 @pytest.mark.parametrize("option", [{"max_tokens": 0}, {"validation_fraction": 1}, {"workers": 0}])
 def test_an_impossible_option_is_named(make_corpus, option):
-    with pytest.raises(DataError, match=next(iter(option))):
+    with pytest.raises(ConfigError, match=next(iter(option))):
         make_corpus(["a"], **option)
 
 

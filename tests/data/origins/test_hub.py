@@ -3,6 +3,7 @@ import pytest
 
 from tnl.data.cache import open_corpus
 from tnl.data.errors import DataError
+from tnl.data.ingest.options import PrepareOptions
 from tnl.data.ingest.prepare import Preparation, prepare
 from tnl.data.store.corpus import Corpus
 from tnl.data.store.jobs import Job
@@ -21,9 +22,9 @@ def texts_name_their_commit(monkeypatch, hub):
 
 
 def test_jobs_read_one_commit_while_the_set_moves(tmp_path, hub, texts_of):
-    Preparation("someone/web").run_job(tmp_path, Job(0, 2))
+    Preparation(PrepareOptions("someone/web")).run_job(tmp_path, Job(0, 2))
     hub.commit = NEW
-    Preparation("someone/web").run_job(tmp_path, Job(1, 2))
+    Preparation(PrepareOptions("someone/web")).run_job(tmp_path, Job(1, 2))
     assert texts_of(Corpus(tmp_path)) == [OLD, OLD]
     assert Corpus(tmp_path).manifest["revision"] == OLD
 
@@ -37,17 +38,17 @@ def test_a_job_that_has_saved_nothing_yet_has_settled_the_commit(tmp_path, hub, 
 
 
 def test_a_job_with_another_set_is_refused_before_it_reads(tmp_path):
-    Preparation("someone/web").run_job(tmp_path, Job(0, 2))
+    Preparation(PrepareOptions("someone/web")).run_job(tmp_path, Job(0, 2))
     with pytest.raises(DataError, match="different source"):
-        Preparation("someone/books").run_job(tmp_path, Job(1, 2))
+        Preparation(PrepareOptions("someone/books")).run_job(tmp_path, Job(1, 2))
 
 
 def test_a_folder_that_was_begun_without_a_commit_is_finished_and_claims_none(tmp_path):
-    Preparation("someone/web").run_job(tmp_path / "old", Job(0, 2))
+    Preparation(PrepareOptions("someone/web")).run_job(tmp_path / "old", Job(0, 2))
     write_record(tmp_path / "old" / PROGRESS, {"jobs": 2})
-    Preparation("someone/web").run_job(tmp_path / "old", Job(1, 2))
+    Preparation(PrepareOptions("someone/web")).run_job(tmp_path / "old", Job(1, 2))
     for number in range(2):
-        Preparation("someone/web").run_job(tmp_path / "new", Job(number, 2))
+        Preparation(PrepareOptions("someone/web")).run_job(tmp_path / "new", Job(number, 2))
     assert "revision" not in Corpus(tmp_path / "old").manifest
     assert Corpus(tmp_path / "old").fingerprint == Corpus(tmp_path / "new").fingerprint
 

@@ -185,3 +185,9 @@ def test_the_default_source_is_the_standard_library_without_tests_or_packages():
     assert inspect.getsource(argparse) in read(None)
     identities = [part.identity for part in find_parts(None, None, None, "train")]
     assert not [name for name in identities if "site-packages" in name or "/test/" in name]
+
+
+def test_the_line_index_of_a_table_is_not_taken_for_token_ids(tmp_path, write_jsonl):
+    write_jsonl(["a text that is longer than its index"], "a.jsonl")
+    (tmp_path / "a.jsonl.idx").write_bytes(bytes(8))
+    assert read(tmp_path) == ["a text that is longer than its index"]

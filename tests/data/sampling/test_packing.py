@@ -37,13 +37,26 @@ def test_each_epoch_has_every_conversation_once_whole_and_alone(chats):
     first, second = (documents(stream.batch(epoch * rows * T, rows, T)) for epoch in range(2))
     assert Counter(first) == Counter(second) == expected
     assert first != second
-    assert stream.num_cut == 0
+    assert stream.num_too_long == 0
     assert chats.num_tokens > 0.95 * stream.tokens_per_epoch
 
 
-def test_only_those_longer_than_a_row_are_cut_and_no_target_is_lost(chats):
+def test_a_conversation_that_is_longer_than_a_row_is_truncated(chats):
     stream = PackedStream(chats, 48, seed=0)
-    assert stream.num_cut == sum(len(ids) - 1 > 48 for ids in chats.documents()) > 0
+    conversations = [ids.tolist() for ids in chats.documents()]
+    expected = Counter(
+        (tuple(x % TARGET for x in ids[:-1]), tuple(x - TARGET if x >= TARGET else -100 for x in ids[1:]))
+        for ids in (ids[:49] for ids in conversations)
+        if max(ids) >= TARGET
+    )
+    assert Counter(documents(stream.batch(0, stream.tokens_per_epoch // 48, 48))) == expected
+    assert stream.num_too_long == sum(len(ids) > 49 for ids in conversations) > 0
+    assert stream.num_lost_targets == sum(x >= TARGET for ids in conversations for x in ids[49:]) > 0
+
+
+def test_the_packing_of_earlier_releases_loses_no_target(chats):
+    stream = PackedStream(chats, 48, seed=0, splits_long=True)
+    assert stream.num_too_long == sum(len(ids) - 1 > 48 for ids in chats.documents()) > 0
     labels = stream.batch(0, stream.tokens_per_epoch // 48, 48).labels
     targets = [x - TARGET for ids in chats.documents() for x in ids.tolist() if x >= TARGET]
     assert sorted(labels[labels >= 0].tolist()) == sorted(targets)

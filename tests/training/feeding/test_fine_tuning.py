@@ -96,10 +96,13 @@ def test_the_tuned_export_answers_in_its_template_and_stops(chats, chat_tokenize
 
 def test_a_mixture_with_text_resumes_bit_for_bit_and_counts_what_it_cuts(chats, text, tmp_path):
     mixed = ["data.path=null", f"data.sources.chat.path={chats}", f"data.sources.text.path={text}", "train.steps=4"]
+    late = write_chats(tmp_path / "late.jsonl", [turns("?" * 64, "yes")])
+    mixed += ["train.seq_len=64", f"validation.sets.late={late}"]
     whole, _, (resumed, said) = run_ranks(1, whole_and_resumed, tmp_path, mixed)[0]
     assert all(whole[0][name].equal(x) for name, x in resumed.items())
-    assert column(tmp_path / "resumed", "source_tokens")[-1] == {"chat": 512, "text": 512}
-    assert "conversations in the source chat, which are longer than train.seq_len=32" in said
+    assert column(tmp_path / "resumed", "source_tokens")[-1] == {"chat": 1024, "text": 1024}
+    assert "conversations in the source chat are longer than train.seq_len=64" in said
+    assert "Not validating on late" in said
 
 
 def whole_and_resumed(folder, settings):
@@ -114,3 +117,12 @@ def whole_and_resumed(folder, settings):
 def test_what_would_spoil_the_packing_is_refused(chats, tmp_path, setting, fix):
     with pytest.raises(ConfigError, match=fix):
         loop.train(small_config(chats, tmp_path / "run", setting, "run.dry=true"))
+
+
+def test_a_length_that_would_lose_most_targets_is_refused_with_one_that_fits(tmp_path):
+    path = write_chats(tmp_path / "long.jsonl", [turns(f"{n}" * 20, "yes") for n in range(9)] + [turns("a", "b")])
+    settings = ["run.dry=true", "data.validation_fraction=0"]
+    fits = len(f"User:\n{'0' * 20}\n\nAssistant:\nyes")
+    with pytest.raises(ConfigError, match=rf"9 of the 10 conversations.* 36 of .*38 targets.* train\.seq_len={fits}"):
+        loop.train(small_config(path, tmp_path / "run", *settings))
+    loop.train(small_config(path, tmp_path / "run", *settings, f"train.seq_len={fits}"))

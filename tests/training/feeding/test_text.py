@@ -12,7 +12,7 @@ from tnl.common.errors import UserError
 from tnl.configs.load import compose
 from tnl.configs.schema import Data, Source
 from tnl.data.ingest.prepare import prepare
-from tnl.training.feeding.text import open_text
+from tnl.training.feeding.text import open_run_text, open_text
 from tnl.training.huggingface.pretrained import load_pretrained
 
 
@@ -49,6 +49,29 @@ def test_validation_text_that_training_reads_too_is_left_out(write_jsonl):
     assert texts_of(open_text(data, validating=True).held_out["validation"]) == ["ba", "new"]
     with pytest.raises(UserError, match="Every validation document"):
         open_text(Data(path=str(Path(path).parent), validation_path=data.validation_path), validating=True)
+
+
+def test_a_validation_set_loses_the_documents_that_training_reads_too(write_jsonl):
+    path, other = write_jsonl(["ab", "shared"], "a.jsonl"), write_jsonl(["shared", "new"], "b.jsonl")
+    words = [f"data.path={path}", "data.validation_fraction=0"]
+    assert texts_of(open_run_text(compose([*words, f"validation.sets.b={other}"]), None).sets["b"]) == ["new"]
+    with pytest.raises(UserError, match=r"Every validation document.*validation\.sets\.a"):
+        open_run_text(compose([*words, f"validation.sets.a={path}"]), None)
+
+
+def test_validation_text_may_be_named_like_a_test_set(write_jsonl, tmp_path):
+    write_jsonl(["one"], "held/code.jsonl")
+    write_jsonl(["two"], "held/wiki-test.jsonl")
+    data = Data(path=write_jsonl(["ab"]), validation_path=str(tmp_path / "held"))
+    assert texts_of(open_text(data, validating=True).held_out["validation"]) == ["one", "two"]
+
+
+def test_a_run_finds_the_same_tokens_after_its_text_is_copied_or_its_mode_changes(write_jsonl, tmp_path):
+    path = Path(write_jsonl([f"document {n}" for n in range(40)]))
+    began_on = open_text(Data(path=str(path)), validating=False).mixture.fingerprint
+    path.chmod(0o400)
+    for found in (path, shutil.copy2(path, tmp_path / "copy.jsonl")):
+        assert open_text(Data(path=str(found)), False, trained_on=began_on).mixture.fingerprint == began_on
 
 
 def test_one_source_does_not_train_on_what_another_holds_out(write_jsonl, tmp_path):
