@@ -11,6 +11,7 @@ from .records import checksum, write_record
 CONFIG = "config.yaml"
 BRANCH = "branch.json"
 TOKENIZER = "tokenizer"
+LAYER_CODE = "layer_code"  # This folder holds a copy of the user's own mixers and feed-forward layer.
 LOCK = ".lock"
 METRICS = "metrics.jsonl"
 DISCARDED = "metrics.discarded.jsonl"

@@ -21,7 +21,7 @@ FIX = "Put the model's tokenizer into that folder as a tokenizer.json."
 
 
 def is_released(folder: Path) -> bool:
-    """Whether a folder holds a model in the released layout."""
+    """Tells whether a folder holds a model in the released layout."""
     try:
         return _settings(folder / "config.json").get("model_type") == MODEL_TYPE
     except (OSError, ValueError, AttributeError):  # transformers says what is wrong with it
@@ -29,7 +29,7 @@ def is_released(folder: Path) -> bool:
 
 
 def released_tokenizer(folder: Path) -> PreTrainedTokenizerBase:
-    """From `tokenizer.json` or, without one, from SentencePiece's `tokenizer.model`."""
+    """Loads the tokenizer from `tokenizer.json` or, without one, from SentencePiece's `tokenizer.model`."""
     from transformers import PreTrainedTokenizerFast
 
     try:
@@ -54,7 +54,7 @@ def _backend(folder: Path) -> Tokenizer:
 
 
 def _special_tokens(backend: Tokenizer, settings: dict[str, Any], model_settings: dict[str, Any]) -> dict[str, str]:
-    """The token of each role: as the tokenizer's settings spell it, or else by its id in the model's."""
+    """Returns the token of each role: as the tokenizer's settings spell it, or else by its id in the model's."""
     tokens = {}
     for role in ROLES:
         token = settings.get(role)

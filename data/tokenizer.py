@@ -1,4 +1,4 @@
-"""Loading tokenizers, and turning documents into the ids that are stored."""
+"""Loads tokenizers, and turns documents into the ids that are stored."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ PROBE = "  The QUICK fox's 1234567 jumps,\tdon't\r\n\n    def f(x_1): Ünïcode 
 
 
 def load_tokenizer(name: str, end_token: str | None = None) -> PreTrainedTokenizerBase:
-    """Load `bytes`, a hub name, a folder or a tokenizer.json, and run no code of its own.
+    """Loads `bytes`, a hub name, a folder or a tokenizer.json, and runs no code from it.
 
     The result has an end-of-text token, which is `end_token` if that is given.
     """
@@ -86,12 +86,12 @@ def _load_as_saved(name: str) -> PreTrainedTokenizerBase:
 
 
 def is_hub_name(name: str) -> bool:
-    """Whether loading this tokenizer would ask the hub."""
+    """Tells whether loading this tokenizer would ask the hub."""
     return name != "bytes" and HUB_MODEL.fullmatch(name) is not None and not os.path.exists(name)
 
 
 def downloaded_fingerprint(name: str, end_token: str | None = None) -> str | None:
-    """The fingerprint of a hub's tokenizer, if all of it is in the hub's local cache."""
+    """Returns the fingerprint of a hub's tokenizer, if all of it is in the hub's local cache."""
     from huggingface_hub import try_to_load_from_cache
 
     with suppress(ValueError):  # no valid name, or a DataError for a download that is incomplete
@@ -146,7 +146,7 @@ class Encoder:
         self._inside_special = re.compile("|".join(f"(?<={re.escape(s[0])})(?={re.escape(s[1:])})" for s in spellings))
 
     def encode(self, texts: list[str]) -> list[np.ndarray]:
-        """One array of ids for each text. Safe to call from several threads."""
+        """Returns one array of ids for each text. Several threads may call this at once."""
         end = np.array([self.eos_token_id], self.dtype)
         if self._is_bytes:
             return [np.concatenate([np.frombuffer(text.encode(), np.uint8), end]) for text in texts]
@@ -179,12 +179,12 @@ class Encoder:
             ) from error
 
     def _arrays(self, texts: list[str]) -> list[np.ndarray]:
-        """The ids of short texts, with no special token among them."""
+        """Returns the ids of short texts, with no special token among them."""
         arrays = [np.array(array("I", ids), self.dtype) for ids in self._ids(texts)]  # faster than from a list
         return [self._spell_out(text) if self._is_reserved[ids].any() else ids for text, ids in zip(texts, arrays)]
 
     def _piece_array(self, piece: str) -> np.ndarray:
-        """The ids of a text of any length, with no special token among them."""
+        """Returns the ids of a text of any length, with no special token among them."""
         ids = self._in_bounded_memory(piece)
         return self._spell_out(piece) if self._is_reserved[ids].any() else ids
 
@@ -205,7 +205,7 @@ class Encoder:
         return ids
 
     def pieces(self, text: str, size: int) -> Iterator[str]:
-        """Cut a text at a word's end every `size` characters, if the cut leaves the tokens around it as they were."""
+        """Cuts a text at a word's end every `size` characters, if the cut leaves the tokens around it as they were."""
         start = cut = 0
         while match := WORD_END.search(text, cut + size):
             cut = match.start()

@@ -52,7 +52,7 @@ class Answers:
             self._next_header[True] = self._result_header() or self._next_header[False]
 
     def turns(self, conversation: Conversation) -> list[Turn]:
-        """One for each answer to train on, in a conversation that `Template.fit` returned.
+        """Returns a turn for each answer to train on, in a conversation that `Template.fit` returned.
 
         Rendering every prompt whole takes quadratic time. So a long conversation's prompts are updated from renderings
         of its start and its latest messages, which is valid if that arrives at the true last prompt.
@@ -68,7 +68,7 @@ class Answers:
         return self._turns(conversation, trained, abridge=False)[0]
 
     def _turns(self, conversation: Conversation, trained: list[int], abridge: bool) -> tuple[list[Turn], str]:
-        """The turns of the answers at these indices, and the last one's prompt."""
+        """Returns the turns of the answers at these indices, and the last one's prompt."""
         messages = conversation.messages
         roles = [message["role"] for message in messages]
         head = next((i for i in range(1, len(roles)) if roles[i - 1 : i + 1] == ["user", "assistant"]), len(roles))
@@ -90,7 +90,7 @@ class Answers:
         return turns, prompt
 
     def _following(self, prompt: str, history: list[Message], message: Message, conversation: Conversation) -> str:
-        """What the template writes for an answer after `prompt`, the generation prompt of `history`."""
+        """Returns what the template writes for an answer after `prompt`, the generation prompt of `history`."""
         render = self.template.render
         is_thinking = _opens_thought(prompt)
 
@@ -123,14 +123,14 @@ class Answers:
         )
 
     def _through_stop(self, text: str, message: Message) -> str:
-        """The answer up to its stop token. That is end-of-text, if the template has no token for the purpose."""
+        """Returns the answer through its stop token, which is end-of-text if the template has none."""
         if not self._is_closed:  # GLM's models stop by writing the token that opens the next message
             return text + (self._next_header["tool_calls" in message] or self.template.tokenizer.eos_token)
         text = text.removesuffix(self._excess).rstrip()
         return text if self.stop_token(text) else text + self.template.tokenizer.eos_token
 
     def stop_token(self, answer: str) -> str | None:
-        """The token that an answer ends with, if it is one that can stop generation."""
+        """Returns the token that an answer ends with, if it is one that can stop generation."""
         found = list(self._tokens.finditer(answer))
         return found[-1][0] if found and found[-1].end() == len(answer) else None
 
@@ -140,14 +140,14 @@ class Answers:
         return self._opening_token(closing, in_history)
 
     def _opening_token(self, closing: str, in_history: str) -> str:
-        """The token, with any white space before it, that follows a closed answer when another message does."""
+        """Returns the token, with any white space before it, that follows a closed answer when another message does."""
         rest = in_history.removeprefix(closing)
         token = self._tokens.search(rest)
         return rest[: token.end()] if token and not rest[: token.start()].strip() else ""
 
 
 def split_thought(message: Message) -> tuple[str, Message]:
-    """An answer's reasoning, from its own key or from <think> tags in its content, and the answer without it."""
+    """Returns an answer's reasoning, from its own key or from its <think> tags, and the answer without it."""
     bare = {key: value for key, value in message.items() if key not in REASONING_KEYS}
     if "reasoning_content" not in message and (inline := INLINE_THOUGHT.match(message["content"])):
         return inline[1].strip(), bare | {"content": inline[2]}
@@ -155,7 +155,7 @@ def split_thought(message: Message) -> tuple[str, Message]:
 
 
 def common_length(a: str, b: str) -> int:
-    """How many first characters two texts share."""
+    """Returns the length of the common prefix of two texts."""
     return bisect_left(range(1, min(len(a), len(b)) + 1), True, key=lambda length: a[:length] != b[:length])
 
 
@@ -169,7 +169,7 @@ def _opens_thought(prompt: str) -> bool:
 
 
 def _first_affected(roles: list[str], previous: int, index: int) -> int:
-    """The index of an answer before all messages whose text may change between two prompts.
+    """Returns the index of an answer before all messages whose text may change between two prompts.
 
     A user's message makes templates drop the reasoning of all answers since the user's last.
     """

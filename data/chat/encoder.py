@@ -32,7 +32,7 @@ PROBE = Conversation(
 
 
 def probe_ids(tokenizer: Any) -> list[int]:
-    """The ids that a tokenizer's template gives as the prompt for a fixed conversation."""
+    """Returns the ids that a tokenizer's template gives as the prompt for a fixed conversation."""
     return prompt_ids(tokenizer, PROBE)
 
 
@@ -72,14 +72,14 @@ class ChatEncoder:
         self._probe = self._prompt_of(PROBE)
 
     def recipe(self) -> dict[str, Any]:
-        """All that decides the ids beside the vocabulary and the default template."""
+        """Returns all that decides the ids beside the vocabulary and the default template."""
         tokenizer = self._tokenizer
         special = sorted(token.content for token in tokenizer.added_tokens_decoder.values() if token.special)
         tokens = {name: str(token) for name, token in tokenizer.special_tokens_map.items()}
         return {"rule": RULE, "templates": tokenizer.chat_template, "special": special, "tokens": tokens}
 
     def facts(self) -> dict[str, Any]:
-        """What an export must know of the conversations so far. docs/reference/formats.md describes the keys."""
+        """Returns the facts so far that an export needs. docs/reference/formats.md describes the keys."""
         return {
             "end_of_turn_id": self._stop_ids[0],
             "stop_ids": [self._stop_ids[0], *sorted(self._stop_ids[1:])],
@@ -94,7 +94,7 @@ class ChatEncoder:
         self._tools_as_text |= facts["tools_as_text"]
 
     def encode(self, conversation: Conversation) -> list[np.ndarray]:
-        """The sequences of a conversation, with `TARGET` set in the ids of its answers. Each ends with a target.
+        """Returns a conversation's sequences, with `TARGET` set in its answers' ids. Each ends with a target.
 
         An answer extends the sequence before it if its prompt starts with that sequence. Otherwise, as when the
         template drops earlier reasoning, it gets a new one.
@@ -146,7 +146,7 @@ class ChatEncoder:
         return np.array([token for piece in pieces for token in piece], CHAT_DTYPE)
 
     def _continuation(self, prompt: str, answer: str, escape: str) -> np.ndarray:
-        """The ids of an answer, where no token spans the end of the prompt, which the model has already read.
+        """Returns an answer's ids, none of which spans the end of the prompt that the model has already read.
 
         An answer is tokenised after some other text, because SentencePiece adds a space to the start of a text.
         """

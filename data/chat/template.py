@@ -22,7 +22,7 @@ THINK_TAGS = ("<think>", "</think>")
 
 
 def example_call(*names: str, as_json: bool = False) -> list[Message]:
-    """An answer that calls these functions, followed by their results."""
+    """Returns an answer that calls these functions, followed by their results."""
     arguments = json.dumps({"key": MARK}) if as_json else {"key": MARK}
     ids = [f"call{number:05d}" for number in range(len(names))]  # Mistral's templates want nine characters
     calls = [
@@ -42,7 +42,7 @@ def uses_tools(conversation: Conversation) -> bool:
 
 
 def template_source(tokenizer: Any, conversation: Conversation) -> str:
-    """A tokenizer may have several templates, of which one is for conversations with tools."""
+    """Returns the template for a conversation. A tokenizer may have a second one for tools."""
     try:
         return tokenizer.get_chat_template(tools=conversation.tools)
     except ValueError:
@@ -50,7 +50,7 @@ def template_source(tokenizer: Any, conversation: Conversation) -> str:
 
 
 def prompt_ids(tokenizer: Any, conversation: Conversation) -> list[int]:
-    """The ids that a model reads before it writes the next answer, which are those that it reads in training."""
+    """Returns the ids that a model reads before it writes the next answer, exactly as in training."""
     template = Template(tokenizer, template_source(tokenizer, conversation))
     conversation, escape = template.fit(conversation)
     text = template.render(conversation.messages, conversation, generation_prompt=True)
@@ -90,7 +90,7 @@ class Template:
         return Conversation(messages, place, tools, options), escape
 
     def render(self, messages: list[Message], conversation: Conversation, generation_prompt: bool = False) -> str:
-        """The text of some messages, with the tools and the options of the conversation that they come from."""
+        """Returns the text of some messages, with the tools and the options of the conversation that they come from."""
         try:
             return self._apply(
                 self.with_tools if uses_tools(conversation._replace(messages=messages)) else self.source,
@@ -106,12 +106,12 @@ class Template:
 
     @cached_property
     def has_tool_syntax(self) -> bool:
-        """Whether the template itself writes a tool call and its result."""
+        """Tells whether the template itself writes a tool call and its result."""
         return self._shows_calls(as_json=False) or self._shows_calls(as_json=True)
 
     @cached_property
     def with_tools(self) -> str:
-        """The source, extended to write tools as text if it has no syntax for them."""
+        """Returns the source, extended to write tools as text if it has no syntax for them."""
         return self.source if self.has_tool_syntax else TOOLS_AS_TEXT + self.source
 
     @cached_property
@@ -195,7 +195,7 @@ class Template:
         return serial
 
     def _try(self, messages: list[Message]) -> str:
-        """The text of an example, which is empty if the template refuses it."""
+        """Returns the text of an example, which is empty if the template refuses it."""
         try:
             return self._apply(self.source, messages)
         except Exception:  # a template is a program, and can raise anything

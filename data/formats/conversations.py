@@ -38,14 +38,14 @@ class Conversation(NamedTuple):
 
 
 def conversation_columns(names: list[str]) -> list[str]:
-    """The columns that make up a table's conversations, or none if it has no known layout."""
+    """Returns the columns that make up a table's conversations, or none if it has no known layout."""
     layouts = [*((name,) for name in MESSAGE_COLUMNS), *PAIRS]
     main = next((layout for layout in layouts if set(layout) <= set(names)), ())
     return [*main, *(name for name in SIDE_COLUMNS if main and name in names and name not in main)]
 
 
 def read_conversation(row: dict[str, Any], place: str, column: str | None = None) -> Conversation | None:
-    """The conversation in a table's row, or None if it is empty. `column` names its messages, if the user did."""
+    """Returns a row's conversation, or None if it is empty. `column` is the user's name for its messages."""
     if column is None and not (columns := conversation_columns(list(row))):
         raise DataError(f"{place}: the columns {list(row)[:20]} lack a question or its answer. Give every row both.")
     column = column or next((name for name in columns if name in MESSAGE_COLUMNS), None)
@@ -65,7 +65,7 @@ def read_conversation(row: dict[str, Any], place: str, column: str | None = None
 def make_conversation(
     messages: Any, place: str, tools: Any = None, options: Mapping[str, Any] | None = None
 ) -> Conversation:
-    """A checked conversation from OpenAI-style messages and tools, and the template's variables."""
+    """Returns a checked conversation from OpenAI-style messages and tools, and the template's variables."""
     options = {name: value for name, value in (options or {}).items() if value is not None}
     tools = _parsed(tools or options.pop("tools", None) or [], list, "tools", place)
     tools = [without_nulls(_parsed(tool, dict, "a tool", place), keep=("default", "const")) for tool in tools]
@@ -100,7 +100,7 @@ def without_nulls(value: Any, keep: tuple[str, ...] = ()) -> Any:
 
 
 def _pair(row: dict[str, Any], place: str) -> list[Any]:
-    """The messages of a row that has a question and an answer, each as a text or as messages."""
+    """Returns the messages of a row that has a question and an answer, each as a text or as messages."""
     first, second, *_ = conversation_columns(list(row))
     question, answer = row[first], row[second]
     if isinstance(question, list):  # only the completion is trained on
@@ -128,7 +128,7 @@ def _two(pair: Any) -> list[Any]:
 
 
 def _cell(value: Any, place: str) -> str:
-    """A question or an answer as text. Spreadsheets and pandas store one that looks like a number as a number."""
+    """Returns a question or an answer as text. Spreadsheets store one that looks like a number as a number."""
     if value is None or value != value:  # NaN is pandas' null
         return ""
     if type(value) not in (str, int, float):
@@ -137,7 +137,7 @@ def _cell(value: Any, place: str) -> str:
 
 
 def _normalise(raw: dict[str, Any], place: str) -> list[Message]:
-    """One message, after the tool results that Anthropic's style puts inside it."""
+    """Returns one message, after the tool results that Anthropic's style puts inside it."""
     message = {key: value for key, value in raw.items() if value is not None and value == value}  # nor NaN
     speaker = message.pop("role", None) or message.pop("from", None)
     has_content = raw.keys() & {"content", "value", "text", "tool_calls", "function_call", "refusal", *REASONING_KEYS}
@@ -217,7 +217,7 @@ def _with_schema(function: dict[str, Any]) -> dict[str, Any]:
 
 
 def _parsed(value: Any, kind: Any, what: str, place: str) -> Any:
-    """A list or a dictionary, which may be stored as a string of JSON."""
+    """Returns a list or a dictionary, which may be stored as a string of JSON."""
     try:
         parsed = json.loads(value) if isinstance(value, str) else value
     except (ValueError, RecursionError):

@@ -33,7 +33,7 @@ def read_records(
 
 
 def record_in(row: dict[str, Any], column: str, text_column: str | None, place: str, is_arrow: bool = False) -> Record:
-    """What a row holds in the column that `find_any_column` gave. A conversation also takes other columns."""
+    """Returns what a row holds in the column that `find_any_column` gave. A conversation also takes other columns."""
     value = row[column]
     is_named = bool(matching_columns([column], text_column))
     has_messages = isinstance(value, list) and bool(value) and isinstance(value[0], dict)

@@ -220,7 +220,7 @@ def _dolma_ends(index: Path) -> Iterator[np.ndarray]:
 
 
 def _open_megatron(path: Path, index: Path) -> tuple[_Array, Iterator[np.ndarray]]:
-    """The index lists each sequence's length, then its byte offset, and then each document's first sequence."""
+    """Reads an index, which lists each sequence's length and byte offset, and then each document's first sequence."""
     with index.open("rb") as file:
         head = file.read(MEGATRON_HEADER.size).ljust(MEGATRON_HEADER.size)
     magic, version, code, sequences, num_edges = MEGATRON_HEADER.unpack(head)

@@ -122,7 +122,7 @@ def share_of(parts: list[Part], job: Job) -> list[Part]:
 
 
 def _every_nth(part: Part, job: Job, index: int) -> Iterator[Record]:
-    """Each file starts with another job, so that files of a single document are spread too."""
+    """Yields a job's records. Each file starts with another job, so that one-document files are spread too."""
     return islice(part.read(), (job.number - index) % job.total, None, job.total)
 
 

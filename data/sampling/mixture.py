@@ -169,7 +169,7 @@ class MixtureStream:
 
 
 def _joined(chats: list[dict[str, Any]]) -> dict[str, Any] | None:
-    """The `chat` facts of several corpora that share a template."""
+    """Returns the `chat` facts of several corpora that share a template."""
     if not (current := [chat for chat in chats if "stop_ids" in chat]):
         return next(iter(chats), None)
     stop_ids = list(dict.fromkeys(token for chat in current for token in chat["stop_ids"]))

@@ -1,1 +1,1 @@
-"""Trained weights as a transformers model: loading, exporting and describing them."""
+"""Loads trained weights as a transformers model, and exports them. `artifacts/export/` defines an export's files."""

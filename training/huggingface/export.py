@@ -1,4 +1,4 @@
-"""A checkpoint as a HuggingFace model folder."""
+"""Saves a checkpoint as a transformers model folder, checks that it loads correctly, and uploads it."""
 
 import logging
 from collections.abc import Sequence
@@ -15,35 +15,28 @@ from transformers.utils import logging as transformers_logging
 
 from ...artifacts.checkpoint.folder import read_manifest
 from ...artifacts.checkpoint.reading import find_checkpoint
+from ...artifacts.export.record import CARD, stamp_weights, write_record
+from ...artifacts.export.staging import check_replaceable, staged
 from ...artifacts.run_files import TOKENIZER
-from ...common.errors import ConfigError, RunError, WriteError
+from ...common.errors import ConfigError, RunError, WriteError, one_line
 from ...common.files import write_text
 from ...common.options import check_values
 from ...common.paths import output_folder, user_path
 from ...data.chat import probe_ids
 from ...data.tokenizer import PROBE, Encoder, load_tokenizer
-from ...model.convert.native import native_architecture, of_model_type
+from ...model.convert.native import of_model_type
 from ...model.convert.standalone import add_code
 from ...model.convert.their_kernels import without_gpu_kernels
 from ...model.modeling import TnlForCausalLM
-from .export_files import CARD, check_replaceable, one_line, staged, stamp_weights, write_record
-from .folder_code import refuse_named_code
+from .conversion import DTYPES, as_exported, checkpoint_model, match_training, weights_dtype
 from .lineage import Lineage, trained_tokenizer
 from .model_card import model_card, run_facts
 from .options import ExportOptions
-from .pretrained import (
-    DTYPES,
-    as_exported,
-    checkpoint_model,
-    match_training,
-    run_architecture,
-    weights_dtype,
-)
 from .tokenizer import count_ids, describe_vocabulary
 
 log = logging.getLogger(__name__)
 
-TOLERANCE = 1e-4  # on logits of up to 10. Beyond that, fp32's own rounding grows with them.
+TOLERANCE = 1e-4  # This holds for logits up to 10, and grows with larger ones, as fp32's rounding does.
 # Qwen3.5 and Granite sum in another order, so the rounding of both sides counts: up to 3e-5 each in four small layers.
 FOREIGN_TOLERANCE = 1e-3
 # An upload deletes these files of an earlier model, which would be loaded instead of ours or together with them.
@@ -51,7 +44,7 @@ STALE_FILES = [
     "model*.safetensors", "model.safetensors.index.json", "adapter_config.json", "chat_template.jinja",
     "chat_template.json", "additional_chat_templates/*", "special_tokens_map.json", "added_tokens.json", "user_*.py",
 ]  # fmt: skip
-PROBE_TOKENS = 150  # more than two chunks of the kernels
+PROBE_TOKENS = 150  # The test input spans more than two of the kernels' chunks.
 
 
 def export(
@@ -75,26 +68,25 @@ def export(
         raise ConfigError("step=[] names no checkpoint. List the steps to average, or leave it out.")
     *earlier, checkpoint = (find_checkpoint(run, one) for one in steps)
     manifest = read_manifest(checkpoint)
-    refuse_named_code(manifest.config["model"], run)
     tokenizer, lineage = trained_tokenizer(run, manifest)
-    train = manifest.config["train"]
-    dtype = weights_dtype(train["precision"]) if dtype == "auto" else dtype
+    dtype = weights_dtype(manifest.config["train"]["precision"]) if dtype == "auto" else dtype
     max_length = max_length or lineage.context
-    native = native_architecture(run_architecture(manifest), max_length) if format == "native" else None
+    is_native = format == "native"
     log.info("Exporting step %d in %s.", manifest.step, dtype)
 
-    model = checkpoint_model(checkpoint, DTYPES[dtype], native, averaged_with=earlier)
+    model = checkpoint_model(checkpoint, DTYPES[dtype], max_length if is_native else None, averaged_with=earlier)
     probe = torch.randint(len(tokenizer), (2, PROBE_TOKENS), generator=torch.Generator().manual_seed(0))
     if dtype == "fp16" and not _logits(model, probe).isfinite().all():
         raise RunError("This model's logits are not finite in fp16. Set dtype=bf16 or dtype=fp32.")
-    expected = _logits(model.float(), probe)  # fp32 arithmetic on the rounded weights, so any dtype is checked tightly
+    # The reference runs the rounded weights in fp32, so that one tight tolerance serves every dtype.
+    expected = _logits(model.float(), probe)
     if not expected.isfinite().all():
         raise RunError(f"The logits at step {manifest.step} are not finite. Choose an earlier checkpoint with step=N.")
     vocabulary = describe_vocabulary(tokenizer, size=count_ids(tokenizer))
     facts = run_facts(run, manifest, model) | {"dtype": dtype, "vocabulary": vocabulary, "chat": lineage.is_chat}
-    if earlier:  # no step's loss is that of the mean
+    if earlier:  # No logged loss belongs to the averaged weights.
         facts |= {"averaged": steps, "loss": None, "val_loss": None}
-    model = as_exported(model.to(DTYPES[dtype]), tokenizer, max_length, native=native is not None)
+    model = as_exported(model.to(DTYPES[dtype]), tokenizer, max_length, native=is_native)
     facts["class"] = type(model).__name__
     match_training(model, tokenizer, lineage)
     try:

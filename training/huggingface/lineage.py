@@ -1,4 +1,4 @@
-"""What a model keeps from all of its training so far, and not just from its last run."""
+"""Carries a model's context length, stop tokens and chat template from one run to the next, and into exports."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -10,13 +10,13 @@ from typing import Any
 from transformers import GenerationConfig
 
 from ...artifacts.checkpoint.folder import Manifest
+from ...artifacts.export.record import read_record
+from ...artifacts.export.weights import read_config
 from ...artifacts.run_files import TOKENIZER
 from ...common.errors import RunError
 from ...data.chat import probe_ids
 from ...data.errors import DataError
 from ...data.tokenizer import load_tokenizer
-from .export_files import read_record
-from .folder_weights import read_config
 from .tokenizer import RESTORE, check_trained_with, folder_tokenizer, run_tokenizer
 
 
@@ -24,7 +24,7 @@ from .tokenizer import RESTORE, check_trained_with, folder_tokenizer, run_tokeni
 class Lineage:
     """A checkpoint stores these facts about the model that its run started from, so it never needs that again."""
 
-    context: int = 0  # the longest, in tokens
+    context: int = 0  # the longest that it was trained on, in tokens
     stop_ids: list[int] = field(default_factory=list)
     is_chat: bool = False  # whether it was tuned on conversations
     chat_template: str | dict[str, str] | None = None
@@ -33,15 +33,15 @@ class Lineage:
 
 
 def inherited_lineage(init_from: str | None, saved: Manifest | None, parent: Path | None) -> dict[str, Any]:
-    """The `lineage` for a run's checkpoints. `saved` is the checkpoint that it goes on from, its own or `parent`'s."""
+    """Returns the `lineage` for a run's checkpoints. `saved` is the one that it continues, its own or `parent`'s."""
     if saved is None:
         return asdict(_of_folder(Path(init_from)) if init_from else Lineage())
-    return asdict(trained_tokenizer(parent, saved)[1] if parent and saved.chat else _through(saved))
+    return asdict(trained_tokenizer(parent, saved)[1] if parent and saved.chat else _of_checkpoint(saved))
 
 
 def trained_tokenizer(run: Path, manifest: Manifest) -> tuple[Any, Lineage]:
-    """The tokenizer and the lineage of a checkpoint's model, including what its own run taught it."""
-    lineage = _through(manifest)
+    """Returns the tokenizer and the lineage of a checkpoint's model, including what its own run taught it."""
+    lineage = _of_checkpoint(manifest)
     tokenizer = run_tokenizer(run, manifest.chat)
     check_trained_with(run, manifest)
     if manifest.chat:  # the corpora of earlier releases have neither `stop_ids` nor `probe_ids`
@@ -75,23 +75,24 @@ def with_inherited_template(tokenizer_dir: Path, lineage: dict[str, Any], has_ch
         yield Path(folder)
 
 
-def _through(manifest: Manifest) -> Lineage:
-    """The lineage that a checkpoint inherited, with the context that its own run trained on."""
+def _of_checkpoint(manifest: Manifest) -> Lineage:
+    """Returns the lineage that a checkpoint inherited, with the context that its own run trained on."""
     init_from = manifest.config["run"]["init_from"]
     lineage = Lineage(**manifest.lineage or {})
     if manifest.lineage is None and init_from and (Path(init_from) / "config.json").is_file():
-        with suppress(RunError, OSError):  # an earlier release's run, which must open whatever became of its source
+        with suppress(RunError, OSError):  # An earlier release's run must open even if its source is damaged.
             lineage = _of_folder(Path(init_from))
     return replace(lineage, context=max(lineage.context, manifest.config["train"]["seq_len"]))
 
 
 def _of_folder(folder: Path) -> Lineage:
+    """Returns the lineage of the model folder that a run starts from."""
     config = read_config(folder)
     config |= config.get("text_config") or {}
     stop_ids = _as_list(config.get("eos_token_id"))
     if (folder / "generation_config.json").is_file():
         stop_ids = _as_list(GenerationConfig.from_pretrained(folder).eos_token_id) or stop_ids
-    tokenizer = folder_tokenizer(folder, fix="Copy or export the folder again.")
+    tokenizer = folder_tokenizer(folder)
     lineage = Lineage(config.get("max_position_embeddings") or 0, stop_ids)
     if tokenizer.chat_template is None:
         return lineage

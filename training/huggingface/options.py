@@ -1,4 +1,4 @@
-"""The options of `tnl export`. They stand apart from its code, so that help needs no PyTorch."""
+"""Declares the options of `tnl export`, apart from its code, so that its help need not import PyTorch."""
 
 import re
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""The tokenizer that goes with trained weights: as an export has it, and whether it fits a model."""
+"""Loads the tokenizer that goes with trained weights, and checks that it fits them."""
 
 import json
 from pathlib import Path
@@ -8,14 +8,14 @@ from tokenizers import AddedToken, Tokenizer
 from transformers import TokenizersBackend
 
 from ...artifacts.checkpoint.folder import Manifest
+from ...artifacts.export.record import COPY_AGAIN, check_settings_files
 from ...artifacts.run_files import TOKENIZER
-from ...common.errors import RunError
+from ...common.errors import RunError, one_line
 from ...data.chat import Template, change_templates
 from ...data.errors import DataError
 from ...data.store.shards import digest
 from ...data.tokenizer import PADDING_TOKEN, Encoder, load_tokenizer
 from ...model.decoding.padding import lift_padding_ban
-from .export_files import check_settings_files, one_line
 
 # What a tokenizer holds beside its backend and its special tokens. Not every release of transformers has them all.
 SETTINGS = (
@@ -27,7 +27,7 @@ OUR_TYPES = ("tnl", "llama", "qwen3_5_text", "granitemoehybrid")  # the `model_t
 
 
 def run_tokenizer(run: Path, chat: dict[str, Any] | None = None) -> Any:
-    """The run's tokenizer as training used it, which adds no tokens of its own. `chat` is as in the corpus.
+    """Returns a run's tokenizer, set up to encode as training did. `chat` is the corpus's record of that name.
 
     End-of-text opens every training document, so it becomes `bos_token` too, unless a template writes that token.
     """
@@ -47,8 +47,8 @@ def run_tokenizer(run: Path, chat: dict[str, Any] | None = None) -> Any:
     return tokenizer
 
 
-def folder_tokenizer(folder: Path, fix: str) -> Any:
-    """The tokenizer in a folder. A refusal ends with `fix`."""
+def folder_tokenizer(folder: Path, fix: str = COPY_AGAIN) -> Any:
+    """Loads the tokenizer in a folder. Any error message ends with the advice `fix`."""
     check_settings_files(folder, fix)
     try:
         return load_tokenizer(str(folder.absolute()))  # the folder may be called bytes
@@ -59,7 +59,7 @@ def folder_tokenizer(folder: Path, fix: str) -> Any:
 
 
 def _without_additions(tokenizer: Any) -> TokenizersBackend:
-    """The same tokenizer as a plain class, with nothing that adds, drops or varies the tokens of a text."""
+    """Returns a copy of a tokenizer without post-processing, truncation, padding and BPE dropout."""
     spec = json.loads(tokenizer.backend_tokenizer.to_str())
     spec |= dict.fromkeys(("post_processor", "truncation", "padding"))
     if spec["model"]["type"] == "BPE":
@@ -76,7 +76,7 @@ def _without_additions(tokenizer: Any) -> TokenizersBackend:
 
 
 def count_ids(tokenizer: Any) -> int:
-    """How many rows of an embedding it needs."""
+    """Returns the number of embedding rows that a tokenizer needs."""
     return max(tokenizer.get_vocab().values()) + 1
 
 
@@ -87,7 +87,7 @@ def reserve_padding(tokenizer: Any, vocab_size: int) -> None:
 
 
 def allow_added_tokens(tokenizer: Any, model: Any) -> None:
-    """Lifts the ban on those ids of the vocabulary's padding that the tokenizer has since given to tokens."""
+    """Stops suppressing the ids that once padded the vocabulary, if the user has since added tokens with them."""
     config, vocab_size = model.generation_config, model.config.vocab_size
     if model.config.model_type in OUR_TYPES and (first := lift_padding_ban(config, vocab_size)) is not None:
         in_use = {token for name, token in tokenizer.get_vocab().items() if name != PADDING_TOKEN.format(token)}
@@ -96,7 +96,7 @@ def allow_added_tokens(tokenizer: Any, model: Any) -> None:
 
 
 def describe_vocabulary(tokenizer: Any, size: int) -> dict[str, Any]:
-    """Identifies the tokens with the first `size` ids. Adding tokens leaves it as it is."""
+    """Returns a digest of the tokens with the first `size` ids, which adding tokens does not change."""
     tokens = sorted((token, name) for name, token in tokenizer.get_vocab().items() if token < size)
     return {"size": size, "digest": digest(tokens)}
 

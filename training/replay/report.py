@@ -7,7 +7,8 @@ import torch
 
 from ...artifacts.checkpoint.reading import find_checkpoint, steps_with_weights
 from ...common.errors import RunError
-from ..huggingface.pretrained import DTYPES, checkpoint_model, place_model, weights_dtype
+from ..huggingface.conversion import DTYPES, checkpoint_model, weights_dtype
+from ..huggingface.pretrained import find_device, place_model
 from ..huggingface.tokenizer import run_tokenizer
 from . import BatchOptions
 from .past_step import PastStep
@@ -50,5 +51,5 @@ def _replay(run: Path, past: PastStep, options: BatchOptions) -> tuple[int, torc
             f"checkpoint.keep_steps=[{max(1, options.step - 1)}]."
         )
     dtype = DTYPES[weights_dtype(past.config.train.precision)]
-    model = place_model(checkpoint_model(find_checkpoint(run, earlier[-1]), dtype), options.device)
+    model = place_model(checkpoint_model(find_checkpoint(run, earlier[-1]), dtype), find_device(options.device))
     return earlier[-1], torch.stack([past.losses(model, row) for row in past.rows])

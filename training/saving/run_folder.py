@@ -17,6 +17,7 @@ import yaml
 from filelock import FileLock, Timeout
 
 from ...artifacts import run_files as files
+from ...artifacts.export.user_code import check_user_code, save_user_code
 from ...common.errors import RunError
 from ...common.files import replacing, write_text
 from ...common.paths import output_folder
@@ -34,7 +35,7 @@ class RunFolder:
         self.path = output_folder(run.dir, "run.dir").absolute() if run.dir else _new_folder(run.name)
         self._metrics = self.path / files.METRICS
         if not (self.path / files.LOCK).exists() and not self._metrics.exists():
-            for name in (files.CONFIG, files.TOKENIZER, "checkpoints"):
+            for name in (files.CONFIG, files.TOKENIZER, files.LAYER_CODE, "checkpoints"):
                 if (self.path / name).exists():
                     raise RunError(
                         f"{self.path} is no run folder, and a run would replace its {name}. Set another run.dir."
@@ -49,6 +50,9 @@ class RunFolder:
 
     def start(self, config: Config, tokenizer_dir: Path, step: int) -> None:
         """Writes the config, and moves aside the metrics of the steps after `step`, which will be repeated."""
+        if step:
+            check_user_code(asdict(config.model), self.path / files.LAYER_CODE)
+        save_user_code(asdict(config.model), self.path / files.LAYER_CODE)
         self._metrics.touch()
         (self.path / files.FINISHED).unlink(missing_ok=True)
         lines = self._metrics.read_text(errors="replace").splitlines(keepends=True)

@@ -7,6 +7,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from ...artifacts.export.record import check_settings_files, read_record
+from ...artifacts.export.weights import FolderWeights, folder_architecture
 from ...artifacts.run_files import TOKENIZER
 from ...common.errors import ConfigError
 from ...common.paths import user_path
@@ -16,9 +18,7 @@ from ...data.store.shards import is_prepared
 from ...data.tokenizer import Encoder
 from ...model.architecture import KERNEL_OPTIONS, Architecture
 from ..feeding.text import TokenSource
-from ..huggingface.export_files import check_settings_files, read_record
-from ..huggingface.folder_weights import FolderWeights, folder_architecture
-from ..huggingface.pretrained import COPY_AGAIN, run_architecture
+from ..huggingface.conversion import run_architecture
 from .finding import Start
 
 FREE_OPTIONS = (*KERNEL_OPTIONS, "rope_base", "window")  # A longer context may want slower rotations and more keys.
@@ -72,7 +72,7 @@ def initial_weights(config: Config, mixture: TokenSource) -> Mapping[str, Tensor
             f"or prepare the text again with tokenizer={export}."
         )
     folder = user_path(export, "run.init_from")
-    check_settings_files(folder, fix=COPY_AGAIN)
+    check_settings_files(folder)
     return FolderWeights(folder, torch.float32)
 
 

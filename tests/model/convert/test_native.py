@@ -9,14 +9,14 @@ from helpers import error, gradients, small_model, worst_error
 from runs import same_weights
 from safetensors.torch import load_file, save_file
 
+from tnl.artifacts.export.weights import FolderWeights, folder_architecture
 from tnl.common.errors import ConfigError, RunError
 from tnl.configs.load import compose
 from tnl.model.configuration import TnlConfig
 from tnl.model.convert.links import their_weights
 from tnl.model.convert.native import native_architecture, native_weights, of_architecture
 from tnl.model.modeling import TnlForCausalLM
-from tnl.training.huggingface.folder_weights import FolderWeights, folder_architecture
-from tnl.training.huggingface.pretrained import as_foreign
+from tnl.training.huggingface.conversion import as_foreign
 
 pytestmark = pytest.mark.usefixtures("foreign_models_on_a_cpu")
 IDS = torch.randint(384, (2, 70), generator=torch.Generator().manual_seed(0))

@@ -9,14 +9,16 @@ from unittest import mock
 import huggingface_hub
 import pytest
 from exports import exported, load_remote
+from ranks import run_ranks
+from runs import SMALL, commands
 
+from tnl.artifacts.export.weights import FolderWeights
 from tnl.common.errors import RunError
 from tnl.model.configuration import TnlConfig
 from tnl.model.convert.standalone import add_code
 from tnl.model.modeling import TnlForCausalLM
 from tnl.model.registry import find_mixer
 from tnl.training.huggingface.export import export, push
-from tnl.training.huggingface.folder_weights import FolderWeights
 from tnl.training.huggingface.pretrained import load_pretrained
 
 READERS = pytest.mark.parametrize("read", [lambda folder: load_pretrained(str(folder)), FolderWeights])
@@ -136,8 +138,26 @@ def test_an_export_is_not_run_on_a_mixer_whose_code_has_changed(folder, tmp_path
     source.write_text(source.read_text().replace("A user's", "My") + "# a comment\n")
     read(out)
     source.write_text(source.read_text().replace("scale = 1", "scale = 2"))
-    with pytest.raises(RunError, match=r"edited_mixer.Mine is not the code that .* was exported with"):
+    with pytest.raises(RunError, match=r"edited_mixer.Mine is not the code that this model was saved with"):
         read(out)
+
+
+def test_a_run_is_not_loaded_exported_or_resumed_on_a_mixer_whose_code_has_changed(text, tmp_path, monkeypatch):
+    source, run = tmp_path / "trained_mixer.py", tmp_path / "run"
+    source.write_text(MIXER.format(base=find_mixer("hgrn").__name__))
+    monkeypatch.syspath_prepend(tmp_path)
+    words = [*SMALL, f"data.path={text}", f"run.dir={run}", "model.mixers=[trained_mixer.Mine]"]
+    run_ranks(1, commands, tmp_path, [*words, "run.stop_at_step=1"])
+    load_pretrained(str(run))
+
+    source.write_text(source.read_text().replace("scale = 1", "scale = 2"))
+    refusal = "trained_mixer.Mine is not the code that"
+    for use in (lambda: load_pretrained(str(run)), lambda: export(run, tmp_path / "out")):
+        with pytest.raises(RunError, match=refusal):
+            use()
+    assert refusal in run_ranks(1, commands, tmp_path, words)[0][0]
+    (run / "layer_code" / "user_trained_mixer.py").unlink()
+    assert load_pretrained(str(run)).step == 1
 
 
 @pytest.mark.parametrize(("private", "is_public"), [(True, True), (True, False), (False, True)])

@@ -10,13 +10,13 @@ from runs import column, same_weights
 from tokenizers import Tokenizer, models
 from transformers import TokenizersBackend
 
+from tnl.artifacts.export.weight_files import WeightFiles
 from tnl.common.errors import ConfigError, RunError
 from tnl.configs.load import compose
 from tnl.data.cache import open_corpus
 from tnl.data.sampling.mixture import Mixture
 from tnl.model.convert.llama import from_llama_weights
 from tnl.training.huggingface.pretrained import read_model
-from tnl.training.huggingface.weight_files import WeightFiles
 from tnl.training.start.finding import find_start
 from tnl.training.start.init_from import initial_weights, with_export
 

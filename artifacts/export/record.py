@@ -1,12 +1,7 @@
-"""Export folders on disk: their record, and putting one in place. docs/reference/formats.md describes them."""
+"""Writes the record of an export, `tnl-export.json`, and verifies the export's files against it."""
 
 import hashlib
 import json
-import os
-import shutil
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +10,7 @@ from pydantic import BaseModel
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 
-from ...common.errors import RunError
+from ...common.errors import RunError, one_line
 from ...common.files import write_json
 from ...data.store.shards import digest
 from ...model.configuration import OPTIONS
@@ -26,9 +21,9 @@ RECORD = "tnl-export.json"
 CARD = "README.md"
 WEIGHTS = "model.safetensors"
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
-# transformers goes on with defaults where one of these is missing, and for some where it is damaged.
+# transformers silently uses defaults if one of these is missing, and for some of them if it is damaged.
 SETTINGS_FILES = ("config.json", "generation_config.json", "tokenizer_config.json", "chat_template.jinja")
-STAGE_NAME_CHARS = 40  # of the export's name, which may itself be as long as a name can
+COPY_AGAIN = "Copy or export the folder again."
 
 
 class _Vocabulary(BaseModel, strict=True):
@@ -64,7 +59,7 @@ def write_record(folder: Path, facts: dict[str, Any]) -> None:
 
 
 def read_record(folder: Path) -> dict[str, Any] | None:
-    """None for a folder without one, such as a fine-tuned model that transformers saved."""
+    """Returns None for a folder without a record, such as a fine-tuned model that transformers saved."""
     if not (folder / RECORD).is_file():
         return None
     try:
@@ -77,9 +72,7 @@ def read_record(folder: Path) -> dict[str, Any] | None:
             raise RunError(f"{folder} has model options that this tnl lacks: {', '.join(unknown)}. Upgrade tnl.")
         _Record.model_validate(record)
     except (OSError, ValueError, KeyError, TypeError) as error:
-        raise RunError(
-            f"{folder / RECORD} cannot be read: {one_line(error)}. Copy or export the folder again."
-        ) from None
+        raise RunError(f"{folder / RECORD} cannot be read: {one_line(error)}. {COPY_AGAIN}") from None
     return record
 
 
@@ -106,7 +99,7 @@ def verify_export(folder: Path, is_partial: bool = False) -> None:
         else:
             fault = "does not match its checksum"
         raise RunError(
-            f"{path} {fault}. Copy or export the folder again. If you changed that file on purpose, remove its line "
+            f"{path} {fault}. {COPY_AGAIN} If you changed that file on purpose, remove its line "
             f'from "checksums" in {RECORD}.'
         )
     if f"{WEIGHTS}.index.json" in checksums and (folder / WEIGHTS).exists():
@@ -126,11 +119,11 @@ def _checksum(path: Path) -> str:
         with path.open("rb") as file:
             return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
     except OSError as error:
-        raise RunError(f"{path} cannot be read: {one_line(error)}. Copy or export the folder again.") from None
+        raise RunError(f"{path} cannot be read: {one_line(error)}. {COPY_AGAIN}") from None
 
 
 def _tokenizer_outline(folder: Path) -> dict[str, Any] | None:
-    """The number of a tokenizer's added tokens, and a digest of the parts that adding one leaves as they are."""
+    """Returns the number of a tokenizer's added tokens, and a digest of the parts that adding one does not change."""
     try:
         spec = json.loads((folder / "tokenizer.json").read_bytes())
         rest = [spec[part] for part in ("normalizer", "pre_tokenizer", "model", "decoder")]
@@ -144,7 +137,7 @@ def _has_gained_tokens(folder: Path, record: dict[str, Any]) -> bool:
     return bool(then and now and now["digest"] == then["digest"] and now["added_tokens"] > then["added_tokens"])
 
 
-def check_settings_files(folder: Path, fix: str) -> None:
+def check_settings_files(folder: Path, fix: str = COPY_AGAIN) -> None:
     """Refuses a folder in which a file of settings is damaged, or is missing though its record lists it."""
     written = (read_record(folder) or {}).get("files", [])
     for name in SETTINGS_FILES:
@@ -157,44 +150,3 @@ def check_settings_files(folder: Path, fix: str) -> None:
                 raise ValueError("it holds no settings")
         except (OSError, ValueError) as error:
             raise RunError(f"{path} cannot be read: {one_line(error)}. {fix}") from None
-
-
-def one_line(error: BaseException) -> str:
-    """Another library's error as a clause of one of our messages."""
-    return " ".join(str(getattr(error, "strerror", None) or error).split()).removesuffix(".")
-
-
-def check_replaceable(out: Path, overwrite: bool) -> None:
-    """Even when asked, only what an export wrote is replaced."""
-    if not out.exists() or (out.is_dir() and not any(out.iterdir())):
-        return
-    if (record := read_record(out)) is None:
-        raise RunError(f"{out} exists and is no export, so it is never replaced. Set another out.")
-    if not overwrite:
-        raise RunError(f"{out} holds an export already. Set another out, or overwrite=true to replace it.")
-    if added := sorted({path.name for path in out.iterdir()} - {*record.get("files", []), "__pycache__"}):
-        raise RunError(f"Replacing {out} would delete {', '.join(added)}. Move that away, or set another out.")
-
-
-@contextmanager
-def staged(out: Path, overwrite: bool) -> Iterator[Path]:
-    """A hidden folder that becomes `out` if the block succeeds, and is removed if not."""
-    out.parent.mkdir(parents=True, exist_ok=True)
-    stage = Path(tempfile.mkdtemp(prefix=f".{out.name[:STAGE_NAME_CHARS]}.partial-", dir=out.parent))
-    folder = stage / "new" / out.name  # transformers names the code's package after the folder, so the check needs it
-    replaced = stage / "replaced"
-    try:
-        folder.mkdir(parents=True)
-        yield folder
-        for path in filter(Path.is_file, folder.rglob("*")):
-            path.chmod(folder.stat().st_mode & 0o666)  # safetensors ignores the umask, and shuts colleagues out
-            with path.open("rb") as file:
-                os.fsync(file.fileno())
-        check_replaceable(out, overwrite)
-        if out.exists():
-            out.rename(replaced)
-        folder.rename(out)
-    finally:
-        if replaced.exists() and not out.exists():
-            replaced.rename(out)
-        shutil.rmtree(stage, ignore_errors=True)

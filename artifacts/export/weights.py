@@ -1,4 +1,4 @@
-"""A model folder in our terms, whether its layout is ours, a native export's or the released TransNormerLLM's."""
+"""Reads a model folder as tnl's architecture and tensor names, from any layout that `model/convert` knows."""
 
 import logging
 from collections.abc import Iterator, Mapping
@@ -22,8 +22,8 @@ from ...model.convert.transnormer import MODEL_TYPE as TRANSNORMER
 from ...model.convert.transnormer import transnormer_architecture, transnormer_sources
 from ...model.modeling import TnlForCausalLM
 from ...model.stack import check_architecture
-from .export_files import verify_export
-from .folder_code import check_mixer_code, refuse_named_code
+from .record import verify_export
+from .user_code import check_user_code, refuse_named_code
 from .weight_files import WeightFiles
 
 log = logging.getLogger(__name__)
@@ -35,21 +35,20 @@ HEAD = "lm_head.weight"
 
 
 def read_config(folder: Path | str) -> dict[str, Any]:
-    """`config.json` as plain values, so that no class that it names is imported."""
+    """Returns `config.json` as plain values, so that no class that it names is imported."""
     config = PreTrainedConfig.get_config_dict(folder)[0]
     refuse_named_code(config, Path(folder))
     return config
 
 
 def verify_folder(folder: Path, is_partial: bool = False) -> None:
-    """Refuses a model's folder whose files have changed since its export, or whose mixer's code has."""
+    """Refuses a model's folder whose files have changed since its export, or whose user-defined layers have."""
     verify_export(folder, is_partial)
-    settings = read_config(folder)
-    check_mixer_code(settings.get("mixers", []), settings.get("feed_forward", "glu"), folder)
+    check_user_code(read_config(folder), folder)
 
 
 def folder_architecture(folder: Path) -> Architecture:
-    """Raises a `ValueError` with the cause if our classes cannot be that model."""
+    """Returns the architecture of a folder's model, or raises a `ValueError` if tnl's classes cannot express it."""
     config = read_config(folder)
     kind = config.get("model_type")
     if kind == TnlConfig.model_type:
@@ -156,13 +155,13 @@ def _sources(kind: str, architecture: Architecture) -> dict[str, Source]:
 
 
 def _with_body_prefix(stored: Shapes) -> dict[str, str]:
-    """Each stored name, by the one that it has in a whole model. transformers saves a body alone without the prefix."""
+    """Maps full tensor names to stored ones. transformers saves a model without its head under shorter names."""
     is_body_alone = EMBEDDING.removeprefix(BODY) in stored
     return {BODY + name if is_body_alone else name: name for name in stored}
 
 
 def _language_model(stored_names: dict[str, str], foreign: ForeignModel) -> dict[str, str]:
-    """Those of the stored names that belong to the language model, by the names that they have in it alone."""
+    """Keeps only the language model of a multimodal checkpoint, under the names of a text-only model."""
     kept = {own: stored for name, stored in stored_names.items() if (own := foreign.text_name(name))}
     if left_out := len(stored_names) - len(kept):
         log.info("Only the language model is read, and %d other tensors are left out.", left_out)

@@ -1,4 +1,4 @@
-"""The weight files of a HuggingFace model folder, read one tensor at a time."""
+"""Reads the weight files of a model folder one tensor at a time."""
 
 import json
 import pickle
@@ -11,9 +11,8 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from ...common.errors import RunError
+from ...common.errors import RunError, one_line
 from ...model.convert.sources import Shapes
-from .export_files import one_line
 
 NAMES = ("model.safetensors", "pytorch_model.bin")  # in transformers' order. Either may be an index of several files
 
@@ -32,7 +31,7 @@ class WeightFiles:
                 self._paths[name] = path
 
     def read(self, name: str) -> Tensor:
-        """A tensor as it is stored, in memory of its own."""
+        """Returns a copy of a tensor, in its stored dtype."""
         path = self._paths[name]
         with _reading(path):
             if path.suffix != ".safetensors":
@@ -60,7 +59,7 @@ def _read_shapes(path: Path) -> Shapes:
 
 
 def _unpickle(path: Path) -> dict[str, Tensor]:
-    """Maps a file of `torch.save` into memory, without running any code from it. The oldest format has to be read."""
+    """Opens a file of `torch.save` without running any code from it. Only the zip format can be memory-mapped."""
     try:
         return torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     except pickle.UnpicklingError:  # PyTorch's own message advises to let it run code
