@@ -79,8 +79,8 @@ def read_record(folder: Path) -> dict[str, Any] | None:
 def verify_export(folder: Path, is_partial: bool = False) -> None:
     """Refuses an export whose files are not those that were written. With `is_partial`, any may be missing.
 
-    A user may edit the model card, add tokens, and save a fine-tuned model over the exported one. A folder without
-    checksums passes.
+    A user may edit the model card and the code, add tokens, and save a fine-tuned model over the exported one. A folder
+    without checksums passes.
     """
     record = read_record(folder) or {}
     checksums = record.get("checksums", {})
@@ -90,7 +90,9 @@ def verify_export(folder: Path, is_partial: bool = False) -> None:
         checksums = {name: checksums[name] for name in left & checksums.keys()}
     for name, expected in checksums.items():
         path = folder / name
-        if name == CARD or (not path.exists() and (is_partial or path.suffix == ".py")):  # tnl does not run the code
+        # tnl does not run an export's code. It only compares a user's layers with the installed ones.
+        is_unused = name == CARD or (path.suffix == ".py" and not (name.startswith("user_") and path.exists()))
+        if is_unused or (is_partial and not path.exists()):
             continue
         if not path.is_file():
             fault = "is missing"

@@ -152,7 +152,7 @@ def test_nothing_is_overwritten_unasked_and_only_an_export_ever(tmp_path):
     for target, overwrite, message in [
         (out, False, "overwrite=true"),
         (out, True, "delete notes"),
-        (tmp_path, True, "no export"),
+        (tmp_path, True, "not an export"),
     ]:
         with pytest.raises(RunError, match=message):
             export(run, target, overwrite=overwrite)
@@ -182,7 +182,8 @@ def test_a_failed_export_leaves_things_as_they_were(tmp_path, monkeypatch, fault
 
 def test_bad_requests_name_their_fix(tmp_path):
     run, out = Path(shutil.copytree(exported().run, tmp_path / "run")), tmp_path / "out"
-    next((run / "checkpoints" / "step_00000010").glob("*optim*")).write_bytes(b"cut")
+    for path in (run / "checkpoints" / "step_00000010").glob("*.safetensors"):
+        path.write_bytes(b"cut")
     for options, message in [({}, "damaged.*step=N"), ({"step": 7}, "steps are 5, 10"), ({"dtype": "int8"}, "bf16"),
                              ({"shard_size": "big"}, "5GB")]:  # fmt: skip
         with pytest.raises((RunError, ConfigError), match=message):
@@ -197,7 +198,7 @@ def test_bad_requests_name_their_fix(tmp_path):
     [
         ("tnl-export.json", {"version": 2}, "version 2.*Upgrade"),
         ("tnl-export.json", {"model": {"new_option": 1}}, "new_option.*Upgrade"),
-        ("config.json", {"format_version": 4}, "version 4.*Upgrade"),
+        ("config.json", {"format_version": 99}, "version 99.*Upgrade"),
         ("config.json", {"num_hidden_layers": 3}, "do not fit"),
         ("config.json", {"hidden_size": "wide"}, "Cannot load"),
         ("tnl-export.json", {"files": 3}, "cannot be read"),

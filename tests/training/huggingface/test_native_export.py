@@ -13,6 +13,7 @@ from runs import column, same_weights
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.models.qwen3_5 import modeling_qwen3_5
 
+from tnl.artifacts.export.weights import folder_architecture
 from tnl.scripts.export import main
 from tnl.training.huggingface.pretrained import load_pretrained
 
@@ -75,7 +76,8 @@ def test_the_config_has_what_serving_engines_read(trained):
 def test_a_run_that_starts_from_it_has_the_same_weights(trained, text, tmp_path):
     root, results = trained
     frozen = ["optimizer.lr=0", "train.steps=1"]
-    runs = {tmp_path / name: [f"run.init_from={root / name}", "model.num_hidden_layers=4", *frozen] for name in RUNS}
+    depths = {name: f"model.num_hidden_layers={folder_architecture(root / name).num_hidden_layers}" for name in RUNS}
+    runs = {tmp_path / name: [f"run.init_from={root / name}", depths[name], *frozen] for name in RUNS}
     for name, (_, weights) in zip(RUNS, run_ranks(1, train_each, text, runs)[0]):
         assert same_weights(weights, results[name][1])
 
