@@ -5,16 +5,21 @@ The stored run and its cached corpus train on answers that have `weight: 0`.
 
 import os
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 from ranks import run_ranks
 from runs import column, commands, same_weights
 
+from tnl.artifacts.checkpoint.folder import latest_manifest
 from tnl.common.errors import RunError
+from tnl.configs.load import from_values
 from tnl.data.cache import open_corpus
 from tnl.data.store.shards import TARGET
 from tnl.training.huggingface.pretrained import load_pretrained
+from tnl.training.start.earlier_targets import names_same_data
+from tnl.training.start.finding import Start
 
 STORED = Path(__file__).with_name("version_2") / "chat_project"
 LOSSES = [5.926578, 5.869792, 5.418864, 5.064039]  # of that release, which saved at step 2
@@ -55,6 +60,16 @@ def test_a_resume_that_names_other_data_is_refused(project, is_cached, bpe_folde
     changes = ["data.path=other/chats.jsonl", "data.max_tokens=150", f"data.tokenizer={bpe_folder}"]
     [refusals] = run_ranks(1, commands, project, *(["run.dir=run", change] for change in changes))
     assert ["holds another run" in said for said in refusals] == [True] * 3
+
+
+def test_a_copy_of_the_project_names_the_same_data_while_the_original_exists(project, tmp_path, monkeypatch):
+    original = shutil.copytree(project, tmp_path / "original")
+    saved = replace(latest_manifest(project / "run"), cwd=str(original))
+    saved.config["run"]["dir"] = str(original / "run")
+    monkeypatch.chdir(project)
+    assert names_same_data(Start(project / "run", saved), from_values(saved.config))
+    monkeypatch.chdir(tmp_path)
+    assert not names_same_data(Start(project / "run", saved), from_values(saved.config))
 
 
 def test_a_run_that_split_its_long_conversations_goes_on_splitting_them(tmp_path):

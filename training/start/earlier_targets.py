@@ -19,11 +19,18 @@ log = logging.getLogger(__name__)
 
 def names_same_data(start: Start, config: Config) -> bool:
     """Tells whether a config names the files that a checkpoint's run read, with the same options for reading them."""
-    then = with_paths_found(start.manifest.config, start)["data"]
-    now = asdict(config.data)
-    if now["tokenizer"] == str(start.run / TOKENIZER):  # The run's own copy stands for the one that it began with.
-        now["tokenizer"] = then["tokenizer"]
-    return _deciding_settings(then) == _deciding_settings(now)
+    stored = _deciding_settings(start.manifest.config["data"])
+    found = _deciding_settings(with_paths_found(start.manifest.config, start)["data"])
+    now = _deciding_settings(asdict(config.data))
+
+    def is_same(key: str) -> bool:
+        if key == "tokenizer" and now[key] == str(start.run / TOKENIZER):  # This is the run's copy of its tokenizer.
+            return True
+        if not (is_path(key) and isinstance(now[key], str) and isinstance(stored[key], str)):
+            return now[key] == stored[key]
+        return _real(now[key]) in map(_real, [found[key], *start.places_of(stored[key])])
+
+    return now.keys() == stored.keys() and all(map(is_same, now))
 
 
 def has_earlier_targets(start: Start, config: Config) -> bool:
@@ -50,8 +57,9 @@ def warn_of_earlier_targets(start: Start, config: Config, fingerprint: str) -> N
 
 def _deciding_settings(data: dict[str, Any]) -> dict[str, Any]:
     """Returns the settings that decide the training tokens. Of `validation_path`, only whether it is set does."""
-    data = data | {"validation_path": bool(data["validation_path"]), "reset_documents": None, "shuffle_rows": None}
-    return {
-        key: os.path.realpath(os.path.expanduser(value)) if is_path(key) and isinstance(value, str) else value
-        for key, value in settings_in(data)
-    }
+    others = {"validation_path": bool(data["validation_path"]), "reset_documents": None, "shuffle_rows": None}
+    return dict(settings_in(data | others))
+
+
+def _real(path: str) -> str:
+    return os.path.realpath(os.path.expanduser(path))
