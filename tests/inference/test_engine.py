@@ -76,7 +76,8 @@ def test_in_bursts_and_padded_batches_each_request_gets_what_it_would_alone(shor
 @pytest.mark.parametrize("family", ["tnl", "llama", "windowed"])
 def test_a_job_that_is_preempted_again_and_again_gets_what_it_would_alone(short_slices, family):
     """On a GPU, this also checks the copies of a slot to the host and back."""
-    engine, single = engine_of(family, DEVICE, batch_size=2, max_length=170), engine_of(family)
+    device = DEVICE if family == "tnl" else "cpu"  # Softmax attention has no fp32 kernel for a GPU.
+    engine, single = engine_of(family, device, batch_size=2, max_length=170), engine_of(family)
     scheduler, preempted = engine.scheduler, []
     scheduler.burst, scheduler.turn_seconds = 4, 0
     scored = Sampling(9, logprobs=0, score_prompt=True)

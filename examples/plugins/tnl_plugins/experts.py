@@ -33,7 +33,7 @@ class Experts(FeedForward):
         options = self.options
         logits = self.router(x).to(torch.promote_types(x.dtype, torch.float32))
         scores = logits.softmax(-1)
-        chosen = torch.zeros_like(scores).scatter(1, scores.topk(options.active_experts).indices, 1)
+        chosen = F.one_hot(scores.topk(options.active_experts).indices, options.experts).sum(1).to(scores.dtype)
         gate, values = self.up(x).unflatten(1, (options.experts, 2, -1)).unbind(2)
         y = self.down((F.silu(gate) * values * (scores * chosen)[..., None].to(gate.dtype)).flatten(1))
 

@@ -12,6 +12,7 @@ from tnl.artifacts.checkpoint.reading import find_checkpoint, read_weights
 from tnl.scripts import eval as eval_verb
 from tnl.training.huggingface.export import export
 
+pytest.importorskip("lm_eval")
 SCORING = ["validation.sets.other=other.jsonl", "validation.sets.same=held.jsonl", "validation.every=4"]
 SCORING += ["validation.tasks=[quiz.jsonl]", "validation.tasks_every=4"]
 
