@@ -86,26 +86,33 @@ class MixtureStream:
         self._given = lru_cache(1024)(self._count_given)
 
     def batch(self, position: int, rows: int, seq_len: int) -> Batch:
-        """Returns the rows from `position` on, with a boundary also where a source interrupts another's document."""
+        """Returns the rows from `position` on.
+
+        Where one source interrupts another's document, a new document starts, and the token before it keeps the label
+        that it has in its own document.
+        """
         check_request(position, rows, seq_len)
         if len(self._streams) == 1:
             return self._streams[0].batch(self._starts[0] + position, rows, seq_len)
         eos = self.mixture.eos_token_id
         wanted = rows * seq_len + 1
         tokens = np.empty(wanted, np.int64)
-        jumps = []
+        jumps = {}  # For each interruption, this has the next token of the interrupted document.
         filled = 0
-        previous = None
+        previous, previous_end = 0, 0
         for source, start, end in self._turns(int(position)):
             if filled and source != previous and tokens[filled - 1] != eos:
-                jumps.append(filled)
+                jumps[filled] = int(self._streams[previous].read(previous_end, 1)[0])
             size = min(end - start, wanted - filled)
             tokens[filled : filled + size] = self._streams[source].read(start, size)
             filled += size
-            previous = source
+            previous, previous_end = source, end
             if filled == wanted:
                 break
-        return make_batch(tokens, seq_len, eos, jumps)
+        batch = make_batch(tokens, seq_len, eos, list(jumps))
+        for index, label in jumps.items():
+            batch.labels.view(-1)[index - 1] = label
+        return batch
 
     def pieces(self, position: int, count: int) -> list[Piece]:
         """Returns where the `count` tokens from `position` on come from."""

@@ -62,9 +62,10 @@ def test_any_batch_and_count_follow_the_documented_order(mixture):
         batch, size = stream.batch(position, rows, seq_len), rows * seq_len
         assert batch.input_ids.shape == batch.labels.shape == (rows, seq_len)
         assert batch.input_ids.flatten().tolist() == tokens[position : position + size]
-        assert batch.labels.flatten().tolist() == tokens[position + 1 : position + size + 1]
         span = range(position, position + size + 1)
         cut = {i for i in span[1:] if sources[i] != sources[i - 1] and tokens[i - 1] != EOS}
+        labels = [tokens[sources.index(sources[i - 1], i) if i in cut else i] for i in span[1:]]
+        assert batch.labels.flatten().tolist() == labels
         starts = [i - position for i in span if (i - position) % seq_len == 0 or tokens[i] == EOS or i in cut]
         assert batch.cu_seqlens.tolist() == starts
         assert stream.tokens_by_source(position) == dict.fromkeys(TEXTS, 0) | Counter(sources[:position])
@@ -180,3 +181,11 @@ def test_a_trillion_tokens_start_within_a_second_and_8_mb_of_a_billion(make_corp
     small, large = cost(sparse_corpus(web, tmp_path / "small", 1)), cost(sparse_corpus(web, tmp_path / "large", 1024))
     assert large[0] < small[0] + 1
     assert large[1] < small[1] + 8e6
+
+
+def test_the_token_before_a_cut_predicts_its_own_documents_next_token(mixture):
+    """Only the books are long enough to be cut, and a book goes on with y."""
+    batch = mixture.stream(5).batch(0, 1, 250_000)
+    before_cuts = [start - 1 for start in batch.cu_seqlens[1:-1].tolist() if batch.input_ids[0, start] != EOS]
+    labels = {chr(batch.labels[0, i]) for i in before_cuts if batch.input_ids[0, i] == ord("y")}
+    assert labels == {"y"}
