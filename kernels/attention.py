@@ -114,7 +114,7 @@ def fused_lightning_attention(
 
 
 def _per_token(log_decay: Tensor) -> bool:
-    """Returns whether the decay runs as one per token. A learned decay per head does, which gives its gradient."""
+    """Returns whether to use the kernels for a per-token decay. A learned per-head one needs them for its gradient."""
     return log_decay.ndim != 1 or (log_decay.requires_grad and torch.is_grad_enabled())
 
 

@@ -60,7 +60,7 @@ def refuse_forward_mode(name: str) -> None:
 
 
 def refuse_differentiated_backward(name: str) -> None:
-    """Raises if the backward pass that calls it is itself being differentiated. For an `autograd.Function`."""
+    """Raises if the backward pass of an `autograd.Function`, which calls this, is itself being differentiated."""
     refuse_forward_mode(name)
     if torch.is_grad_enabled():  # in a backward pass, only under create_graph=True
         _no_second_derivative(name)

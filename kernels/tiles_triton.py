@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs
-"""What the Triton kernels share: reading and writing tiles, SiLU, and the decays within a chunk.
+"""Helpers that the Triton kernels share: loading and storing tiles, SiLU, and the decays within a chunk.
 
 The kernels name things alike:
 
@@ -8,7 +8,7 @@ The kernels name things alike:
     DK, DV            the sizes of a key and a value; BK and BV are those of their tiles
     C                 the tokens in a chunk
     r, ck, cv         a tile's rows, and its columns of keys and of values; `real` marks the rows that hold tokens
-    decay_minus_1     `a - 1` for a decay a. `S + S * decay_minus_1` keeps the digits that `a S` would lose near a = 1.
+    decay_minus_1     `a - 1` for a decay a. `S + S * decay_minus_1` keeps the precision that `a S` loses near a = 1.
 
 A decay per head comes as `log a`, `[H]`. A decay per token comes as a *clock*, int64 `[H, total + 1]`: the sum of
 `log2 a` before each token, in fixed point. Differences of integers are exact at any position and across any resets,
@@ -25,8 +25,8 @@ from .backend import INTERPRETED
 IS_INTERPRETED = tl.constexpr(INTERPRETED)
 LOG2E = tl.constexpr(1.4426950408889634)
 LOG2_ZERO = tl.constexpr(-200.0)  # stands in for -inf: it underflows, and yet a^0 is 1 and not NaN
-CLOCK_BITS = tl.constexpr(32)  # after the binary point
-CHUNK_BITS = tl.constexpr(17)  # as many as leave room for 64 resets in an int32
+CLOCK_BITS = tl.constexpr(32)  # the fractional bits of the clock
+CHUNK_BITS = tl.constexpr(17)  # the fractional bits within a chunk, which leave room for 64 resets in an int32
 SIZES = ["total", "span", "spans", "documents"]  # never specialised on, so that a new length compiles nothing
 
 # silu(x) = h + h tanh(h) with h = x / 2, for a pair of values. One special-function instruction each, where a sigmoid

@@ -33,11 +33,11 @@ class StateParts(NamedTuple):
 
 
 class Block(nn.Module):
-    """`x += mixer(norm(x)); x += mlp(norm(x))`. With `model.short_conv`, a convolution follows each norm.
+    """Computes `x += mixer(norm(x)); x += mlp(norm(x))`. With `model.short_conv`, a convolution follows each norm.
 
     A `Residual` computes each of the two sums: in the model's dtype, in FP8, or with the fused kernels of decoding.
 
-    `recompute` trades time for memory in the backward pass:
+    `recompute` is the level of activation checkpointing, which trades time for memory in the backward pass:
         none         nothing is recomputed
         elementwise  only the results of matmuls and attention are saved
         mlp          the mixer is treated as in elementwise, and the whole feed-forward layer runs again

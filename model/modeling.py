@@ -1,4 +1,4 @@
-"""The language model, as transformers expects it."""
+"""Defines the language model, with the interface of a transformers model."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -26,7 +26,7 @@ from .layout import Layout, as_rows, last_documents, lay_out, real_tokens
 from .parameters import optimizer_roles
 from .stack import has_fixed_state
 
-PREFILL_CHUNK = 8192  # columns of a prompt in one pass
+PREFILL_CHUNK = 8192  # Chunked prefill takes this many positions of a prompt in one forward pass.
 
 
 @dataclass
@@ -84,7 +84,7 @@ class TnlModel(TnlPreTrainedModel):
         if cache is None and use_cache:
             cache = TnlCache()
         if inputs_embeds is not None and not inputs_embeds.is_floating_point() and position_ids is None:
-            position_ids, inputs_embeds = inputs_embeds, None  # transformers' models have them in the third place
+            position_ids, inputs_embeds = inputs_embeds, None  # transformers' models take position_ids third.
         if (input_ids is None) == (inputs_embeds is None):
             raise ValueError("Pass either input_ids or inputs_embeds")
         rows = self.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
@@ -101,8 +101,8 @@ class TnlModel(TnlPreTrainedModel):
             layout, real = lay_out(rows, attention_mask, cu_seqlens, offsets=offsets, packing=packing)
         layout = self.prepare(layout)
         x = rows.flatten(0, 1) if real is None else rows[real]
-        del rows  # or it would stay in memory beside its scaled copy
-        # Even a factor of 1 makes x a tensor of its own. For a view, the first block would be compiled apart.
+        del rows  # Otherwise the embeddings would stay in memory beside their scaled copy.
+        # Even a factor of 1 makes x a new tensor. If x were a view, the first block would need its own compilation.
         x = x * (self.config.hidden_size**0.5 if self.config.scale_embedding else 1.0)
 
         if output_hidden_states is None or output_hidden_states is False:
@@ -124,7 +124,7 @@ class TnlModel(TnlPreTrainedModel):
 
         if cache is not None:
             cache.advance(states, lengths=layout.cu_seqlens.diff(), columns=shape[1])
-            if packing is not None:  # each row goes on with its last document
+            if packing is not None:  # Each row continues from its last document.
                 cache.reorder_cache(last_documents(packing, real_tokens(last, real)))
             if position_ids is not None and whole_rows:
                 cache.note_positions(position_ids.expand(shape[:2]), real_tokens(last, real))
@@ -142,7 +142,7 @@ class TnlModel(TnlPreTrainedModel):
         self, input_ids: Tensor | None, mask: Tensor | None, embeds: Tensor | None, cache: TnlCache, chunk: int | None
     ) -> BaseModelOutputWithPast:
         """Prefills in chunks, so that memory does not grow with the prompt. Only the result's last column counts."""
-        if chunk is None and self.is_recurrent:  # a state that grows is faster in one piece
+        if chunk is None and self.is_recurrent:  # A KV cache that grows is faster to prefill in one pass.
             chunk = PREFILL_CHUNK
         prompt = input_ids if embeds is None else embeds
         is_one_prompt = (input_ids is None) != (embeds is None)
@@ -238,7 +238,7 @@ class TnlForCausalLM(TnlPreTrainedModel, TnlGenerationMixin):
         if not isinstance(body, BodyOutputWithAuxiliary):
             return self._as_asked(CausalLMOutputWithPast(loss, logits, body.get(CACHE), hidden_states), return_dict)
         if targets is None and labels is not None and loss is not None and body.aux_loss is not None:
-            # transformers' Trainer adds up the losses of a step's micro-batches, so each gives its share of the step.
+            # transformers' Trainer sums the losses of a step's micro-batches, so each is weighted by its targets.
             in_step = kwargs.get("num_items_in_batch")
             loss = loss + body.aux_loss * (1 if in_step is None else (labels[..., 1:] != IGNORE).sum() / in_step)
         output = CausalLMOutputWithAuxiliary(
@@ -259,7 +259,7 @@ class TnlForCausalLM(TnlPreTrainedModel, TnlGenerationMixin):
         """Returns the mean cross-entropy of the head's logits for the hidden states `[N, d]`."""
         if self.fp8_head_loss is not None and self.training:
             return self.fp8_head_loss(x, self.lm_head.weight, targets, z_loss=z_loss)
-        if x.is_cpu and not torch.compiler.is_compiling():  # on a GPU the CPU would wait to learn how many count
+        if x.is_cpu and not torch.compiler.is_compiling():  # On a GPU, this masking would synchronise with the CPU.
             counts = targets != IGNORE
             x, targets = x[counts], targets[counts]
         return linear_cross_entropy(x, self.lm_head.weight, targets, self.config.backend, z_loss)

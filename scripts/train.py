@@ -1,4 +1,4 @@
-"""`tnl train`: one run, or under Hydra's `--multirun` a sweep of them."""
+"""Implements `tnl train`, which composes the config and runs one job or, with Hydra's `--multirun`, a sweep."""
 
 import logging
 import os

@@ -84,14 +84,14 @@ def _run(trainer: Trainer, stop: StopRequest, watchdog: Watchdog) -> None:
     profiled_step = _profiled_step(trainer)
     slow_steps = (trainer.step + 1, profiled_step)  # The first step compiles.
     stopwatch, rank_timer = Stopwatch(trainer.engine), RankTimer(trainer.engine)
-    save_metrics: dict[str, float] = {}  # A save comes after its own step's line, so the next line reports it.
+    save_metrics: dict[str, float] = {}  # A step is logged before it is saved, so the next step reports the stall.
 
     for step in range(trainer.step + 1, config.last_step + 1):
         with watchdog.during(f"step {step}", allow_slow=step in slow_steps or callbacks.is_slow(step)):
             with tracing(trainer.path / TRACE if step == profiled_step and world.is_main else None):
                 metrics = _take_step(trainer, stopwatch) | save_metrics
             with stopwatch.paused():
-                callbacks.after_step(step, metrics)  # Validation is one of them.
+                callbacks.after_step(step, metrics)  # Validation is a callback.
             stop_reason, rank_metrics = _exchange_status(trainer, stop, rank_timer)
 
         is_last = stop_reason is not None or step == config.last_step
@@ -100,7 +100,7 @@ def _run(trainer: Trainer, stop: StopRequest, watchdog: Watchdog) -> None:
             trainer.reporter.report(metrics | rank_metrics, durable=saving or is_last)
 
         _stop_if_diverged(trainer, watchdog)
-        if trainer.health.weights_are_healthy:  # This step's loss was that of the weights that the last save holds.
+        if trainer.health.weights_are_healthy:  # This step's loss has tested the weights of the latest checkpoint.
             trainer.checkpoints.prune_after_save()
         save_metrics = _save(trainer, watchdog, is_last) if saving else {}
 
@@ -169,12 +169,12 @@ def _exchange_status(trainer: Trainer, stop: StopRequest, rank_timer: RankTimer)
 
 
 def _save(trainer: Trainer, watchdog: Watchdog, is_last: bool) -> dict[str, float]:
-    """Saves, in the background unless this process takes no more steps. Returns the time it took, as a metric."""
+    """Saves a checkpoint, in the background unless the process is about to exit. Returns the stall, as a metric."""
     start = time.perf_counter()
     with watchdog.during(f"the save of step {trainer.step}", allow_slow=True):
         states = trainer.callbacks.states()
         trainer.checkpoints.save(trainer.engine, trainer.step, trainer.tokens, states, background=not is_last)
-        if is_last and trainer.health.weights_are_healthy:  # No later step will tell.
+        if is_last and trainer.health.weights_are_healthy:  # No later step can test these weights.
             trainer.checkpoints.prune_after_save()
     seconds = time.perf_counter() - start
     log.info("Saving step %d stalled the run for %.2f s.", trainer.step, seconds)
@@ -198,7 +198,7 @@ def _stop_if_diverged(trainer: Trainer, watchdog: Watchdog) -> None:
             "run the same command with a lower optimizer.lr."
         )
     if health.should_abort(train.max_diverged_steps, is_final_step=trainer.step == train.steps):
-        with watchdog.during(f"step {trainer.step}", allow_slow=True):  # It waits for any write in progress.
+        with watchdog.during(f"step {trainer.step}", allow_slow=True):  # `abandon_from` waits for any write.
             # A step's loss comes from the weights of the step before it.
             healthy = trainer.checkpoints.abandon_from(health.diverged_since - 1)
         way_back = f"to go on from step {healthy}" if healthy else "and a new run.dir, as no checkpoint is healthy"

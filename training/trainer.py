@@ -1,4 +1,4 @@
-"""Sets up a run: takes its folder, builds or restores its model, and assembles the parts that the loop uses."""
+"""Sets up a run: locks its folder, builds or restores its model, and assembles the parts that the loop uses."""
 
 import logging
 from collections.abc import Iterator
@@ -46,8 +46,8 @@ class Trainer:
     checkpoints: Checkpoints
     health: Health
     reporter: Reporter | None  # on rank 0
-    step: int  # the last one taken
-    tokens: int  # trained on so far
+    step: int  # the number of the last completed step
+    tokens: int  # the number of tokens trained on so far
 
 
 @contextmanager
@@ -60,12 +60,12 @@ def open_trainer(
     found: Start | None,
     score_tasks: TaskScorer | None,
 ) -> Iterator[Trainer]:
-    """Takes the run folder, and builds the trainer at the step where the run starts. All ranks enter together.
+    """Locks the run folder, and builds the trainer at the step where the run starts. All ranks enter together.
 
     Args:
-        config: the resolved config.
-        asked: the config before it was resolved.
-        found: what `find_start` gave.
+        config: the config with every `auto` setting resolved.
+        asked: the config as the user gave it, which checkpoints store for a resume.
+        found: the checkpoint to resume or branch from, if any. It is verified here.
     """
     check_agreement(world, config, text, found)
     with ExitStack() as stack:
@@ -84,7 +84,7 @@ def open_trainer(
 
         start = verified_start(path, found, config, text.mixture, world)
         if start:
-            config = with_counts(config, start.manifest.step, start.manifest.tokens)  # It may be an earlier one.
+            config = with_counts(config, start.manifest.step, start.manifest.tokens)  # `start` may predate `found`.
             engine = _restore(start, config, world)
         else:
             engine = Engine(config, world, weights=initial_weights(config, text.mixture))

@@ -39,9 +39,9 @@ class Manifest:
     files: dict[str, FileEntry]
     asked: dict[str, Any] | None = None  # the config before it was resolved, from version 3 on
     cwd: str | None = None  # the working folder, from which the config's relative paths start
-    origin: dict[str, Any] = field(default_factory=dict)  # the fields of `DataOffset`
-    handover: dict[str, int] | None = None  # how many tokens each source has supplied
-    chat: dict[str, Any] | None = None  # the corpus's `chat` record, if the run trains on conversations
+    origin: dict[str, Any] = field(default_factory=dict)  # a `DataOffset`: where a branch's data stream begins
+    handover: dict[str, int] | None = None  # the tokens read from each source, where a branch on new data resumes
+    chat: dict[str, Any] | None = None  # the corpus's `chat` record and `truncates`, for a run on conversations
     lineage: dict[str, Any] | None = None  # the fields of `Lineage`: what the model keeps from earlier training
     frozen: str | None = None  # the fingerprint of the objective's frozen models
     callbacks: dict[str, Any] = field(default_factory=dict)  # each callback's state, by the name of its class

@@ -26,12 +26,12 @@ DTYPE_NAMES = {
 }  # fmt: skip
 DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
 
-Index = dict[str, dict[str, Any]]  # by the name of a weight
-OptimizerState = dict[str, Any]  # A 1-D tensor has one value for each weight. Anything else is a scalar.
+Index = dict[str, dict[str, Any]]  # This maps a weight's name to its shape, its shards and its state's dtypes.
+OptimizerState = dict[str, Any]  # A 1-D tensor has one value per element of the shard. Anything else is a scalar.
 
 
 class Shard(NamedTuple):
-    """The range `values` of one flattened weight or buffer, as one rank holds it."""
+    """One rank's part of a flattened weight or buffer: the element indices `values`, their data and optimizer state."""
 
     name: str
     shape: tuple[int, ...]  # of the whole weight

@@ -59,7 +59,7 @@ def write_record(folder: Path, facts: dict[str, Any]) -> None:
 
 
 def read_record(folder: Path) -> dict[str, Any] | None:
-    """Returns None for a folder without a record, such as a fine-tuned model that transformers saved."""
+    """Reads `tnl-export.json`. Returns None if the folder has none, such as a model that transformers saved."""
     if not (folder / RECORD).is_file():
         return None
     try:
@@ -112,7 +112,7 @@ def _lacks_stamp(path: Path) -> bool:
     try:
         with safe_open(path, framework="pt") as file:
             return (file.metadata() or {}).keys() <= {"format"}
-    except (OSError, SafetensorError):  # it is damaged, which its checksum shows
+    except (OSError, SafetensorError):  # The file is damaged, which its checksum will show.
         return False
 
 

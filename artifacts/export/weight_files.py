@@ -14,7 +14,7 @@ from torch import Tensor
 from ...common.errors import RunError, one_line
 from ...model.convert.sources import Shapes
 
-NAMES = ("model.safetensors", "pytorch_model.bin")  # in transformers' order. Either may be an index of several files
+NAMES = ("model.safetensors", "pytorch_model.bin")  # Either may be an index of several files. The first wins.
 
 
 class WeightFiles:

@@ -91,7 +91,7 @@ class FolderWeights(Mapping[str, Tensor]):
             if HEAD not in self._stored_names:
                 del needed[HEAD]
         self._check_shapes(needed)
-        if kind != LLAMA:  # transformers' LLaMA skips what is left over, such as the angles that it once stored
+        if kind != LLAMA:  # transformers' LLaMA ignores extra tensors, such as the rotary frequencies of old files.
             self._refuse_leftovers(needed)
         if self.architecture.tie_word_embeddings and HEAD in needed:
             self._check_tied()

@@ -48,7 +48,7 @@ def backward(
     scores = Q @ K.mT
     dA = (dO @ V.mT).mul_(chunks.M)
 
-    # The parts of dQ and dK that pass through the states, which the decay's gradient needs on their own.
+    # These are the inter-chunk parts of dQ and dK, which the decay's gradient needs separately.
     dQ = (dO @ S.mT).mul_(chunks.from_start)
     dK = (V @ dS.mT).mul_(chunks.to_end)
     d_log_decay = None
@@ -66,7 +66,7 @@ def backward(
 
 
 def own_states(k: Tensor, v: Tensor, log_decay: Tensor, cu_seqlens: Tensor, scale: float, reverse: bool) -> Tensor:
-    """Returns the final states from a start of zero. With `reverse`, q and do give dS at the start."""
+    """Returns each document's final state, starting from zero. With `reverse`, pass q and do to get its first dS."""
     chunks = Chunks(cu_seqlens, log_decay, scale, torch.promote_types(k.dtype, torch.float32))
     weight = chunks.from_start if reverse else chunks.to_end
     _, final = chunks.states(chunks.split(k) * weight, chunks.split(v), start=None, reverse=reverse)
@@ -74,7 +74,7 @@ def own_states(k: Tensor, v: Tensor, log_decay: Tensor, cu_seqlens: Tensor, scal
 
 
 class Chunks:
-    """Every document cut into chunks `[n, H, C, D]`, its last one padded with zeros, and the decays within them."""
+    """Cuts every document into zero-padded chunks `[n, H, C, D]`, and holds the decay factors within each chunk."""
 
     def __init__(self, cu_seqlens: Tensor, log_decay: Tensor, scale: float, dtype: torch.dtype) -> None:
         self.dtype = dtype
@@ -103,7 +103,7 @@ class Chunks:
         self.from_start = scale * b.to(dtype).exp()
         self.to_end = (total - b).clamp(max=0).to(dtype).exp()
         self.log_total = total.to(dtype)
-        self.decay_minus_1 = self.log_total.expm1()  # a^m - 1 keeps its digits where a^m is close to 1
+        self.decay_minus_1 = self.log_total.expm1()  # a^m - 1 stays precise where a^m is close to 1
 
     def split(self, x: Tensor) -> Tensor:
         """Cuts tokens `[N, H, D]` into chunks. The padding reads a row of zeros after the last token."""
@@ -122,7 +122,7 @@ class Chunks:
 
     def states(self, K: Tensor, V: Tensor, start: Tensor | None, reverse: bool) -> tuple[Tensor, Tensor]:
         """Runs `S' = a^m S + K^T V`. Returns the state that enters each chunk, and each document's last."""
-        entering = K.mT @ V  # each chunk's own part, until the loop puts the entering state in its place
+        entering = K.mT @ V  # each chunk's local state, until the loop replaces it with the entering state
         shape = (len(self.counts), *entering.shape[1:])
         S = entering.new_zeros(shape) if start is None else start.to(self.dtype, copy=True).contiguous()
         for documents, at in self.in_turn(reverse):

@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs
-"""The Triton kernels that only a decay per token needs: its clock, and the backward pass with its gradient."""
+"""The Triton kernels that only a per-token decay needs: its cumulative sum (the clock), and its backward pass."""
 
 import triton
 import triton.language as tl
@@ -27,7 +27,7 @@ def chunk_backward_kernel(
 ):  # fmt: skip
     """Computes all gradients of one chunk and head, from its incoming state S and its outgoing state's gradient dS.
 
-    A program has BV columns of the state. Those do not meet the others, so the gradients of q, k and the decay are sums
+    A program has BV columns of the state. Columns are independent, so the gradients of q, k and the decay are sums
     of one *part* for each tile of columns: D_Q and D_K are `[N, H, parts, K]`, and D_LOG_DECAY is `[N, H, parts]`.
 
     `d log a_t` is the sum over the pairs of a key before t and a query from t on:
@@ -37,7 +37,7 @@ def chunk_backward_kernel(
         a later query         k . dk_inter, summed before t
         both outside          a_chunk <dS, S>
 
-    The shorter formula, a sum of `q . dq - k . dk` over the whole sequence, cancels too badly for bf16.
+    The shorter formula, a sum of `q . dq - k . dk` over the whole sequence, loses too much to cancellation in bf16.
     """
     TILES: tl.constexpr = (DV + BV - 1) // BV
     PARTS: tl.constexpr = H * TILES
@@ -62,7 +62,7 @@ def chunk_backward_kernel(
     d_scores = M * tl.dot(do, tl.trans(v), input_precision=PRECISION)
     dA = d_scores.to(v.dtype)
 
-    # dq, dk and what passes through the states, BK keys at a time.
+    # This loop computes dq, dk and the inter-chunk terms of the decay's gradient, BK key channels at a time.
     scores = tl.zeros([C, C], tl.float32)
     from_t_on = tl.zeros([C], tl.float32)
     before_t = tl.zeros([C], tl.float32)
@@ -86,7 +86,7 @@ def chunk_backward_kernel(
         dk = tl.dot(tl.trans(dA), q, dk, input_precision=PRECISION)
         store_tile(D_K + part * DK, r, PARTS * DK, real, ck, DK, dk)
 
-    # The pairs within the chunk.
+    # These are the intra-chunk terms of the decay's gradient.
     P = tl.where(r[:, None] > r[None, :], scores * d_scores, 0.0)
     from_t_on += tl.sum(P, 1) - tl.sum(P, 0)
     A = (scores * M).to(v.dtype)

@@ -12,7 +12,7 @@ from .passes import backward, backward_from_context, forward, save_context
 
 def attend(rows: list[Tensor], *options: Any) -> tuple[Tensor, Tensor | None]:
     """Returns the outputs and the final states for inputs `[B, T, H, D]`, with the other arguments of `forward`."""
-    if is_observed(rows[0]):  # a compiler, for example, must see a custom op
+    if is_observed(rows[0]):  # A compiler, for example, must see a custom op.
         o, final, _ = attention([x.flatten(0, 1) for x in rows], *options)
         return o.view(*rows[0].shape[:2], *o.shape[1:]), final
     refuse_forward_mode("attention")
@@ -21,7 +21,7 @@ def attend(rows: list[Tensor], *options: Any) -> tuple[Tensor, Tensor | None]:
 
 
 class _Attention(torch.autograd.Function):
-    """Autograd tracks only tensors that are arguments of their own, so the rows come last and unpacked."""
+    """Runs the passes under autograd, which tracks no tensors in a list, so q, k and v come unpacked as `rows`."""
 
     @staticmethod
     def forward(ctx: Any, log_decay: Tensor, initial: Tensor | None, constants: list, *rows: Tensor) -> tuple:

@@ -1,6 +1,6 @@
 """Launches the Triton kernels of Lightning Attention-2. Tensors are `[N, H, D]`, with all tokens on one axis.
 
-The forward pass is one sweep through time, `o_t = q_t S_t` with `S_t = a S_{t-1} + k_t^T v_t`. Under a fixed decay,
+The forward pass is one *sweep*, a chunked scan of `o_t = q_t S_t` and `S_t = a S_{t-1} + k_t^T v_t`. If a is fixed,
 each gradient is the same sweep with other tensors in the three roles:
 
     result   time       as q   as k   as v   the state
@@ -100,7 +100,7 @@ def backward(
 def own_states(
     k: Tensor, v: Tensor, log_decay: Tensor, cu_seqlens: Tensor, scale: float, reverse: bool, silu: bool
 ) -> Tensor:
-    """Returns the final states from a start of zero, with no sweep. With `reverse`, q and do give dS at the start."""
+    """Returns each document's final state, starting from zero. With `reverse`, pass q and do to get its first dS."""
     K = _Operand(addressable(k), silu)
     V = _Operand(addressable(v), silu and not reverse)  # do never passes through SiLU
     with on_device_of(k):
@@ -112,7 +112,7 @@ def own_states(
 
 @dataclass
 class _Direction:
-    """One direction of time, and the kernels that run along it. Forward its state is S, and in reverse dS."""
+    """Launches the kernels for one direction of time. The state is S going forward, and its gradient dS in reverse."""
 
     decay: Tensor  # from `_kernel_decay`
     cu_seqlens: Tensor
@@ -134,7 +134,7 @@ class _Direction:
         return self.carry.shape[0]
 
     def fill_carry(self, *, k: _Operand, v: _Operand) -> None:
-        """Computes the state that enters each span: first each span's own part, then their running sum."""
+        """Computes the state that enters each span: first each span's local state, and then a scan over those."""
         spans, H, K, V = self.carry.shape
         keep = self.carry.new_empty(spans, H)
         self._launch_fold("carry", k=k, v=v, states=spans, keep=keep)
@@ -247,9 +247,9 @@ def _backward_by_chunks(
     dO: _Operand,
     gradients: tuple[Tensor, Tensor, Tensor],
 ) -> Tensor:
-    """Fills the gradients of q, k and v under a decay per token, and returns the decay's own.
+    """Fills the gradients of q, k and v under a per-token decay, and returns the decay's gradient.
 
-    That one needs S and dS of a chunk together, so both directions store theirs first.
+    The decay's gradient needs both S and dS of each chunk, so a sweep in each direction first stores them.
     """
     q, k, v, do = Q.tensor, K.tensor, V.tensor, dO.tensor
     dq, dk, dv = gradients
@@ -295,7 +295,7 @@ def _check_values(log_decay: Tensor, cu_seqlens: Tensor, total: int) -> None:
 
 
 def _kernel_decay(log_decay: Tensor) -> Tensor:
-    """Converts the decay for the kernels: one per head stays, and one per token becomes a clock `[H, total + 1]`."""
+    """Returns a per-head decay unchanged, and a per-token one as a *clock*: its fixed-point cumsum `[H, total + 1]`."""
     if log_decay.ndim == 1:
         return log_decay
     total, H = log_decay.shape

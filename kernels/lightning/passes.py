@@ -42,7 +42,7 @@ def forward(
     backend: str,
     silu: bool,
 ) -> tuple[Tensor, Tensor | None, Tensor]:
-    """Returns the outputs, the final states if wanted, and the states carried between spans."""
+    """Returns the outputs, the final states if wanted, and the state entering each span (see `sweep_triton.py`)."""
     if silu and log_decay.ndim != 1:
         raise ValueError("SiLU is fused only with a decay per head. Apply it to the inputs first.")
     log_decay = log_decay.contiguous()
@@ -86,7 +86,7 @@ def backward(
         d log a_t = a_t <dS_t, S_{t-1}>                         d_initial = a_1 dS_1
 
     So dq, dk and dv are each a linear attention too, with other tensors in the roles of q, k and v. No state is saved
-    for each token: S is computed again from the inputs and, in Triton, from the few states in `carry`.
+    for each token: S is recomputed from the inputs and, in Triton, from `carry`, which holds one state per span.
     """
     log_decay = log_decay.contiguous()
     cu_seqlens = cu_seqlens.contiguous()

@@ -13,8 +13,8 @@ from ..gpu import HOPPER_SHARED_BYTES, gpu_of, tile_count
 MAX_HEAD_SIZE = 256
 # Triton miscompiles some tile shapes on Hopper, so every (K, V) runs as one of these, which the GPU tests cover.
 SHAPES = ((16, 16), (16, 32), (32, 32), (64, 64), (128, 64), (128, 128), (256, 128), (256, 256))
-LARGEST_CHUNK = 64  # in the table. The other chunk sizes divide it.
-SHORT_SPAN = 1024  # tokens. A shorter span would spend most of its time moving its state.
+LARGEST_CHUNK = 64  # Every chunk size in the table divides this.
+SHORT_SPAN = 1024  # A span of fewer tokens would spend most of its time loading and storing its state.
 
 
 class Setting(NamedTuple):
@@ -76,12 +76,12 @@ def fold_setting(K: int, V: int, dtype: torch.dtype, silu: bool) -> Setting:
 
 
 def fold_horizon(dtype: torch.dtype) -> int:
-    """Returns how many bits a chunk must decay to be left out: 24 past bf16's precision, or fp32's whole range."""
+    """Returns n such that chunks decayed below 2^-n are skipped: 24 bits past bf16's precision, or fp32's range."""
     return 32 if dtype == torch.bfloat16 else 126
 
 
 def chunk_settings(K: int, V: int, dtype: torch.dtype) -> tuple[Setting, Setting]:
-    """Chooses the tiles for a decay per token: of the sweeps that store the states, and of their reader."""
+    """Chooses the tiles for a per-token decay: for the sweeps that store states, and for `chunk_backward_kernel`."""
     BK, BV = tile_shape(K, V)
     if dtype != torch.bfloat16:
         storing = Setting(key_tile=BK, value_tile=min(BV, 32), chunk=32, warps=4, stages=1)

@@ -5,15 +5,15 @@ All tokens lie on one axis, which `CU` (cu_seqlens) cuts into documents. The sam
 one per program and head, so the work per program depends on neither the batch size nor the document lengths.
 Where a document crosses into the next span, its state is *carried*:
 
-    fold_kernel    what each span adds to the state that leaves it
-    carry_kernel   sums those into the state that enters each span
+    fold_kernel    each span's local state, which is its final state if it starts from zero
+    carry_kernel   a scan over the local states, which gives the state that enters each span
     sweep_kernel   the outputs of one span, chunk by chunk, with the state in registers
 
 With REVERSE, time runs backward and the state is the gradient dS. Forward, a token decays the state, writes and reads;
 in reverse it writes, reads and decays. So the two directions exchange their read and write weights.
 
-DECAY is `log a` for each head or, with PER_TOKEN, a clock. INITIAL is each document's first state, or None for zero.
-`tiles_triton.py` explains the clock and the other names that all kernels share.
+DECAY is `log a` for each head or, with PER_TOKEN, a *clock*: the cumulative sum of `log2 a` in fixed point. INITIAL is
+each document's first state, or None for zero. `tiles_triton.py` explains the names that all kernels share.
 """
 
 import triton
@@ -55,7 +55,7 @@ def fold_kernel(
     """Computes the state `sum_t a^(distance from t to the edge) k_t^T v_t` of one document's tokens within one span.
 
     MODE "carry"   Program n takes the document that enters span n. It writes the neighbouring span's part to
-                   CARRY[n], and to KEEP[n] the factor on that span's own carry.
+                   CARRY[n], and to KEEP[n] that span's total decay, which is the factor on its incoming state.
     MODE "final"   Program n takes document n. It adds the finished CARRY, and writes the last state to FINAL[n].
 
     Chunks that a head's decay has taken below 2^-HORIZON are not read.
@@ -70,7 +70,7 @@ def fold_kernel(
     ck = tile % TILES_K * BK + tl.arange(0, BK)
     cv = tile // TILES_K * BV + tl.arange(0, BV)
 
-    # The document, and the edge at which its state is wanted.
+    # This finds the document, and the edge at which its state is wanted.
     if MODE == "carry":
         edge = tl.minimum((n + 1 if REVERSE else n) * span, total)
         document = tl.minimum(documents_ending_by(CU, documents, edge), documents - 1)
@@ -84,7 +84,7 @@ def fold_kernel(
         edge = start if REVERSE else end
         reaches_edge = True
 
-    # Its tokens lo to hi lie in the span s, which leads up to that edge.
+    # The document's tokens lo to hi lie in the span s, which leads up to that edge.
     if REVERSE:
         s = edge // span
         lo, hi = edge, tl.minimum(end, (s + 1) * span)
@@ -216,7 +216,7 @@ def sweep_kernel(
                 q = load_tile(Q + token * q_token + h * q_head, r, q_token, real, ck, DK, SILU_Q)
                 o = tl.dot(S.to(q.dtype), tl.trans(q), input_precision=PRECISION) * read[None, :]
                 A = (tl.dot(k, tl.trans(q), input_precision=PRECISION) * M).to(v.dtype)
-                if span < 0:  # never. It hides that A feeds a matmul, or Triton has both warp groups compute all of A
+                if span < 0:  # Never true. Unless it hides that A feeds a matmul, both warp groups compute all of A.
                     A += A
             # Left in flight at the end of the loop, this matmul would make ptxas serialise all of them.
             S = tl.dot(tl.trans((v * write[:, None]).to(v.dtype)), k, S + S * decay_minus_1, input_precision=PRECISION)

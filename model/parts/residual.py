@@ -1,4 +1,4 @@
-"""How a block computes each of its two residual branches, and how it recomputes them in the backward pass."""
+"""Computes a block's two residual branches, and applies activation checkpointing to them."""
 
 import functools
 from collections.abc import Callable
@@ -29,7 +29,7 @@ class Residual:
     def add(
         self, branch: Branch, x: Tensor, layout: Layout, tail: Tensor | None, want_state: bool, *arguments: Any
     ) -> tuple[Tensor, Any, Tensor | None]:
-        """Returns the new residual stream, the layer's second result, and the convolution's next tail.
+        """Returns the new residual stream, the layer's second result, and the convolution's `tail`: its last inputs.
 
         The layer gets `arguments` after its input and the layout. Its second result is a mixer's state, or a
         feed-forward layer's `Auxiliary`.

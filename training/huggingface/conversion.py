@@ -66,9 +66,9 @@ def checkpoint_model(
 
 
 def as_exported(model: TnlForCausalLM, tokenizer: Any, max_length: int, native: bool = False) -> Any:
-    """Converts a model to its export's class, and sets its special tokens and context length.
+    """Converts a model to the class that it is exported as, and sets its special tokens and context length.
 
-    A LLaMA always becomes transformers' own class, and another architecture does so only with `native`.
+    A LLaMA always becomes transformers' `LlamaForCausalLM`. With `native`, others become its Qwen3.5 or Granite.
     """
     architecture = model.config.architecture
     if is_llama(architecture):
@@ -84,7 +84,7 @@ def as_exported(model: TnlForCausalLM, tokenizer: Any, max_length: int, native: 
 
 
 def as_foreign(model: TnlForCausalLM) -> Any:
-    """Converts a model in a `native_architecture` other than LLaMA to transformers' own class."""
+    """Converts a model to transformers' Qwen3.5 or Granite. Its architecture must be a `native_architecture`."""
     architecture = model.config.architecture
     foreign = of_architecture(architecture)
     assert foreign is not None
@@ -102,13 +102,13 @@ def as_foreign(model: TnlForCausalLM) -> Any:
 
 
 def match_training(model: Any, tokenizer: Any, lineage: Lineage) -> None:
-    """Gives the result of `as_exported` the stop tokens that it was trained on, and fits the tokenizer to it."""
+    """Sets an exported model's stop and start tokens to those of training, and fits the tokenizer to the model."""
     if set(lineage.stop_ids) - {tokenizer.eos_token_id}:
         model.generation_config.eos_token_id = list(dict.fromkeys([*lineage.stop_ids, tokenizer.eos_token_id]))
     if tokenizer.bos_token_id != tokenizer.eos_token_id:
         model.config.update({DOCUMENT_START: tokenizer.eos_token_id})
     tokenizer.model_max_length = max(tokenizer.model_max_length, model.config.max_position_embeddings)
-    if not isinstance(model, TnlForCausalLM):  # Other classes would keep suppressing an id that a new token took.
+    if not isinstance(model, TnlForCausalLM):  # Other classes would suppress a new token that took a padding id.
         reserve_padding(tokenizer, model.config.vocab_size)
 
 

@@ -22,32 +22,32 @@ from .tokenizer import RESTORE, check_trained_with, folder_tokenizer, run_tokeni
 
 @dataclass(frozen=True)
 class Lineage:
-    """A checkpoint stores these facts about the model that its run started from, so it never needs that again."""
+    """What a model inherits from earlier training. Checkpoints store it, so the original model is not needed again."""
 
-    context: int = 0  # the longest that it was trained on, in tokens
+    context: int = 0  # the longest sequence length that the model was trained on
     stop_ids: list[int] = field(default_factory=list)
-    is_chat: bool = False  # whether it was tuned on conversations
+    is_chat: bool = False  # whether the model was fine-tuned on conversations
     chat_template: str | dict[str, str] | None = None
     bos_token: str | None = None  # as the template writes it
     probe_ids: list[int] | None = None  # the template's prompt for a fixed conversation
 
 
 def inherited_lineage(init_from: str | None, saved: Manifest | None, parent: Path | None) -> dict[str, Any]:
-    """Returns the `lineage` for a run's checkpoints. `saved` is the one that it continues, its own or `parent`'s."""
+    """Returns the `lineage` for a run's checkpoints. The run continues from `saved`, its own or `parent`'s."""
     if saved is None:
         return asdict(_of_folder(Path(init_from)) if init_from else Lineage())
     return asdict(trained_tokenizer(parent, saved)[1] if parent and saved.chat else _of_checkpoint(saved))
 
 
 def trained_tokenizer(run: Path, manifest: Manifest) -> tuple[Any, Lineage]:
-    """Returns the tokenizer and the lineage of a checkpoint's model, including what its own run taught it."""
+    """Returns a checkpoint's tokenizer, and its lineage updated with the stop tokens and template of its own run."""
     lineage = _of_checkpoint(manifest)
     tokenizer = run_tokenizer(run, manifest.chat)
     check_trained_with(run, manifest)
     if manifest.chat:  # the corpora of earlier releases have neither `stop_ids` nor `probe_ids`
         stop_ids = manifest.chat.get("stop_ids") or _as_list(manifest.chat["end_of_turn_id"])
         lineage = replace(lineage, stop_ids=[*stop_ids, *lineage.stop_ids])
-    if manifest.chat and (tokenizer.chat_template or manifest.chat.get("probe_ids")):  # masked ids need no template
+    if manifest.chat and (tokenizer.chat_template or manifest.chat.get("probe_ids")):  # Imported ids have no template.
         trained_on = manifest.chat.get("probe_ids") or probe_ids(folder_tokenizer(run / TOKENIZER, fix=RESTORE))
         if probe_ids(tokenizer) != trained_on:
             raise RunError(

@@ -143,7 +143,7 @@ def read_model(source: str, dtype: torch.dtype | None) -> Any:
 
 
 def _read_native_export(folder: Path, dtype: torch.dtype | None) -> TnlForCausalLM:
-    """Loads an export that was saved as a transformers class into tnl's class, which has faster kernels."""
+    """Loads a `format=native` export, such as a Qwen3.5, into tnl's class, which has faster kernels."""
     model, _ = _convert_to_tnl(folder, dtype)
     settings = read_config(folder)
     model.config.update(

@@ -17,7 +17,7 @@ from ...data.store.shards import digest
 from ...data.tokenizer import PADDING_TOKEN, Encoder, load_tokenizer
 from ...model.decoding.padding import lift_padding_ban
 
-# What a tokenizer holds beside its backend and its special tokens. Not every release of transformers has them all.
+# A copy of a tokenizer needs these settings too. Not every release of transformers has them all.
 SETTINGS = (
     "chat_template", "response_schema", "response_template", "padding_side", "truncation_side", "model_max_length",
     "split_special_tokens",
@@ -40,7 +40,7 @@ def run_tokenizer(run: Path, chat: dict[str, Any] | None = None) -> Any:
     if chat and chat.get("tools_as_text"):
         change_templates(tokenizer, lambda source: Template(tokenizer, source).with_tools)
     if chat:
-        tokenizer.split_special_tokens = False  # or transformers would spell out the template's own tokens
+        tokenizer.split_special_tokens = False  # Otherwise the template's special tokens would be tokenised as text.
     if "bos_token" not in str(tokenizer.chat_template):
         tokenizer.bos_token = tokenizer.eos_token
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
@@ -51,7 +51,7 @@ def folder_tokenizer(folder: Path, fix: str = COPY_AGAIN) -> Any:
     """Loads the tokenizer in a folder. Any error message ends with the advice `fix`."""
     check_settings_files(folder, fix)
     try:
-        return load_tokenizer(str(folder.absolute()))  # the folder may be called bytes
+        return load_tokenizer(str(folder.absolute()))  # A relative "bytes" would name the built-in tokenizer.
     except DataError as error:
         if error.__cause__ is None:
             raise
@@ -110,7 +110,7 @@ def check_trained_with(run: Path, manifest: Manifest) -> None:
 def check_fit(tokenizer: Any, model: Any, source: str, vocabulary: dict[str, Any] | None) -> None:
     """Refuses a tokenizer with ids that the model lacks, or with other tokens than `vocabulary` describes."""
     ids = set(tokenizer.get_vocab().values())
-    # Some models are published with markers for images that they lack. A text that holds one is refused later.
+    # Some published tokenizers have image tokens that their model lacks. A text that holds one is refused later.
     ids -= {token for token, added in tokenizer.added_tokens_decoder.items() if added.special}
     needed = max(*ids, tokenizer.eos_token_id) + 1
     rows = len(model.get_input_embeddings().weight)

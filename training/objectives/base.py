@@ -62,15 +62,15 @@ class Objective(nn.Module):
 
     @cached_property
     def frozen_fingerprint(self) -> str | None:
-        """A hash of the frozen models' weights, if there are any."""
+        """A hash of the frozen models' weights, or None if there are no frozen models."""
         digest = xxhash.xxh3_128()
         for x in (x for model in self._frozen for x in model.state_dict().values()):
             digest.update(x.cpu().reshape(-1).view(torch.uint8).numpy())
         return digest.hexdigest() if self._frozen else None
 
     def place(self, device: torch.device, dtype: torch.dtype) -> None:
-        """Moves it, and its frozen models, to a device and dtype."""
-        _ = self.frozen_fingerprint  # It is that of the weights as they were loaded, whatever the run's precision.
+        """Moves the objective and its frozen models to a device and dtype."""
+        _ = self.frozen_fingerprint  # This caches the hash before the cast, so the run's precision cannot change it.
         for module in (self, *self._frozen):
             module.to(device)
             for weight in module.parameters():  # Buffers keep their dtype, since many hold angles or counts.

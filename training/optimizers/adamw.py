@@ -9,7 +9,7 @@ from .base import Optimizer
 
 
 class AdamW(Optimizer):
-    """Steps every group that is not one of matrices with PyTorch's fused AdamW."""
+    """Steps with PyTorch's fused AdamW. It skips the groups with `is_matrices`, which the subclass Muon updates."""
 
     def __init__(self, groups: list[dict[str, Any]], settings: schema.Optimizer) -> None:
         beta1, beta2 = settings.betas

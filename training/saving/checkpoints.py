@@ -30,12 +30,12 @@ log = logging.getLogger(__name__)
 
 
 class Checkpoints:
-    """The checkpoints of one run. All ranks call each method together, unless its docstring says otherwise.
+    """Saves and prunes a run's checkpoints. All ranks call each method together, unless its docstring says otherwise.
 
     Args:
         config: the resolved config.
         asked: the config before it was resolved, which a later command inherits.
-        lineage: what the model keeps from the training before this run.
+        lineage: the context length, stop tokens and chat template from earlier training, as the fields of `Lineage`.
     """
 
     def __init__(
@@ -115,7 +115,7 @@ class Checkpoints:
         return {"save_failed": write.step}
 
     def prune_after_save(self) -> None:
-        """Deletes the checkpoints that the latest save has made redundant. Call it once that save has proved healthy.
+        """Deletes the checkpoints that the latest save made redundant. Call it once its weights have given a sane loss.
 
         If the save is still being written, the background thread prunes after it has committed the save.
         """
@@ -132,14 +132,14 @@ class Checkpoints:
         """Lets a write in progress finish, and frees its memory. After an error, a rank may call it alone."""
         write, self._write = self._write, None
         if write:
-            with slow_work(), suppress(RunError, dist.DistError):  # The error that ends the run says more.
+            with slow_work(), suppress(RunError, dist.DistError):  # These must not hide the error that ends the run.
                 if error := write.finish():
                     log.error("Saving step %d failed, too: %s", write.step, error)
                 write.wait_for_commit()
         self._copies.close()
 
     def abandon_from(self, step: int) -> int | None:
-        """Sets aside the checkpoints from this step on, which have diverged, and returns the newest step before it.
+        """Renames the diverged checkpoints from `step` on, so that no resume finds them. Returns the last step kept.
 
         If there is no earlier checkpoint, they all stay, and the result is None.
         """

@@ -1,4 +1,4 @@
-"""Copies a snapshot to host memory, so that it can be written while training changes the original."""
+"""Copies a rank's checkpoint tensors to CPU memory, so that they can be written while training continues."""
 
 import mmap
 from contextlib import suppress

@@ -1,4 +1,4 @@
-"""Decides which checkpoints stay: the newest few, every milestone, and the weights of some others."""
+"""Decides which checkpoints stay: the newest few, the milestones, which are never deleted, and some weights."""
 
 import logging
 from dataclasses import replace
@@ -37,7 +37,7 @@ def prune(run: Path, settings: Checkpoint) -> None:
 
 
 def _retire(run: Path, folder: Path) -> None:
-    """Deletes a checkpoint, unless the settings that it was saved under keep it. The final one of a schedule stays."""
+    """Deletes a checkpoint, unless it ends a schedule or the settings that it was saved under keep it."""
     if (folder / KEEP).exists():
         return
     manifest = files.read_manifest(folder)

@@ -32,7 +32,7 @@ class Write:
 
     Args:
         manifest: complete except for its `files`.
-        patience: how many seconds `finish` may wait for the other ranks.
+        patience: the timeout in seconds for which `finish` waits for the other ranks.
     """
 
     def __init__(self, folder: Path, manifest: Manifest, snapshot: Snapshot, world: World, patience: float) -> None:

@@ -1,1 +1,1 @@
-"""Work on tensors that are cut between ranks, with `torch.distributed` alone: summing gradients, and Muon."""
+"""Reduces gradients between ranks in buckets, with `torch.distributed` alone."""

@@ -9,7 +9,7 @@ from torch import Tensor
 MAX_BUCKET_NUMEL = 50_000_000  # Only a single larger parameter makes a larger bucket.
 MIN_BUCKETS = 16  # Even a small model then overlaps most of its reduction with the backward pass.
 
-Finish = Callable[[], Any]  # It waits for a collective and stores its result.
+Finish = Callable[[], Any]  # Calling this waits for a collective and stores its result.
 
 
 class Bucket(NamedTuple):

@@ -29,8 +29,8 @@ class ReduceScatter:
         count, me = ranks.size(), ranks.rank()
         self._chunks = flat.new_zeros(len(flat) // count, dtype=dtype)  # This rank's chunks, in the order of `flat`.
 
-        # Bucket boundaries are rounded up to a multiple of the world size. A bucket may so include a few elements of
-        # the next parameter, whose gradient is already complete because the backward pass groups in reverse.
+        # Bucket boundaries are rounded up to a multiple of the world size. A bucket may thus include a few elements of
+        # the next parameter, whose gradient is already complete because the backward pass runs in reverse order.
         sizes = [weight.numel() for weight in weights]
         bounds = [count * math.ceil(bound / count) for bound in (0, *accumulate(sizes))]
         groups = assign_buckets(sizes, total)

@@ -12,14 +12,14 @@ from ...configs.schema import Train
 from ...model.modeling import TnlForCausalLM
 from ...model.stack import components_of
 
-MOST_GRAPHS = 32  # of `Block.forward`: each kind of block has one, and in segments several
+MOST_GRAPHS = 32  # This limits the compilations of a block. Each kind needs one, or several with segments.
 
 
 class Compiler:
-    """Stands for PyTorch's compiler, of which a process has one.
+    """Manages the state of `torch.compile`, which is global to the process.
 
-    That limits how often a function is compiled, and all models share `Block.forward`. So it must forget one kind of
-    model before the next, yet not between a sweep's jobs that can share a compilation.
+    PyTorch limits how often a function is compiled, and all models share `Block.forward`. So the compiler is reset
+    between different kinds of model, but not between a sweep's jobs that can share a compilation.
     """
 
     _compiled_for: ClassVar[tuple | None] = None
@@ -31,24 +31,24 @@ class Compiler:
 
     @classmethod
     def prepare(cls, model: TnlForCausalLM, train: Train, packed: bool) -> None:
-        """Makes it forget what it compiled for another kind of model, and sets its options for the whole process."""
+        """Resets the compiler if it last compiled another kind of model, and sets its options for the whole process."""
         kind = (model.config.architecture, train.precision, train.recompute, train.segment_len, packed)
         if train.compile and kind != cls._compiled_for:
             torch.compiler.reset()
             cls._compiled_for = kind
             _cache_whole_graphs(model)
-            # Or a norm's epsilon would be a tensor on the CPU, and its C++ kernel would cost every start 40 seconds.
+            # Otherwise a norm's epsilon would be a CPU tensor, whose C++ kernel adds 40 seconds to every start.
             torch._dynamo.config.specialize_float = True
             torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, MOST_GRAPHS)
 
 
 def inductor_for_flat_weights(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
-    """PyTorch's compiler, made to check each weight's address as it checks those of the other inputs.
+    """Compiles with Inductor, and makes it check each weight's alignment as it checks that of the other inputs.
 
-    It would take a weight to be aligned in every block because it is in the first. But ZeRO lays the weights end to
-    end, so a vector of a few values shifts all that follow it.
+    Inductor would assume that a weight is aligned in every block if it is in the first. But ZeRO concatenates the
+    weights, so a vector of a few values misaligns all that follow it.
     """
-    from torch._inductor.compile_fx import compile_fx, compile_fx_inner  # which takes seconds
+    from torch._inductor.compile_fx import compile_fx, compile_fx_inner  # This import takes seconds.
 
     def without_static_inputs(*arguments: Any, **options: Any) -> Any:
         options["static_input_idxs"] = ()

@@ -61,7 +61,7 @@ class Engine:
         self.saturated: int | None = None  # how many gradient values overflowed FP8 in the last step, on all ranks
         self.metrics: dict[str, float] = {}  # what the objective and the layers reported in the last step
         self._fp8 = None
-        self.before_passes: Callable[[], None] = lambda: None  # `RankTimer` times a step through these two.
+        self.before_passes: Callable[[], None] = lambda: None  # `RankTimer` sets these two hooks to time a step.
         self.after_passes: Callable[[], None] = lambda: None
         if train.precision == "fp8":
             Compiler.prepare(self.model, train, self._packed)
@@ -79,7 +79,7 @@ class Engine:
 
         Args:
             masked: whether micro-batches may have different numbers of targets. All ranks must pass the same value.
-            with_norms: whether to leave the norm of each weight and of its gradient in `norms`.
+            with_norms: whether to store the norm of each weight and of its gradient in `self.norms`.
         """
         loss = self.accumulate(batches, ends_step=True, masked=masked).to("cpu", non_blocking=True)
         saturated = self._take_saturated().to("cpu", non_blocking=True) if self._fp8 else None
@@ -117,7 +117,7 @@ class Engine:
 
     def evaluate(self, batches: Sequence[Batch]) -> float:
         """Returns the mean cross-entropy of all ranks' targets. Every rank must pass equally many batches."""
-        sums = torch.zeros(2, dtype=torch.float64, device=self.world.device)  # of the losses, and of the targets
+        sums = torch.zeros(2, dtype=torch.float64, device=self.world.device)  # the summed loss, and the target count
         with self.evaluating():
             for batch in batches:
                 for loss, columns in self._passes.losses(batch):
@@ -128,9 +128,9 @@ class Engine:
         return total / counted
 
     def accuracy(self, batches: Sequence[Batch]) -> float:
-        """Returns the share of all ranks' targets that the model predicts. Each row counts as one document."""
+        """Returns the fraction of all ranks' targets that the model predicts. Each row counts as one document."""
         device = self.world.device
-        counts = torch.zeros(2, dtype=torch.int64, device=device)  # of the hits, and of the targets
+        counts = torch.zeros(2, dtype=torch.int64, device=device)  # the correct predictions, and all targets
         with self.evaluating():
             for batch in batches:
                 labels = batch.labels.to(device)
@@ -147,7 +147,7 @@ class Engine:
             return self._passes.token_losses(batch)
 
     def last_states(self, document: Tensor) -> list[State | None]:
-        """Returns each block's state after these ids."""
+        """Returns each block's recurrent state after the token ids of one document."""
         with self.evaluating():
             output = self.zero.forward(document[None].to(self.world.device), use_cache=True, logits_to_keep=1)
         return output[CACHE].states

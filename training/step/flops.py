@@ -1,4 +1,4 @@
-"""A model's FLOPs on documents of any lengths, in so little time that every step can ask."""
+"""Counts a model's FLOPs on documents of any lengths, cheaply enough to do so at every step."""
 
 import numpy as np
 
@@ -8,12 +8,12 @@ LENGTHS = np.array([0, *(2**n for n in range(32))])
 
 
 class FlopsByLength:
-    """Interpolates between powers of two. That is exact for full attention, and for a window within 8% of its own."""
+    """Interpolates FLOPs between powers of two. That is exact for full attention, and within 8% for a window."""
 
     def __init__(self, model: TnlForCausalLM) -> None:
         # The average token has half of its document before it.
         self._flops = [model.flops_per_token(context=length / 2) for length in LENGTHS.tolist()]
 
     def per_token(self, lengths: np.ndarray) -> float:
-        """The mean over the tokens of such documents."""
+        """Returns the mean FLOPs per token of documents with these lengths."""
         return float(np.average(np.interp(lengths, LENGTHS, self._flops), weights=lengths))

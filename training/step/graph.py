@@ -1,4 +1,4 @@
-"""A micro-batch's forward and backward pass as a CUDA graph, which the CPU launches with one call."""
+"""Captures a micro-batch's forward and backward pass as a CUDA graph, which the CPU launches with one call."""
 
 from typing import NamedTuple
 
@@ -11,21 +11,21 @@ from ...kernels.gpu import next_power_of_2
 from ..zero import Zero
 from .passes import Passes, Weights
 
-LEAST_BOUNDS = 32  # the length of the shortest padded cu_seqlens
+LEAST_BOUNDS = 32  # A graph's `cu_seqlens` is padded to at least this length.
 
 
 class _Recording(NamedTuple):
     graph: torch.cuda.CUDAGraph
-    inputs: Batch  # the graph reads the inputs and the weights
+    inputs: Batch  # The graph reads its batch and its loss weights from these static tensors.
     weights: Weights
-    loss: Tensor  # the graph writes the loss
+    loss: Tensor  # The graph writes its loss here.
 
 
 class GraphedPasses:
-    """Records `Passes.backward` once and replays it. A replay launches the same kernels and gives the same bits.
+    """Captures `Passes.backward` once and replays it. A replay launches the same kernels and is bit-identical.
 
-    There is one graph at a time. It is recorded again when the rows change shape, or hold more documents than it has
-    room for. Fewer are padded with empty ones.
+    There is one graph at a time. It is captured again when the batch changes shape, or has more documents than the
+    graph's `cu_seqlens` can hold. A batch with fewer is padded with empty documents.
     """
 
     def __init__(self, passes: Passes, zero: Zero, device: torch.device, packed: bool) -> None:
@@ -34,12 +34,12 @@ class GraphedPasses:
         self._device = device
         self._packed = packed
         self._recording: _Recording | None = None
-        self.bytes = 0  # the most that a replay holds at once, which PyTorch's counters do not see
+        self.bytes = 0  # the peak memory of a replay, which PyTorch's counters do not see
 
     def backward(self, batch: Batch, weights: Weights, is_last: bool = False) -> Tensor:
         """Does the work of `Passes.backward`. The next call overwrites the loss that it returns."""
         if not self._packed:
-            batch = batch._replace(cu_seqlens=batch.cu_seqlens[:1])  # nothing reads it
+            batch = batch._replace(cu_seqlens=batch.cu_seqlens[:1])  # Unpacked rows do not use it.
         recording = self._recording
         if recording is None or not _fits(batch, recording):
             del recording
@@ -59,13 +59,13 @@ class GraphedPasses:
         self._recording = None
 
     def _run_and_record(self, batch: Batch, weights: Weights) -> Tensor:
-        """Runs the batch eagerly, which compiles all that it needs, and then records it, which runs nothing.
+        """Runs the batch eagerly, which compiles its kernels, and then captures the graph, which executes nothing.
 
-        Any replay may be a step's last pass, so the graph is recorded as one. The eager pass sends no gradients.
+        Any replay may be a step's last pass, so the graph is captured as one. The eager pass reduces no gradients.
         """
         self.close()
-        torch.cuda.empty_cache()  # the old graph's memory
-        room = max(LEAST_BOUNDS, next_power_of_2(2 * len(batch.cu_seqlens)))  # so that it rarely has to grow
+        torch.cuda.empty_cache()  # This frees the old graph's memory.
+        room = max(LEAST_BOUNDS, next_power_of_2(2 * len(batch.cu_seqlens)))  # Spare room makes recapturing rare.
         shaped = batch._replace(cu_seqlens=batch.cu_seqlens.new_empty(room))
         inputs = Batch(*(torch.empty_like(x, device=self._device) for x in shaped))
         _copy(batch, inputs)

@@ -1,4 +1,4 @@
-"""The forward and backward passes of one micro-batch: whole, split between ranks, or one segment at a time."""
+"""Runs a micro-batch's forward and backward passes: whole, with sequence parallelism, or one segment at a time."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -17,22 +17,22 @@ from ..world import MeshPosition
 from ..zero import Zero
 from .slices import Slice, cut
 
-Carry = list[State]  # for each layer, the state of each row at a cut
+Carry = list[State]  # each layer's recurrent state for each row, at a boundary between segments
 
 
 class Weights(NamedTuple):
-    """A micro-batch's shares of the step on an average rank. They differ if micro-batches have unequal targets."""
+    """The factors on a micro-batch's losses in gradient accumulation. Both are 1 / n for n equal micro-batches."""
 
-    targets: Any  # the weight of its cross-entropy, as a float or a scalar tensor
-    tokens: Any  # the weight of its auxiliary loss and its metrics
+    targets: Any  # scales the cross-entropy by the number of targets, and is a float or a scalar tensor
+    tokens: Any  # scales the auxiliary loss and the layers' metrics by the number of tokens
 
 
 class Passes:
-    """Runs the passes of micro-batches, and adds up what the model's layers report in them.
+    """Runs the passes of micro-batches, and sums their metrics. In a batch, a *column* is a position in the sequence.
 
     Args:
-        packed: whether a row's documents stay apart.
-        segment_len: a longer row passes in segments of this length.
+        packed: whether attention stops at the boundaries between the documents of a row.
+        segment_len: a longer row is processed in segments of this length, which bounds the activation memory.
     """
 
     def __init__(self, zero: Zero, mesh: MeshPosition, packed: bool, segment_len: int | None) -> None:
@@ -44,7 +44,7 @@ class Passes:
         self._metric_sums: dict[str, Tensor] = {}  # updated in place, so that a CUDA graph can replay the updates
 
     def backward(self, batch: Batch, weights: Weights, is_last: bool = False) -> Tensor:
-        """Runs both passes, and returns this rank's part of the weighted cross-entropy.
+        """Runs the forward and the backward pass, and returns this rank's part of the weighted cross-entropy.
 
         `is_last` says that the update follows, so each gradient can be sent to the other ranks once it is complete.
         """
@@ -85,7 +85,7 @@ class Passes:
         def note_targets(_model: Any, _arguments: Any, options: dict[str, Any]) -> None:
             targets.append(options["targets"])
 
-        def note_losses(_body: Any, _arguments: Any, output: Any) -> None:  # while ZeRO-3 has gathered the head
+        def note_losses(_body: Any, _arguments: Any, output: Any) -> None:  # ZeRO-3 still has the head gathered.
             x = output.last_hidden_state.flatten(0, 1)
             parts.append(token_losses(x, model.lm_head.weight, targets.pop().flatten(), model.config.backend))
 
@@ -146,9 +146,9 @@ class Passes:
             self._metric_sums[name] += value.detach().float() * weight
 
     def _backward_in_segments(self, batch: Batch, weights: Weights, is_last: bool) -> Tensor:
-        """Finds the state at each cut, and then backpropagates through the segments from the last to the first.
+        """Computes the state that enters each segment, and then backpropagates through the segments in reverse.
 
-        It is exact: a segment reaches later losses only through its last states, so `<S_out, dS>` stands for them.
+        This is exact: a segment affects later losses only through its final states, which `later_losses` accounts for.
         """
         segments = self._segments(batch)
         carries = [self._empty_carry(batch)]
@@ -206,6 +206,6 @@ def _share_of_targets(batch: Batch, columns: range) -> float:
 
 
 def later_losses(outgoing: Carry, gradients: list[Any]) -> Tensor | float:
-    """Returns `<S_out, dS>` over all layers. It is 0 for the last segment, which has no gradients to pass back."""
+    """Returns `<S_out, dS>` over all layers, whose gradient equals that of the later segments' losses, if any."""
     states = (x for state in outgoing for x in state)
     return sum((x * gradient).sum() for x, gradient in zip(states, gradients) if gradient is not None)

@@ -1,4 +1,4 @@
-"""Columns `lo` to `hi` of a batch, as an input of their own. Segments and sequence parallelism both run on these."""
+"""Slices positions `lo` to `hi` out of a batch's sequences, for segments and for sequence parallelism."""
 
 from typing import NamedTuple
 
@@ -22,14 +22,14 @@ def cut(batch: Batch, lo: int, hi: int, reset_documents: bool, device: torch.dev
     rows, seq_len = batch.input_ids.shape
     width = hi - lo
 
-    # Where documents start, first among the batch's flattened tokens and then among the slice's.
+    # These find where documents start, first among the batch's flattened tokens and then among the slice's.
     starts = batch.cu_seqlens[:-1].long() if reset_documents else torch.arange(rows) * seq_len
     row, column = starts // seq_len, starts % seq_len
     starts_inside = (row * width + column - lo)[(lo <= column) & (column < hi)]
     row_starts = torch.arange(rows + 1) * width
     bounds = torch.cat([starts_inside, row_starts]).unique()
     first_of_row = torch.searchsorted(bounds, row_starts)
-    # An empty last document: torch.compile would compile again for a slice that had only one.
+    # An empty document is appended, because torch.compile would recompile for a slice that had only one.
     cu_seqlens = torch.cat([bounds, bounds[-1:]]).int()
 
     positions = torch.arange(lo, hi, device=device).repeat(rows)  # only distances count, so they need not restart

@@ -27,7 +27,7 @@ class GroupKey(NamedTuple):
 class Groups:
     """The optimizer and its parameter groups.
 
-    Each group has its weights in the model's order, so that a backward pass finishes it from its end.
+    Each group lists its weights in the model's order, so a backward pass completes their gradients from last to first.
     """
 
     def __init__(self, model: TnlForCausalLM, settings: schema.Optimizer) -> None:

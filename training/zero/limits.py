@@ -1,4 +1,4 @@
-"""What DeepSpeed's optimizers can do and what they cost, at each stage and precision."""
+"""Describes what DeepSpeed's optimizers can do and how much memory they take, at each ZeRO stage and precision."""
 
 from ...configs.schema import Parallel
 from ..hardware import DTYPES

@@ -16,7 +16,7 @@ class _View(NamedTuple):
 
 
 def keep_no_views_of_weights(block: nn.Module) -> None:
-    """Makes the backward pass take its views from the weights as they are then, which DeepSpeed has gathered again.
+    """Makes the backward pass rebuild its views of the weights, after DeepSpeed has gathered those again.
 
     A view that autograd kept, such as a transposed matrix, would leave the whole model on every rank.
     """

@@ -18,7 +18,7 @@ from .partitions import Partition
 
 
 class State:
-    """The weights and the optimizer's state of a DeepSpeed engine. All ranks call each method together.
+    """Saves and loads the weights and optimizer state of a DeepSpeed engine. All ranks call each method together.
 
     Args:
         is_first_copy: whether this rank saves its partitions. Of the ranks that hold the same values, only one does.
