@@ -31,7 +31,7 @@ def write_branch(run: Path, branch: Branch) -> None:
 
 
 def read_branch(run: Path) -> Branch | None:
-    """Returns None for a run that is not a branch."""
+    """Reads where a run left its parent, or returns None if the run is not a branch."""
     if not (run / BRANCH).is_file():
         return None
     try:

@@ -14,7 +14,7 @@ MOST_RUNS = 20
 ENOUGH_MS = 100  # between those numbers, the runs end once they add up to this
 STEADY_MS = 400  # of calls, for a wall-clock time
 COPY_SCALE = 4  # a copy of this many times a tensor is long enough to reach the full bandwidth
-FILLER_BYTES = 2**30  # larger than any GPU's cache
+FILLER_BYTES = 2**30  # This is larger than any GPU's cache.
 FILLER_WRITES = 12  # they last while Python queues the passes, so that only the GPU's time is counted
 
 Passes = Sequence[Callable[[], Any]]

@@ -1,4 +1,4 @@
-"""The look that all figures share."""
+"""Gives all figures the same style."""
 
 import re
 import textwrap

@@ -51,7 +51,7 @@ def between(least: float, most: float) -> Allowed:
 
 
 class OnResume(Enum):
-    """What happens when a run is resumed with another value."""
+    """What happens when a run is resumed with another value of an option."""
 
     FREE = "free"
     WARNS = "warns"  # it alters the result, so perhaps an argument was forgotten
@@ -76,7 +76,7 @@ def option(
     example: str | None = None,
     needs: Allowed | None = None,
 ) -> Any:
-    """A dataclass field that carries its declaration."""
+    """Returns a dataclass field that carries an option's declaration."""
     metadata = {"option": Option(help, allowed, on_resume, example, needs)}
     if isinstance(default, list | dict):
         return dataclasses.field(default_factory=lambda: copy.deepcopy(default), metadata=metadata)
@@ -84,7 +84,7 @@ def option(
 
 
 class Key(NamedTuple):
-    """An option, with what its field adds."""
+    """An option's declaration, together with the name, type and default of its field."""
 
     name: str  # as it is typed, such as train.steps
     type: Any
@@ -93,7 +93,7 @@ class Key(NamedTuple):
 
 
 def keys_of(schema: Any, prefix: str = "") -> Iterator[Key]:
-    """The options of a dataclass, and those of the dataclasses in it, in the order of their declaration."""
+    """Lists the options of a dataclass and of its nested dataclasses, in the order of their declaration."""
     for field in dataclasses.fields(schema):
         if dataclasses.is_dataclass(field.type):
             yield from keys_of(field.type, f"{prefix}{field.name}.")

@@ -1,4 +1,4 @@
-"""The tokenizer of a released TransNormerLLM, from its folder's data alone. Its own class is code, which is not run."""
+"""Loads the tokenizer of a released TransNormerLLM from its data files, without running the code that comes with it."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ FIX = "Put the model's tokenizer into that folder as a tokenizer.json."
 
 
 def is_released(folder: Path) -> bool:
-    """Tells whether a folder holds a model in the released layout."""
+    """Tells whether a folder holds a released TransNormerLLM."""
     try:
         return _settings(folder / "config.json").get("model_type") == MODEL_TYPE
     except (OSError, ValueError, AttributeError):  # transformers says what is wrong with it

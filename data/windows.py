@@ -13,7 +13,7 @@ from tokenizers import Tokenizer
 from .errors import DataError
 
 WINDOW_CHARS = 1 << 15
-OVERLAP_CHARS = 1 << 12  # several times the longest tokens, which are runs of spaces
+OVERLAP_CHARS = 1 << 12  # This is several times the longest tokens, which are runs of spaces.
 MAX_WINDOW_CHARS = 1 << 21  # windows that cannot be joined are doubled, up to this
 SHIFTS = 32  # starts to try for the next window: in "aaaa...", a space that the tokenizer prepends shifts every token
 

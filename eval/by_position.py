@@ -1,4 +1,4 @@
-"""Sets the losses by position of several models side by side, from the folders that `tnl eval` wrote."""
+"""Compares several models' losses by position, from the folders that `tnl eval` wrote."""
 
 from pathlib import Path
 from typing import Annotated, NotRequired

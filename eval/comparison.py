@@ -66,7 +66,7 @@ def compare(runs: list[Path], out: Path, best: str | None = None, losses: Sequen
 
 
 def check_one_tokenizer(tokenizers: dict[str, Any]) -> None:
-    """Refuses to set losses per token side by side unless all folders, which are the keys, have the same tokens."""
+    """Refuses to compare losses per token unless all folders, which are the keys, have the same tokenizer."""
     for first, other in pairwise(tokenizers):
         if tokenizers[other] != tokenizers[first]:
             raise RunError(

@@ -18,7 +18,7 @@ from ..data.tokenizer import Encoder
 
 log = logging.getLogger(__name__)
 
-# Runs that agree in these are seeds of one.
+# Runs that agree in these settings differ only in their seed.
 SECTIONS = ("model", "data", "train", "objective", "optimizer", "schedule", "parallel")
 HELD_OUT_KEYS = ("path", "sources", "subset", "split", "text_column", "max_tokens", "validation_fraction")
 
@@ -66,7 +66,7 @@ def _read_config(run: Path) -> dict[str, Any]:
 
 
 def _validations(lines: list[dict[str, Any]]) -> dict[int, tuple[float, float]]:
-    """The first step, which compiles, and each step whose line is damaged count with the median step's time."""
+    """Returns the time and loss at each validation. The first step and damaged lines count as a median step."""
     typical = median(line["seconds"] for line in lines) if lines else 0.0
     seconds = [typical, *(now["seconds"] + typical * (now["step"] - last["step"] - 1) for last, now in pairwise(lines))]
     return {
@@ -94,7 +94,7 @@ def _read_steps(run: Path) -> list[dict[str, Any]]:
 
 
 def _parse_step(line: bytes) -> dict[str, Any] | None:
-    """Returns None if the line is damaged. Unlike a resume, a comparison needs no training loss in it."""
+    """Parses a line of metrics, or returns None if it is damaged. The line need not have a training loss."""
     try:
         metrics = json.loads(line)
         return metrics if isinstance(metrics["step"], int) else None

@@ -1,4 +1,4 @@
-"""One sequence on its way through the engine."""
+"""Defines a job: one sequence that the engine prefills and decodes."""
 
 import math
 import random
@@ -24,7 +24,7 @@ class Job:
         self.random = random.Random(None if sampling.seed is None else str(sampling.seed))  # as a number, -1 would be 1
 
         # A caller may set these before it submits the job.
-        self.request: object = None  # jobs with the same value get one share of the slots between them
+        self.request: object = None  # The scheduler divides the slots fairly between these values.
         self.cache_key: str | None = ""  # jobs with the same key share cached states. None bypasses the cache
         self.transient_tokens = 0  # at the prompt's end, which the next turn of its conversation will not repeat
 

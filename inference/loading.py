@@ -1,4 +1,4 @@
-"""Loads the model of `tnl eval` and `tnl generate`, and stops it where its output would mean nothing."""
+"""Loads the model for `tnl eval` and `tnl generate`, with guards against unknown tokens and non-finite logits."""
 
 from typing import Any
 

@@ -7,7 +7,7 @@ from ..common.errors import ConfigError
 from ..common.options import NOT_NEGATIVE, POSITIVE, REQUIRED, between, one_of, option
 from .requests import PENALTY, TEMPERATURE, TOP_P
 
-# What every verb needs to load a model: each option's default, help and range.
+# Every subcommand that loads a model has these options. Each is a default, a help text and a range.
 MODEL = (REQUIRED, "an export, a run folder or a hub name")
 STEP = (None, "of a run; by default the latest", NOT_NEGATIVE)
 DTYPE = ("auto", "by default as stored", one_of("auto", "fp32", "bf16", "fp16"))

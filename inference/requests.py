@@ -19,7 +19,7 @@ class RequestError(UserError, ValueError):
 
 
 class TooLong(RequestError):
-    """The prompt and its new tokens pass the engine's `max_length`."""
+    """The prompt and its new tokens exceed the engine's `max_length`."""
 
 
 @dataclass

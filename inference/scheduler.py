@@ -159,7 +159,7 @@ class Scheduler:
                 self.cache.store(key, state)
 
     def _up_to_reusable_end(self, job: Job) -> TextState:
-        """Ends a pass where a conversation's next turn will part from this prompt, so that this state is cached."""
+        """Ends a pass where a conversation's next turn will diverge from this prompt, so that this state is cached."""
         end = len(job.state.ids) - job.transient_tokens
         if _cache_key(job) is not None and self.cache.budget and max(job.state.read, SHORTEST - 1) < end:
             return replace(job.state, ids=job.state.ids[: end + 1])
@@ -205,5 +205,5 @@ class Scheduler:
 
 
 def _cache_key(job: Job) -> str | None:
-    """Returns None for a job that bypasses the cache, as one does that scores its prompt or resumes decoding."""
+    """Returns a job's prefix cache key, or None if it bypasses the cache, as when it scores its prompt or resumes."""
     return None if job.sampling.score_prompt or job.paused is not None else job.cache_key

@@ -53,13 +53,13 @@ def check_tensor(name: str, x: Tensor, shapes: list[tuple[int, ...]], device: to
 
 
 def check_bounds(cu_seqlens: Tensor, total: int) -> None:
-    """Reads the values, so on a GPU it makes the CPU wait."""
+    """Checks the values of `cu_seqlens`. On a GPU, this synchronises with the CPU."""
     if cu_seqlens[0] != 0 or cu_seqlens[-1] != total or (cu_seqlens.diff() < 0).any():
         raise ValueError(f"cu_seqlens must rise from 0 to the number of tokens, {total}, but is {cu_seqlens}")
 
 
 def check_values(log_decay: Tensor | None, cu_seqlens: Tensor, total: int) -> None:
-    """Reads the values. On a GPU that is a device-side assertion, so the CPU does not wait."""
+    """Checks a tensor's values. On a GPU this is a device-side assertion, so the CPU does not wait."""
     decays = log_decay.amax() <= 0 if log_decay is not None and log_decay.numel() else None  # NaN fails too
     if cu_seqlens.is_cuda:
         rises = (cu_seqlens[0] == 0) & (cu_seqlens[-1] == total) & (cu_seqlens.diff() >= 0).all()

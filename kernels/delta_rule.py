@@ -35,16 +35,16 @@ def gated_delta_rule(
     outputs and the final state.
 
     Args:
-        q, k: `[B, T, G, K]`, where G divides H: neighbouring value heads share a key head. No key is longer than 1.
+        q, k: `[B, T, G, K]`, where G divides H: neighbouring value heads share a key head. A key's norm is at most 1.
         v: `[B, T, H, V]`.
         log_decay: `[B, T, H]` or `[H]`. At most 0; `-inf` resets the state.
-        beta: `[B, T, H]`, from 0 to 2. At 1, a key of length 1 replaces all of its old value.
+        beta: `[B, T, H]`, from 0 to 2. At 1, a key of norm 1 replaces all of its old value.
         scale: the factor on q. To learn one, multiply the outputs by it.
         initial_state: `[N, H, K, V]`, where N is B or the number of documents. Zero if absent.
         output_final_state: whether to compute the final states.
         cu_seqlens: `[N + 1]` integers that rise from 0 to T and cut one row (B = 1) into independent documents.
         backend: `"triton"`, `"torch"`, or `"auto"`: Triton on an NVIDIA GPU, else PyTorch.
-        normalize_qk: first make each query and key `x / sqrt(|x|^2 + 1e-6)`, so that they may have any length.
+        normalize_qk: first make each query and key `x / sqrt(|x|^2 + 1e-6)`, so that they may have any norm.
         split: for sequence parallelism, how these tokens join those of other ranks.
 
     Returns:

@@ -1,4 +1,4 @@
-"""Launches a Triton kernel again without Triton's search for its compilation, which is most of a launch's cost."""
+"""Relaunches a Triton kernel without Triton's lookup of the compiled kernel, which is most of a launch's cost."""
 
 import functools
 from collections.abc import Callable
@@ -9,7 +9,7 @@ import torch
 
 from .backend import INTERPRETED
 
-ALIGNMENT = 16  # Triton compiles apart the pointers that are multiples of this
+ALIGNMENT = 16  # Triton specialises kernels on pointers that are multiples of this.
 ANY_VALUE = ("total", "span", "spans", "documents", "decays", "scale", "eps")  # no kernel is specialised on these
 
 

@@ -1,4 +1,4 @@
-"""The last few tokens of a document: the state of a layer that looks back only so far.
+"""Extracts and exchanges the last few tokens of each document, which are the state of a layer with a bounded window.
 
 A *tail* is `[documents, size, ...]`, with the newest token last. Zeros stand before a document's start.
 """

@@ -1,4 +1,4 @@
-"""Reads the arguments that transformers' own causal models take, and refuses those that a state cannot follow."""
+"""Parses the arguments of transformers' causal models, and refuses those that a recurrent model cannot honour."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple

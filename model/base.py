@@ -1,4 +1,4 @@
-"""What transformers asks of both our models while it builds, loads and configures them."""
+"""Implements the hooks that transformers calls while it builds, loads and configures both our models."""
 
 import re
 from typing import Any
@@ -44,7 +44,7 @@ class TnlPreTrainedModel(PreTrainedModel):
                 module.recompute = "full" if enable else "none"
 
     def _check_and_adjust_attn_implementation(self, attn_implementation: str | None, *args: Any, **kwargs: Any) -> str:
-        """Takes each name that would leave the result as it is, and loads nothing: the mixers have their kernels."""
+        """Accepts and ignores any attention implementation that gives the same result: mixers have their kernels."""
         name = attn_implementation or "eager"
         if not ATTENTION_IMPLEMENTATIONS.fullmatch(name):
             raise ValueError(

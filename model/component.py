@@ -20,7 +20,7 @@ class Use(NamedTuple):
     """How a run will give its sequences to the model."""
 
     packed: bool  # a row holds several documents, which must stay apart
-    sliced: bool  # a row passes in slices, as segments or on several ranks
+    sliced: bool  # a row is processed in slices, as segments or on several ranks
 
 
 class Component(nn.Module):
@@ -55,22 +55,22 @@ class Component(nn.Module):
 
     @classmethod
     def can_replay(cls, architecture: Architecture) -> bool:
-        """Returns whether a CUDA graph may replay it: the CPU reads no tensor's values, and nothing is random."""
+        """Returns whether a CUDA graph may replay the layer: the CPU reads no tensor's values, and it uses no RNG."""
         return False
 
     @classmethod
     def gains_from_compiling(cls, architecture: Architecture) -> bool:
-        """Returns whether it has elementwise operations of its own, which an FP8 run should compile."""
+        """Returns whether the layer has elementwise operations of its own, which an FP8 run should compile."""
         return True
 
     @classmethod
     def check(cls, architecture: Architecture, layers: list[int]) -> None:
-        """Raises a `ValueError` that names the fix if the options do not suit it. `layers` are those that have it."""
+        """Raises a `ValueError` that names the fix if the options do not suit the class, which these `layers` use."""
 
     @classmethod
     def check_use(cls, architecture: Architecture, use: Use) -> None:
-        """Raises a `ValueError` that names the fix if it cannot be trained in this way."""
+        """Raises a `ValueError` that names the fix if the layer cannot be trained in this way."""
 
     @classmethod
     def check_device(cls, architecture: Architecture, device: torch.device, dtype: torch.dtype) -> None:
-        """Raises a `ValueError` that names the fix if it cannot run on this device in this dtype."""
+        """Raises a `ValueError` that names the fix if the layer cannot run on this device in this dtype."""

@@ -63,7 +63,7 @@ def widened(x: Tensor) -> Tensor:
 def cos_sin(positions: Tensor, frequencies: Tensor) -> Tensor:
     """Returns the cosine and the sine of each angle, `[N, ..., 2, F]`, for frequencies `[..., F]` in turns per token.
 
-    Whole turns come off in fp64: in fp32 an angle would be 0.06 radians out at position 1e6.
+    Whole turns are subtracted in fp64, because in fp32 an angle would be off by 0.06 radians at position 1e6.
     """
     quarter = 0.25 - 0.25 * torch.arange(2, device=positions.device)[:, None]  # a cosine leads its sine by as much
     turns = positions.view(-1, *[1] * (frequencies.ndim + 1)) * frequencies.unsqueeze(-2) + quarter

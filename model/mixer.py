@@ -32,7 +32,7 @@ class Mixer(Component):
     # The model card of an export has this title and this tag if any layer has this mixer.
     card_title: ClassVar[str | None] = None
     card_tag: ClassVar[str | None] = None
-    # The fields of `Architecture` that only some mixers read, this one among them. A run warns if one is set in vain.
+    # The mixer-specific fields of `Architecture` that this mixer reads. A run warns of one that no mixer reads.
     own_keys: ClassVar[tuple[str, ...]] = ()
 
     def mix(self, x: Tensor, layout: Layout, state: State | None, want_state: bool) -> tuple[Tensor, State | None]:
@@ -93,7 +93,7 @@ class Mixer(Component):
 
     @classmethod
     def divides_width(cls, architecture: Architecture) -> bool:
-        """Returns whether it reads `architecture.head_size`, so that the number of heads must divide the width."""
+        """Returns whether the mixer reads `architecture.head_size`, so that the heads must divide the width."""
         return True
 
     def flops_per_token(self, context: float) -> float:
@@ -101,5 +101,5 @@ class Mixer(Component):
         return 0
 
     def kernel_name(self, device: torch.device, dtype: torch.dtype) -> str:
-        """Returns the name of the kernel that computes it on this device, for the run's summary."""
+        """Returns the name of the kernel that computes the mixer on this device, for the run's summary."""
         return type(self).__name__

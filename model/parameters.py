@@ -1,4 +1,4 @@
-"""How each parameter is initialised and optimised: by its kind, unless its layer says otherwise."""
+"""Decides how each parameter is initialised and optimised: by its kind, unless its layer says otherwise."""
 
 from collections.abc import Iterator
 from operator import attrgetter

@@ -1,4 +1,4 @@
-"""What must hold for every feed-forward layer, on a CPU. docs/guides/plugins.md shows how to run these on your own."""
+"""Contract tests for a feed-forward layer, on a CPU. docs/guides/plugins.md shows how to run them on your own."""
 
 import copy
 

@@ -1,4 +1,4 @@
-"""What must hold for every token mixer, on a CPU. docs/guides/plugins.md shows how to run these on your own."""
+"""Contract tests for a token mixer, on a CPU. docs/guides/plugins.md shows how to run them on your own."""
 
 from pathlib import Path
 from typing import Any, ClassVar

@@ -1,4 +1,4 @@
-"""What must hold for every objective, optimizer and callback, on a CPU.
+"""Contract tests for an objective, an optimizer or a callback, on a CPU.
 
 Subclass one of these as `Test...`, with the `overrides` that select your class. docs/guides/plugins.md has examples.
 """
@@ -57,7 +57,7 @@ class _RunTests:
 class ObjectiveTests(_RunTests):
     @pytest.fixture
     def values_of(self, config: Config) -> Any:
-        """A function that gives the loss and the metrics for some rows and columns of one random batch."""
+        """Returns a function that gives the loss and the metrics for some rows and columns of one random batch."""
         model, objective = small_model(), find_objective(config.objective.kind)(config)
         ids, targets = torch.randint(VOCABULARY, (2, 2, 12))
         targets[0, :5] = -100  # The rows have 7 and 12 targets, and their halves have 7 and 12 too.

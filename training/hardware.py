@@ -56,7 +56,7 @@ def describe_mfu_peak(device: torch.device, precision: str) -> str | None:
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float | None:
     """Returns a GPU's peak FLOP/s, from its datasheet or else from a large matmul.
 
-    A CPU has none: a measurement there shows what other processes left of it at that moment.
+    A CPU has none, because a measurement there would only reflect the machine's load at that moment.
     """
     if device.type != "cuda":
         return None

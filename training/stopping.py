@@ -50,7 +50,7 @@ class StopRequest:
 
 
 def reason_to_stop(causes: Iterable[int]) -> str | None:
-    """Names the weightiest of all ranks' causes to stop, if there is any."""
+    """Names the most important of all ranks' causes to stop, if there is any."""
     given = set(causes)
     return next((name for cause, name in REASONS.items() if cause in given), None)
 
@@ -58,7 +58,7 @@ def reason_to_stop(causes: Iterable[int]) -> str | None:
 def announce_stop() -> None:
     """Tells a batch script that the same command has more to do, by making the file that `TNL_STOPPED_FILE` names.
 
-    An exit status cannot say it: at any but 0, a launcher kills the ranks that are still closing.
+    An exit status cannot signal this, because at any status but 0 a launcher kills the ranks that are still closing.
     """
     path = os.environ.get("TNL_STOPPED_FILE")
     if path and World.find().is_main:

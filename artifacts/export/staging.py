@@ -1,4 +1,4 @@
-"""Puts an export in place whole or not at all, and replaces nothing but an earlier export."""
+"""Writes an export's folder atomically, and replaces nothing but an earlier export."""
 
 import os
 import shutil
@@ -30,13 +30,13 @@ def staged(out: Path, overwrite: bool) -> Iterator[Path]:
     """Yields a hidden folder that becomes `out` if the block succeeds, and is removed if not."""
     out.parent.mkdir(parents=True, exist_ok=True)
     stage = Path(tempfile.mkdtemp(prefix=f".{out.name[:STAGE_NAME_CHARS]}.partial-", dir=out.parent))
-    folder = stage / "new" / out.name  # transformers names the code's package after the folder, so the check needs it
+    folder = stage / "new" / out.name  # transformers imports the code under the folder's name.
     replaced = stage / "replaced"
     try:
         folder.mkdir(parents=True)
         yield folder
         for path in filter(Path.is_file, folder.rglob("*")):
-            path.chmod(folder.stat().st_mode & 0o666)  # safetensors ignores the umask, and shuts colleagues out
+            path.chmod(folder.stat().st_mode & 0o666)  # safetensors ignores the umask, which locks other users out.
             with path.open("rb") as file:
                 os.fsync(file.fileno())
         check_replaceable(out, overwrite)

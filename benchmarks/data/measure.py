@@ -26,7 +26,7 @@ from ...training.hardware import take_peak_memory_gib
 from . import Options
 from .report import report
 
-REPEATS = 2  # the runs on the source itself are short, so each side gets the best of these
+REPEATS = 2  # A run on the source itself is short, so the best of this many counts.
 BATCH_DOCUMENTS = 1000  # a batch of the bare tokenizer ends at this many documents,
 BATCH_CHARS = 1 << 27  # or at this many characters
 ROWS, SEQ_LEN = 8, 2048  # the shape of the loader's batches
@@ -88,7 +88,7 @@ def _prepare(preparation: Preparation, folder: Path, repeats: int) -> Result:
 
 
 def _tokenise_bare(preparation: Preparation) -> Result:
-    """Only the library's fastest batch call is timed: the texts are in memory, and the ids stay in the library."""
+    """Times only the tokenizer's fastest batch call, on texts in memory and without converting its ids."""
     backend: Any = preparation.encoder.backend
     result: Result = {"tokens": 0, "seconds": 0.0, "cpu_seconds": 0.0}
     for texts in _batches(preparation):
@@ -117,7 +117,7 @@ def _batches(preparation: Preparation) -> Iterator[list[str]]:
 
 
 def _load(mixture: Mixture, seconds: float) -> Result:
-    """Draws batches in one thread for that long. Making the stream counts."""
+    """Loads batches in one thread for the given time, which includes building the stream."""
     start = time.perf_counter()
     position = 0
     stream = mixture.stream(0)

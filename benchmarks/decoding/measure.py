@@ -29,7 +29,7 @@ GPU_DEFAULTS = ["tnl_0.4b", "llama_0.4b"], [100, 100_000], [1, 64]
 CPU_DEFAULTS = ["tnl_tiny", "llama_tiny"], [256, 4096], [1, 8]
 HEADER = ["Model", "Prompt", "Batch", "ms per token", "Quartiles", "Floor ms", "Tokens/s", "Time ratio", "State MiB"]
 WARM_UP = 4  # tokens after each prompt that are not timed
-BANDWIDTH_BYTES = {"cuda": 2**30, "cpu": 2**27}  # well beyond the caches
+BANDWIDTH_BYTES = {"cuda": 2**30, "cpu": 2**27}  # This is far larger than any cache.
 
 
 def run(options: Options, out: Path) -> None:

@@ -54,7 +54,7 @@ class Bench:
 
     @property
     def log_decay(self) -> Tensor:
-        """Slopes from 2^-2 to 2^-9, as in a middle layer."""
+        """Returns each head's log decay, with slopes from 2^-2 to 2^-9 as in a middle layer."""
         return -torch.logspace(-2, -9, self.heads, base=2, device=self.device)
 
     def lengths(self, lengths: list[int]) -> Iterator[Row]:

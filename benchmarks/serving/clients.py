@@ -32,9 +32,9 @@ def ask(port: int, prompt: list[int], tokens: int) -> Answer:
 
 
 def tokens_per_second(port: int, clients: int, tokens: int, vocab_size: int) -> float:
-    """Measures throughput while each client asks again at once, for half to one and a half times `tokens`.
+    """Measures throughput while each client sends requests back to back, each for 0.5 to 1.5 times `tokens`.
 
-    So the clients fall out of step, as real ones do. Each asks for the same number in all, so that they end together.
+    The clients thus fall out of step, as real ones do. Each asks for the same total, so that they end together.
     """
 
     def client(number: int) -> int:

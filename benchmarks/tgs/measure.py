@@ -45,7 +45,7 @@ KERNELS = {
     "fp8": ["train.precision=fp8"],
 }
 FORMAT_VERSION = 1
-LEARNING_RATE = 1e-6  # takes the same work as any other, with no risk of diverging
+LEARNING_RATE = 1e-6  # Any learning rate takes the same work, and this one cannot diverge.
 WARM_STEPS = 2  # of each new model: compilation, the optimizer's state, the allocator
 AGREEMENT = 0.01  # a length's first step is warm-up too, unless it is this close to the second
 

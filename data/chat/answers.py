@@ -101,7 +101,7 @@ class Answers:
             if _opens_thought(short) == is_thinking:
                 yield [QUESTION], short
 
-        # A generation prompt may open a thought that the message lacks, or close one that it has.
+        # A generation prompt may open a thinking block that the message lacks, or close one that it has.
         thought, bare = split_thought(message)
         for form in (message, bare | dict.fromkeys(REASONING_KEYS, thought or MARK), bare):
             for messages, start in contexts():
@@ -112,7 +112,7 @@ class Answers:
                 if text.startswith(start) and not (opens_twice and form is message):
                     return answer
 
-        # The template writes a thought only in its generation prompt, and never in an answer.
+        # The template writes a thinking block only in its generation prompt, and never in an answer.
         header = render([QUESTION, ANSWER], conversation).partition(MARK)[0]
         text = render([QUESTION, bare], conversation)
         if render([QUESTION], conversation, generation_prompt=True).startswith(header) and text.startswith(header):

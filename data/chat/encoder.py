@@ -72,7 +72,7 @@ class ChatEncoder:
         self._probe = self._prompt_of(PROBE)
 
     def recipe(self) -> dict[str, Any]:
-        """Returns all that decides the ids beside the vocabulary and the default template."""
+        """Returns the settings that determine the ids, apart from the vocabulary and the default template."""
         tokenizer = self._tokenizer
         special = sorted(token.content for token in tokenizer.added_tokens_decoder.values() if token.special)
         tokens = {name: str(token) for name, token in tokenizer.special_tokens_map.items()}

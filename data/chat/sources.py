@@ -1,4 +1,4 @@
-"""The Jinja that tnl supplies or changes. Exports carry it, so every engine builds the prompts that training read."""
+"""The Jinja templates that tnl supplies or changes. Exports include them, so every engine prompts as training did."""
 
 import re
 from collections.abc import Callable

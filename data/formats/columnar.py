@@ -14,8 +14,8 @@ from .conversations import SIDE_COLUMNS, conversation_columns
 from .records import Record, find_any_column, matching_columns, record_in
 from .token_ids import Column, Ids, matters_to_ids, with_columns
 
-BATCH_ROWS = 64  # is small, since a row may be a book
-ARROW_FILE = b"ARROW1"  # starts a file in the random-access format, but not the stream that `datasets` saves
+BATCH_ROWS = 64  # Batches are small, since a row may be a book.
+ARROW_FILE = b"ARROW1"  # This starts a random-access Arrow file, but not the stream that `datasets` saves.
 
 
 def read_columnar(path: Path, text_column: str | None) -> Iterator[Record]:

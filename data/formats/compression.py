@@ -16,7 +16,7 @@ from ..errors import DataError
 
 COMPRESSED_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
 CORRUPT = (EOFError, zlib.error, lzma.LZMAError)  # the decompressors raise these for damaged data, as well as OSError
-ZSTD_STEP = 1 << 11  # is few bytes, because they may expand 30,000-fold
+ZSTD_STEP = 1 << 11  # Reads are small, because the data may expand 30,000-fold.
 
 
 def format_suffix(path: Path) -> str:
@@ -55,7 +55,7 @@ class _ZstdReader(io.RawIOBase):
 
 def _zstd_chunks(file: io.BufferedReader) -> Iterator[bytes]:
     try:
-        import zstandard  # here, so that an environment without it still reads every other format
+        import zstandard  # A late import lets other formats work without this package.
     except ImportError:
         raise DataError(f"{file.name} is compressed with zstd. Run `pip install zstandard`, or unpack it.") from None
 

@@ -16,7 +16,7 @@ from .text_files import MAX_DOCUMENT_CHARS, Lines, next_filled, read_lines
 log = logging.getLogger(__name__)
 
 TITLE_LINES = 20  # the most lines that may stand above the header
-NO_DELIMITER = "\0"  # occurs in no line, since `read_lines` refuses it
+NO_DELIMITER = "\0"  # This occurs in no line, since `read_lines` refuses it.
 NUMBER = re.compile(r"[-+]?\d[\d.,:/-]*")
 SAMPLE_CHARS = 1 << 20  # a TSV's quoting is judged by this much of it, from its first quote on
 QUOTED_CELL = re.compile(r'(?<![^\t\n])"((?:[^"]++|"")*+)"(?![^\t\n])')
@@ -137,7 +137,7 @@ def _parse(lines: Lines, path: Path, dialect: dict[str, Any]) -> Iterator[Row]:
 
 
 def _tsv_rows(lines: Lines, path: Path, dialect: dict[str, Any]) -> Iterator[Row]:
-    """Yields the rows of a TSV, which may or may not use CSV's quoting. Up to its first quote, both readings agree."""
+    """Yields the rows of a TSV, which may or may not use CSV's quoting. Up to its first quote, both parses agree."""
     unquoted = dialect | {"quoting": csv.QUOTE_NONE}
     width = None
     for number, line in lines:
@@ -154,7 +154,7 @@ def _tsv_rows(lines: Lines, path: Path, dialect: dict[str, Any]) -> Iterator[Row
 
 
 def _is_quoted(sample: list[str], width: int, place: str) -> bool:
-    """Tells whether the quotes in these lines are CSV's quoting, and refuses them if both readings are plausible."""
+    """Tells whether the quotes in these lines are CSV's quoting, and refuses them if both parses are plausible."""
     text = "".join(sample)
     quoted = QUOTED_CELL.findall(text)
     outside = QUOTED_CELL.sub("", text)
@@ -177,7 +177,7 @@ def _is_quoted(sample: list[str], width: int, place: str) -> bool:
 
 
 def _lines_that_fit(sample: list[str], width: int, quoting: Any) -> int:
-    """Counts the lines that one reading gets through before it meets a fault."""
+    """Counts the lines that one way of parsing gets through before it meets an error."""
     reader = csv.reader(sample, delimiter="\t", quoting=quoting, strict=True)
     try:
         fits = all(len(cells) == width or not "".join(cells).strip() for cells in reader)

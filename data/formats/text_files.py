@@ -14,9 +14,9 @@ from .not_text import bad_byte
 MAX_DOCUMENT_CHARS = 1 << 27
 MAX_BLANK_LINES = 1 << 21  # twice a spreadsheet's rows. A few kilobytes can unpack to a billion, which take minutes
 BLANKS_PER_LINE = 100  # allowed on top of that, for each line that is not blank
-READ_BYTES = 1 << 18  # is large, since after each read the reader waits for the GIL behind the tokenising threads
+READ_BYTES = 1 << 18  # Reads are large, since each one then waits for the GIL behind the tokenising threads.
 BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",  # begins with UTF-16's mark, so it comes first
+    codecs.BOM_UTF32_LE: "utf-32",  # This begins with UTF-16's mark, so it is tried first.
     codecs.BOM_UTF32_BE: "utf-32",
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",

@@ -1,4 +1,4 @@
-"""Runs one job on a prepared folder: it registers, tokenises its share and, if it is last, writes the manifest."""
+"""Runs one job on a prepared folder: it registers, tokenises its part and, if it is last, writes the manifest."""
 
 import logging
 import time
@@ -20,11 +20,11 @@ from .writing import SplitWriter, Written
 
 log = logging.getLogger(__name__)
 
-SAVE_SECONDS = 10.0  # the most work that a kill loses
+SAVE_SECONDS = 10.0  # A kill loses at most this much work.
 
 
 class Filling:
-    """A job at work on the folder `out`. Any number may run at once, even of the same job."""
+    """One job that writes shards into the folder `out`. Any number may run at once, even copies of the same job."""
 
     def __init__(self, recipe: Recipe, out: Path, job: Job) -> None:
         self.recipe = recipe

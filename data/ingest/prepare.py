@@ -29,7 +29,7 @@ def prepare(source: str | None, out: Path, tokenizer: str = "bytes", **options: 
 
 
 class Preparation(Recipe):
-    """A recipe that can fill a folder."""
+    """Prepares a corpus into a folder, from the source and options of its `Recipe`."""
 
     def run(self, out: Path) -> Corpus:
         """Prepares all of the source in this process."""
@@ -37,7 +37,7 @@ class Preparation(Recipe):
         return Corpus(out)
 
     def run_job(self, out: Path, job: Job) -> bool:
-        """Prepares one job's share. The job that finds no other missing completes the folder, and returns True."""
+        """Prepares one job's part. The last job to finish completes the folder, and returns True."""
         if self.max_tokens is not None and self.max_tokens < MIN_DOCUMENT_TOKENS * job.total:
             raise DataError(f"max_tokens={self.max_tokens} is too few for jobs={job.total}. Allow 2 or more for each.")
         out = user_path(out, "out")

@@ -83,7 +83,7 @@ class Recipe:
         return next((group for group in groups if any(np.array_equal(one, document) for one in group)), [document])
 
     def budget(self, job: Job) -> int | None:
-        """Returns a job's share of `max_tokens`."""
+        """Returns a job's part of `max_tokens`."""
         if self.max_tokens is None:
             return None
         share = job.share(self.max_tokens)

@@ -31,7 +31,7 @@ def read_hub(
     job: Job | None = None,
     commit: str | None = None,
 ) -> Iterator[Record]:
-    """Yields the records of a data set, or a job's share of them. `commit` overrides the source's own revision."""
+    """Yields the records of a data set, or a job's part of them. `commit` overrides the source's own revision."""
     import datasets
 
     name, _, revision = source.partition("@")

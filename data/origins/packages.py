@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 
 SCHEME = "packages:"
 COPIES_OF_OTHERS = {"_vendor", "vendor", "vendored", "_vendored", "extern", "third_party", "thirdparty"}
-LARGEST_FILE = 200_000  # bytes. Those above it are mostly generated tables
+LARGEST_FILE = 200_000  # Files with more bytes are mostly generated tables.
 INDENT = re.compile(r"^(?: {4})+", re.MULTILINE)
 
 

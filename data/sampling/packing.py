@@ -15,7 +15,7 @@ from ..store.corpus import Corpus
 from ..store.shards import TARGET
 from .stream import Batch, Span, check_request, join, permutation
 
-BLOCK_TOKENS = 1 << 22  # are counted at a time
+BLOCK_TOKENS = 1 << 22  # Targets are counted in blocks of this many tokens.
 
 
 class PackedStream:
@@ -69,7 +69,7 @@ def count_targets(corpus: Corpus, start: int, end: int) -> int:
     return sum(int((corpus.read(first, min(first + BLOCK_TOKENS, end)) >= TARGET).sum()) for first in blocks)
 
 
-@lru_cache(16)  # A run's summary, its loader and its validation each ask.
+@lru_cache(16)  # A run's summary, its loader and its validation all need the same packing.
 def _packed(corpus: Corpus, seq_len: int, splits_long: bool) -> tuple[list[list[Span]], int, int]:
     """Returns the rows, the number of conversations that are too long for one, and the number of targets left out."""
     spans = []

@@ -1,4 +1,4 @@
-"""Multi-query associative recall (arXiv 2312.04927): endless synthetic rows that test a mixer's memory, and no more.
+"""Generates endless rows of multi-query associative recall (arXiv 2312.04927), which tests only a mixer's memory.
 
 A row states its pairs of a key and a value, and then asks for each key once, in another order. The targets are the
 values that those queries stand for. With two pairs:

@@ -23,7 +23,7 @@ class Job:
             raise DataError(f"jobs={self.total} is too many. Use at most {MAX_JOBS:,}.")
 
     def share(self, count: int) -> range:
-        """Returns this job's contiguous share of `count` items."""
+        """Returns this job's contiguous range of `count` items."""
         return range(count * self.number // self.total, count * (self.number + 1) // self.total)
 
     def shard_prefix(self, split: str) -> str:

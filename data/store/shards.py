@@ -18,15 +18,15 @@ from .checksums import CheckedArray, damaged, reading, table_beside
 
 FORMAT = "tnl-corpus"
 VERSION = 1
-CHAT_VERSION = 2  # marks a folder with target bits, whose ids an earlier release would take for text
-READER_VERSION = 2  # increases whenever some source gives other tokens than it did before
-MANIFEST = "manifest.json"  # is written last, so a folder that has it is finished
-PROGRESS = "tnl-progress.json"  # is written first, so a folder that has it belongs to tnl
+CHAT_VERSION = 2  # This marks a folder with target bits, which an earlier release would misread.
+READER_VERSION = 2  # Increase this whenever a source would give other tokens than before.
+MANIFEST = "manifest.json"  # This is written last, so a folder that has it is finished.
+PROGRESS = "tnl-progress.json"  # This is written first, so a folder that has it belongs to tnl.
 TOKENIZER = "tokenizer"
 OFFSET = np.dtype("<i8")
 SHARD_TOKENS = 1 << 30
 CHAT_DTYPE = np.dtype("<u4")
-TARGET = 1 << 31  # is set in each id that the model learns to predict, if the corpus has a loss mask
+TARGET = 1 << 31  # With a loss mask, this bit is set in each id that the model learns to predict.
 
 
 @dataclass

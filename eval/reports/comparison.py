@@ -58,7 +58,7 @@ def _ends_table(runs: list[dict[str, Any]]) -> str:
 
 
 def _needs_table(runs: list[dict[str, Any]], index: int, loss: float) -> str:
-    """Tabulates what each run needed for one loss, and its seconds as a share of the slowest's."""
+    """Tabulates what each run needed to reach one loss, and its seconds as a fraction of the slowest's."""
     needs = [run["needed"][index] for run in runs]
     slowest = max((need["seconds"] for need in needs if need), default=0)
 

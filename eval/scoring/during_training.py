@@ -16,7 +16,7 @@ BATCH_SIZE = 8
 
 
 class Tasks:
-    """Reads every task when it is made, so that none fails after hours of training."""
+    """Scores `validation.tasks`. It loads every task up front, so that none fails after hours of training."""
 
     def __init__(self, validation: Validation) -> None:
         self._limit = validation.tasks_limit

@@ -1,4 +1,4 @@
-"""Needle retrieval: can a model complete a sentence that it read once, in real text and among others like it?
+"""Scores needle retrieval, in which a model completes a sentence that it saw once, in real text among similar ones.
 
 It needs copying and no instructions, so a small base model can pass, and the answer's loss shows progress before that.
 """

@@ -1,4 +1,4 @@
-"""Passkey retrieval: can a model repeat five digits that it read once, in the middle of much else?"""
+"""Scores passkey retrieval, in which a model repeats five digits that it saw once within long filler text."""
 
 import itertools
 import random
@@ -40,7 +40,7 @@ def score_passkeys(
     keys = random.Random(seed).choices(KEYS, k=trials)
     longest = max(lengths, default=0) + max(_greedy(tokenizer, key).max_new_tokens for key in keys)
     check_context(model, longest, "passkey")
-    generator = generator_for(model, tokenizer, batch_size=1, max_length=longest)  # the time goes into the prompts
+    generator = generator_for(model, tokenizer, batch_size=1, max_length=longest)  # Prefill takes most of the time.
     cells = []
     with progress_bar("lengths and depths") as progress:
         for length, depth in progress.track(list(itertools.product(lengths, depths))):

@@ -23,7 +23,7 @@ from ...model.decoding.generation import CACHE
 
 CHUNK = 2048  # tokens in one forward pass
 EDGES = 2 ** torch.arange(41)  # a bucket holds the positions above one power of two, up to the next
-LARGEST_LOSS = 700  # whose exponential a float holds
+LARGEST_LOSS = 700  # The exponential of a larger loss would overflow.
 
 Document = tuple[np.ndarray, int]  # its ids, and its size in UTF-8
 
@@ -54,7 +54,7 @@ def default_window(model: Any) -> int | None:
 
 @torch.no_grad()
 def score_documents(model: Any, documents: Iterable[Document], prefix: int, window: int | None) -> dict[str, Any]:
-    """Every token is predicted once, the first from `prefix`. A token's position is the number that the model saw."""
+    """Scores every token once, the first after `prefix`. A token's position is the length of its context."""
     sums = torch.zeros(len(EDGES), dtype=torch.float64)  # of the losses in each bucket
     counts = torch.zeros_like(sums)
     num_documents = num_bytes = last_position = 0

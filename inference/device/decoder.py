@@ -1,4 +1,4 @@
-"""Decodes a batch of sequences in place. The host launches tokens in bursts, and waits for none of them."""
+"""Decodes a batch of sequences in place. The CPU launches several steps at once, a *burst*, without synchronising."""
 
 from collections.abc import Callable, Hashable
 from functools import partial
@@ -72,7 +72,7 @@ class Decoder:
             target[row].copy_(source)
 
     def save(self, row: int) -> list[Tensor]:
-        """Copies a slot to the host. A state that grows is left out: it is large, and a prefill restores it."""
+        """Copies a slot to the host. A growing KV cache is left out: it is large, and a prefill restores it."""
         tensors = self._slot_tensors(with_state=self.model.model.is_recurrent)
         return [x[row].to("cpu", copy=True) for x in tensors]
 
@@ -88,7 +88,7 @@ class Decoder:
         used = draws.shape[1]
         rows = self._padded(used)
         if rows > used:
-            self.slots.positions[used:rows].zero_()  # so that the idle rows have next to no keys to attend to
+            self.slots.positions[used:rows].zero_()  # Idle rows then have almost no keys to attend to.
         tokens, scores = [], []
         for line in draws.to(self._tokens.device, non_blocking=True):
             self._launch(rows, partial(self._advance, rows))
@@ -114,7 +114,7 @@ class Decoder:
             self.graphs.run(key, function)
 
     def _advance(self, rows: int) -> None:
-        ids = self._tokens[:rows].clamp(min=0)  # a row that is not finite goes on until the host hears of it
+        ids = self._tokens[:rows].clamp(min=0)  # A non-finite row keeps decoding until the CPU sees it.
         self._logits[:rows] = advance(self.model, ids, self.slots.view(0, rows))
 
     def _choose(self, rows: int, needs: Needs) -> None:

@@ -16,9 +16,9 @@ from ..requests import Score
 from ..state import TextState
 from .sampler import Scores
 
-SLICE = 2048  # tokens. Slices end at its multiples, where prompts with a common prefix can share a cached state
+SLICE = 2048  # Slices end at multiples of this, so that prompts with a common prefix can share a cached state.
 PASS_TOKENS = 8192
-SCORED_TOKENS = 256  # whose logits exist at once
+SCORED_TOKENS = 256  # The logits of this many tokens exist at once.
 
 
 def tokens_to_prefill(state: TextState) -> int:
@@ -37,7 +37,7 @@ def choose_batch(states: Sequence[TextState], is_recurrent: bool) -> list[int]:
     lengths: list[int] = []
     for index, state in enumerate(states):
         with_it = [*lengths, len(next_slice(state))]
-        # A state that grows is padded to the longest in its pass.
+        # A growing KV cache is padded to the longest in its pass.
         tokens = sum(with_it) if is_recurrent else len(with_it) * (state.read + max(with_it))
         if not chosen or (tokens <= PASS_TOKENS and shapes[index] == shapes[0]):
             chosen.append(index)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..requests import MOST_ALTERNATIVES, Sampling, Score
 
-NOT_FINITE = -1  # stands for the token of a row whose logits are not finite
+NOT_FINITE = -1  # This replaces the token of a row whose logits are not finite.
 IN_PROMPT, GENERATED = 1, 2
 
 

@@ -19,7 +19,7 @@ MOST_PROMPTS = 8
 
 
 class ShortPrompts:
-    """Every pass has one shape: empty documents stand for missing prompts, and a last one takes the spare tokens."""
+    """Prefills at one fixed shape. Empty documents replace missing prompts, and a last one takes the padding."""
 
     def __init__(self, decoder: Decoder) -> None:
         self._decoder = decoder

@@ -39,7 +39,7 @@ def has_key(headers: Headers, settings: Settings) -> bool:
 
 
 def _is_own_host(name: str, settings: Settings) -> bool:
-    """A server for other machines takes any address, which cannot be rebound, and any name if it demands a key."""
+    """Tells whether to accept a Host. A non-local server takes any IP address, and any name if it demands a key."""
     if name in ("localhost", socket.gethostname().lower(), *settings.hosts):
         return True
     try:

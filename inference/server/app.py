@@ -119,7 +119,7 @@ class Service:
             raise Refusal(404, message, "model_not_found", param="model")
 
     def _check_room(self, client: str, wanted: int) -> None:
-        """Even a full queue admits a request, or a client address, that stays within an equal share of it."""
+        """Refuses a request if the queue is full, unless it or its client's address stays within an equal share."""
         most, tickets = self._settings.sequences, self._worker.tickets
         if wanted > most:
             raise Refusal(400, f"A request may ask for {most:,} sequences, not {wanted:,}. Split it.")

@@ -83,7 +83,7 @@ class Reply:
             yield chosen._replace(likeliest=likeliest)
 
     def _alternative(self, token: int, logprob: float) -> Scored:
-        """A part of a character is spelt as OpenAI spells it, such as `bytes:\\xe2`."""
+        """Describes an alternative token. A partial character is spelt as OpenAI spells it, such as `bytes:\\xe2`."""
         text = self._vocabulary.text_of(token)
         partial = self._vocabulary.partial_bytes(token) if BROKEN in text else None
         if partial is not None:

@@ -77,7 +77,7 @@ def listening_socket(host: str, port: int) -> socket.socket:
 def http_server(engine: Engine, settings: Settings) -> uvicorn.Server:
     words = engine.tokenizer.backend_tokenizer.model
     if isinstance(words, BPE | Unigram):
-        words._resize_cache(0)  # or each thread would cache 10,000 of the clients' words, which timing could reveal
+        words._resize_cache(0)  # Otherwise timing could reveal the clients' cached words.
     app = Service(engine, settings).app()
     return uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=SHUTDOWN_SECONDS))
 

@@ -1,1 +1,1 @@
-"""What we compare against: softmax attention with its rotary embeddings, and Lightning Attention-1."""
+"""The baselines that tnl is compared with: softmax attention with rotary embeddings, and Lightning Attention-1."""

@@ -1,4 +1,4 @@
-"""Lightning Attention-1, the baseline: the same function as `lightning_attention`, by tiled left products.
+"""Lightning Attention-1, the baseline. It computes `lightning_attention` with `Q K^T` first: the paper's left product.
 
 `O = ((Q K^T) * M) V` over each whole document, so its time is quadratic in the length. It has no state.
 """

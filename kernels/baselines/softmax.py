@@ -1,4 +1,4 @@
-"""Causal softmax attention on other people's kernels, for the baselines. The chosen kernel runs, or the call fails."""
+"""Runs causal softmax attention on third-party kernels, for the baselines. It never falls back to another kernel."""
 
 import torch
 import torch.nn.functional as F

@@ -56,7 +56,7 @@ class TorchPasses:
         dP = dO @ U.mT
         dA = -(dR @ U.mT).tril_(-1)
 
-        # The parts of dQ and dK that pass through the states, which the gradients of the gates need on their own.
+        # These are the inter-chunk parts of dQ and dK, which the gradients of the gates need separately.
         d_read = (dO @ S.mT).mul_(chunks.from_start)
         d_erased = (dR @ S.mT).mul_(-chunks.from_start)
         d_written = (U @ dS.mT).mul_(chunks.to_end)

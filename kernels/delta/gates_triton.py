@@ -13,11 +13,11 @@ from .settings import GATE_ROWS
 
 ROWS = tl.constexpr(GATE_ROWS)
 BETA = tl.constexpr(0)
-Q_FACTOR = tl.constexpr(1)  # the scale, over q's length if it is normalised
-K_FACTOR = tl.constexpr(2)  # 1, over k's length if it is normalised
-READ = tl.constexpr(3)  # Q_FACTOR c: on what a query reads of the state that enters
-ERASE = tl.constexpr(4)  # K_FACTOR c: on what a key finds there
-WRITE = tl.constexpr(5)  # K_FACTOR c_last / c: on what a key adds to the state that leaves
+Q_FACTOR = tl.constexpr(1)  # the scale, divided by q's norm if q is normalised
+K_FACTOR = tl.constexpr(2)  # 1, divided by k's norm if k is normalised
+READ = tl.constexpr(3)  # Q_FACTOR c, which scales what a query reads from the entering state
+ERASE = tl.constexpr(4)  # K_FACTOR c, which scales what a key reads from the entering state
+WRITE = tl.constexpr(5)  # K_FACTOR c_last / c, which scales what a key adds to the leaving state
 TICKS = tl.constexpr(6)  # the bits of log2 c in fixed point, whose differences stay exact beside a reset
 WHOLE = tl.constexpr(7)  # the chunk's own numbers, at these places:
 LOG2_DECAY = tl.constexpr(0)  # log2 c_last

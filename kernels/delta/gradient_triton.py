@@ -1,7 +1,7 @@
 # mypy: allow-untyped-defs
 """The Triton kernels that give the delta rule's gradients, once both sweeps have stored their states.
 
-The columns of the state do not meet, so the gradients of q, k and the gates are sums of *parts*: one for each value
+The state's columns are independent, so the gradients of q, k and the gates are sums of *parts*: one for each value
 head and tile of columns. `passes.py` has the formulas, and `tiles_triton.py` the names that all kernels share.
 """
 
@@ -39,7 +39,7 @@ def gradient_kernel(
 ):  # fmt: skip
     """Computes one part of a chunk's gradients, from its incoming state S and its outgoing state's gradient dS.
 
-    The lengths of q and k count as constants here. `d log a_t` is the sum over all that the decay at t lies between:
+    The norms of q and k count as constants here. `d log a_t` is the sum over all that the decay at t lies between:
 
         two tokens of the chunk   `pairs = tril(dP * P, -1) + dA * A`, as the sum from t on of rowsum - colsum
         S and a token             what its query reads and its key erases, summed from t on
@@ -68,7 +68,7 @@ def gradient_kernel(
     store_tile(D_V + (t * H + h) * DV, r, H * DV, real, cv, DV, dr * beta[:, None])
     d_beta = tl.sum(dr.to(tl.float32) * load_tile(V + t * v_token + h * v_head, r, v_token, real, cv, DV), 1)
 
-    # The pairs within the chunk. d_scores is the gradient of Q K^T, and d_overlaps that of K K^T.
+    # These are the intra-chunk terms. d_scores is the gradient of Q K^T, and d_overlaps that of K K^T.
     u = load_tile(U + (t * H + h) * DV, r, H * DV, real, cv, DV)
     k_factor = load_gate(GATES, K_FACTOR, C)
     D = pair_decays(load_gate(GATES, TICKS, C).to(tl.int32, bitcast=True), C) * k_factor[None, :]
@@ -85,7 +85,7 @@ def gradient_kernel(
     pairs = pairs * beta[:, None] + tl.where(below, dP * p, 0.0)
     from_t_on = tl.sum(pairs, 1) - tl.sum(pairs, 0)
 
-    # dq, dk and what passes through the states, SLICE keys at a time.
+    # This loop computes dq, dk and the inter-chunk terms, SLICE key channels at a time.
     read = load_gate(GATES, READ, C)[:, None]
     erase = load_gate(GATES, ERASE, C)[:, None]
     write = load_gate(GATES, WRITE, C)[:, None]
@@ -126,7 +126,7 @@ def join_parts_kernel(
     X, D_PARTS, D_X, x_token: tl.constexpr, x_head, total,
     G: tl.constexpr, PARTS: tl.constexpr, DK: tl.constexpr, BK: tl.constexpr, BT: tl.constexpr, NORMALIZE: tl.constexpr,
 ):  # fmt: skip
-    """Computes the gradient of q or k for BT tokens of one key head: the sum of its PARTS, and what its length adds."""
+    """Computes the gradient of q or k for BT tokens of one key head: the sum of its PARTS, plus its norm's term."""
     g = (tl.program_id(0) % G).to(tl.int64)
     t = (tl.program_id(0) // G).to(tl.int64) * BT
     r = tl.arange(0, BT)

@@ -183,7 +183,7 @@ class TritonPasses:
         return dx
 
     def _chunk_arguments(self) -> dict[str, Any]:
-        """Returns what every kernel takes that multiplies a chunk's tiles."""
+        """Returns the arguments that all kernels share which multiply a chunk's tiles."""
         q, k = self._call.q, self._call.k
         return {
             "Q": q, "q_token": q.stride(0), "q_head": q.stride(1),

@@ -1,4 +1,4 @@
-"""What the PyTorch path and the Triton path of the gated delta rule both compute.
+"""States the formulas of the gated delta rule, and the interface that its PyTorch and Triton paths both implement.
 
 In a chunk of tokens that a state S enters, c is the product of the decays up to each token, and `D[i, j] = c_i / c_j`
 for i >= j. Row t of U is what token t adds to the state, `beta (v - k S)`:
@@ -56,7 +56,7 @@ class Passes(Protocol):
         """Returns the outputs, and the final states if they are wanted."""
 
     def kept(self) -> list[Tensor]:
-        """Returns what the forward pass leaves for the backward pass."""
+        """Returns the tensors that the forward pass saves for the backward pass."""
 
     def backward(self, initial: Tensor | None, do: Tensor, d_final: Tensor | None, want_initial: bool) -> Gradients:
         """Returns the gradient of each input, and that of the initial states if it is wanted."""

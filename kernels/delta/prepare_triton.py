@@ -61,7 +61,7 @@ def prepare_kernel(
     H: tl.constexpr, G: tl.constexpr, DK: tl.constexpr, BK: tl.constexpr, C: tl.constexpr,
     NORMALIZE: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
-    """Computes the gates, W and P of one chunk and head. LONGEST gets the squared length of its longest key.
+    """Computes the gates, W and P of one chunk and head. LONGEST gets the largest squared norm of its keys.
 
     W is stored without its diagonal of ones. The sweeps add that part themselves, before it is rounded.
     """

@@ -5,7 +5,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-NORM_EPS = 1e-6  # added to a squared length, as in Qwen3.5
+NORM_EPS = 1e-6  # This is added to a squared norm, as in Qwen3.5.
 
 
 def inverse_length(x: Tensor) -> Tensor:

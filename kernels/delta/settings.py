@@ -10,7 +10,7 @@ from ..gpu import HOPPER_SHARED_BYTES, gpu_of, padded, tile_count
 
 MAX_HEAD_SIZE = 256
 GATE_ROWS = 8  # `gates_triton.py` names them
-SHORT_SPAN = 256  # tokens. A shorter span would spend most of its time moving its state.
+SHORT_SPAN = 256  # A span of fewer tokens would spend most of its time loading and storing its state.
 SPLIT_COST = 1.4  # how much longer the sweeps take if documents cross between spans, estimated from their matmuls
 
 
@@ -59,7 +59,7 @@ def span_count(k: Tensor, v: Tensor) -> int:
 
 
 def span_length(k: Tensor, v: Tensor, documents: int) -> int:
-    """Returns the tokens in each span. Any length is right, and this only chooses a fast one.
+    """Returns the tokens in each span. Any length gives correct results, and this only chooses a fast one.
 
     The CPU does not know where documents start. If they could all have one length, as the rows of a batch do, and
     whole ones fill the GPU well enough, a span is a multiple of that length, so that none crosses into the next.

@@ -41,7 +41,7 @@ def delta_rule_step(
     if torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v, log_decay, beta, state)):
         raise ValueError("A step has no gradients: call it under torch.no_grad(), or use gated_delta_rule")
     state = state.to(torch.promote_types(q.dtype, torch.float32))
-    decay_minus_1 = log_decay.to(state.dtype).expand(B, 1, H).expm1()  # keeps its digits where a is close to 1
+    decay_minus_1 = log_decay.to(state.dtype).expand(B, 1, H).expm1()  # This stays precise where a is close to 1.
     if resolve_backend(backend, q.device, q.dtype) == "triton":
         if overwrite:
             state = state.contiguous()

@@ -5,8 +5,8 @@ The tokens are cut into equal *spans*, and a chunk belongs to the span that hold
 program depends on neither the batch size nor the documents' lengths. Where a document crosses into the next span, its
 state is *carried*:
 
-    fold_kernel    `own` and the transition M of each span, for the document that leaves it
-    carry_kernel   joins those into the state that enters each span
+    fold_kernel    each span's local state `own` and its transition M, for the document that leaves it
+    carry_kernel   a scan over those, which gives the state that enters each span
     sweep_kernel   the outputs of one span, chunk by chunk, with the state in registers
 
 X is v. With REVERSE, time runs backward, X is do, and the state is the gradient dS. A program holds BV columns of the

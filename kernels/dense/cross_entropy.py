@@ -1,4 +1,4 @@
-"""The output projection and its cross-entropy, a slice of tokens at a time, so that all the logits never exist."""
+"""Fuses the output projection with its cross-entropy, a slice of tokens at a time, to never hold all the logits."""
 
 from typing import Any
 
@@ -64,7 +64,7 @@ class _SummedLoss(torch.autograd.Function):
                     torch.addmm(d_weight, d_logits.T, x_slice, out_dtype=wide, out=d_weight)
                 else:
                     d_weight.addmm_(d_logits.T.to(wide), x_slice.to(wide))
-                del logits, d_logits  # before the next slice's are made
+                del logits, d_logits  # This frees them before the next slice's are allocated.
         ctx.save_for_backward(dx, d_weight)
         return torch.cat(losses).sum()
 
@@ -72,7 +72,7 @@ class _SummedLoss(torch.autograd.Function):
     def backward(ctx: Any, d_loss: Tensor) -> tuple[Tensor, Tensor, None, None, None]:
         refuse_differentiated_backward("linear_cross_entropy")
         dx, d_weight = ctx.saved_tensors
-        d_loss = d_loss.view(1)  # with no dimensions it would be rounded to the dtype of dx first
+        d_loss = d_loss.view(1)  # A 0-d factor would first be rounded to the dtype of dx.
         scaled_dx = torch.mul(dx, d_loss, out=torch.empty_like(dx))
         scaled_d_weight = torch.mul(d_weight, d_loss, out=torch.empty_like(d_weight, dtype=dx.dtype))
         return scaled_dx, scaled_d_weight, None, None, None

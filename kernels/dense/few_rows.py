@@ -1,4 +1,4 @@
-"""The input of a matmul in decoding, with the norm and the gate that come before it. This defines the kernels."""
+"""Describes the input of a matmul in decoding, with the norm and gate before it. It is the kernels' reference."""
 
 from typing import NamedTuple
 

@@ -1,7 +1,7 @@
 # mypy: allow-untyped-defs
 """Matmuls of a few rows, fused with the norm and the gate before them and the residual sum after them.
 
-A token's time is then mostly the number of its launches. Up to `MOST_ROWS`, one launch does all of that for three
+Launch overhead dominates the time of such a step. Up to `MOST_ROWS`, one launch does all of that for three
 matrices. With more rows tensor cores pay off: up to `ROW_TILE`, one launch does the norm and three matmuls on them.
 Otherwise one launch prepares the rows, and cuBLAS multiplies them.
 """

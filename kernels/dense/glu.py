@@ -1,4 +1,4 @@
-"""A gated linear unit with its output projection, which keeps the two halves and not their product."""
+"""A gated linear unit with its output projection. It saves the two halves for the backward pass, not their product."""
 
 from typing import Any
 

@@ -19,7 +19,7 @@ def _waves(POSITIONS, FREQUENCIES, total, H: tl.constexpr, D: tl.constexpr, BD: 
     h = tl.program_id(0) % H
     c = tl.arange(0, BD)[None, :]
     turns = tl.load(POSITIONS + t, t < total, other=0).to(tl.float64) * tl.load(FREQUENCIES + h * D + c, c < D, other=0)
-    angle = (turns - tl.floor(turns)).to(tl.float32) * 6.283185307179586  # whole turns come off in fp64
+    angle = (turns - tl.floor(turns)).to(tl.float32) * 6.283185307179586  # Whole turns are subtracted in fp64.
     return (t * 3 * H + h) * D + c, (t * H + h) * 2 * D + c, (t < total) & (c < D), tl.cos(angle), tl.sin(angle)
 
 

@@ -1,4 +1,4 @@
-"""Fused sublayers whose matmuls run in FP8, with no scale that keeps a history. See docs/guides/precision.md.
+"""Fused sublayers whose matmuls run in FP8, without delayed scaling. See docs/guides/precision.md.
 
 projection.py, output.py, gated_unit.py, loss.py   the sublayers, each with its backward pass
 normed.py                                          their input, with or without a short convolution

@@ -1,4 +1,4 @@
-"""What the FP8 sublayers of one model share: the steps that they run on, and the scale of their gradients."""
+"""Holds what the FP8 sublayers of one model share: their backend, and the scale of their gradients."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ TOP = 4.0  # the largest gradient at the top of the stack, in E5M2, which leaves
 
 
 class Context:
-    """E5M2 has so wide a range that one scale serves a whole backward pass. It is measured at that pass's start."""
+    """Holds one gradient scale for a whole backward pass, which E5M2's range allows. It is measured at the start."""
 
     def __init__(self, backend: str, device: torch.device) -> None:
         self.steps: Any = reference

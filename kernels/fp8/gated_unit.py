@@ -1,6 +1,6 @@
-"""The whole feed-forward sublayer: its norm, its GLU and its sum with the residual stream.
+"""Runs the whole feed-forward sublayer in FP8: its norm, its GLU and its sum with the residual stream.
 
-Each row of the up-projection is divided by its length, and the lengths go into the down-projection. By Cauchy-Schwarz
+Each row of the up-projection is divided by its L2 length, which moves into the down-projection. By Cauchy-Schwarz
 both factors are then bounded by `sqrt(d)`, and their product by d. The lengths count as constants: the function is the
 same, so its gradient is exact.
 
@@ -107,9 +107,9 @@ def _both_lengths(lengths: Tensor) -> Tensor:
 
 
 class _Keep(torch.autograd.Function):
-    """Passes x on, and has the backward pass of the whole sublayer.
+    """Passes x through, and implements the backward pass of the whole sublayer.
 
-    It comes before the last matmul, because a checkpointed block is run again only as far as it keeps anything.
+    It comes before the last matmul, because activation checkpointing recomputes only up to the last saved tensor.
     """
 
     @staticmethod
@@ -158,7 +158,7 @@ class _Keep(torch.autograd.Function):
 
 
 class _AddMatmul(torch.autograd.Function):
-    """The last matmul. It hands its gradient on to `_Keep` as it is."""
+    """Runs the last matmul. Its backward pass hands the gradient to `_Keep` unchanged."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, hidden: Fp8, down: Fp8, context: Context) -> Tensor:

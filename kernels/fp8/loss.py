@@ -44,7 +44,7 @@ class _SummedLoss(torch.autograd.Function):
             dx.append(steps.matmul(d_logits, w.T, x.dtype, long_sum=True))
             part = steps.matmul(d_logits.T, rounded.T, torch.float32, long_sum=True)
             d_weight = part if d_weight is None else d_weight.add_(part)
-            del d_logits, part  # before the next slice's are made
+            del d_logits, part  # This frees them before the next slice's are allocated.
         ctx.save_for_backward(torch.cat(dx), d_weight)
         return torch.cat(losses).sum()
 
@@ -52,7 +52,7 @@ class _SummedLoss(torch.autograd.Function):
     def backward(ctx: Any, d_loss: Tensor) -> tuple:
         refuse_differentiated_backward("head_loss")
         dx, d_weight = ctx.saved_tensors
-        d_loss = d_loss.view(1)  # with no dimensions it would be rounded to the dtype of dx first
+        d_loss = d_loss.view(1)  # A 0-d factor would first be rounded to the dtype of dx.
         scaled_dx = torch.mul(dx, d_loss, out=torch.empty_like(dx))
         scaled_d_weight = torch.mul(d_weight, d_loss, out=torch.empty_like(d_weight, dtype=dx.dtype))
         return scaled_dx, scaled_d_weight, None, None, None, None

@@ -1,8 +1,8 @@
 # mypy: allow-untyped-defs
-"""The FP8 matmuls `A B^T` that finish on chip, in persistent programs. `reference.py` defines them.
+"""The FP8 matmuls `A B^T` with fused epilogues, as persistent kernels. `reference.py` defines them.
 
 A is [total, K]. Every other matrix comes as a descriptor of equal *parts*: B as [2, WIDTH, K], and a result as
-[parts, total, WIDTH]. A tile is the same BN columns of both halves of the product, as the GLU needs them.
+[parts, total, WIDTH]. A tile is the same BN columns of both halves of the result, as the GLU needs them.
 Descriptors read zeros outside a part, and write nothing there.
 """
 

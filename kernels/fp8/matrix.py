@@ -54,7 +54,7 @@ def empty(shape: Sequence[int], dtype: torch.dtype, scale: Tensor, rows: bool = 
 
 
 def bounded_scale(bound: float, device: torch.device) -> Tensor:
-    """Returns the E4M3 scale of values that are known not to pass `bound`."""
+    """Returns the E4M3 scale of values that are known not to exceed `bound`."""
     return constant(bound / E4M3_MAX, device)
 
 

@@ -1,6 +1,6 @@
 """A sublayer's input in FP8: the norm of the residual stream, or a short convolution of that.
 
-No value of it passes `sqrt(d)`. For a convolution that takes taps whose absolute sum is 1 in each channel.
+No value of it exceeds `sqrt(d)`. For a convolution, that requires taps whose absolute sum is 1 in each channel.
 """
 
 from typing import NamedTuple
@@ -15,7 +15,7 @@ LEAST_SUM = 2.0**-20  # for a channel whose taps are zeros
 
 
 class Normed(NamedTuple):
-    """All that the backward pass needs of it."""
+    """A sublayer's normalised input, with all that the backward pass needs."""
 
     rows: Tensor  # the input, in E4M3
     inverse_rms: Tensor

@@ -13,7 +13,7 @@ from .matrix import E4M3, Fp8, bounded_scale, empty
 def add_gated_output(
     residual: Tensor, x: Tensor, gate: Tensor, weight: Tensor, *, eps: float, context: Context
 ) -> Tensor:
-    """Computes `residual + (norm(x) * sigmoid(gate)) W^T`. The gated values cannot pass `sqrt(d)`."""
+    """Computes `residual + (norm(x) * sigmoid(gate)) W^T`. The gated values cannot exceed `sqrt(d)`."""
     return _GatedOutput.apply(residual, x, gate, weight, eps, context)
 
 

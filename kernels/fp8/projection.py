@@ -20,7 +20,7 @@ def norm_project(
 ) -> tuple[Tensor, list[Tensor]]:
     """Computes `norm(x) W^T` for each weight, the first through SiLU if asked. `conv` follows the norm, if it is given.
 
-    It also returns x. Go on with that one, and the two gradients of x are added in the norm's own kernel.
+    It also returns x. If the caller continues with that, the norm's kernel adds up the two gradients of x.
     """
     padded = [F.pad(w, (0, 0, 0, -len(w) % WIDTH_MULTIPLE)) if len(w) % WIDTH_MULTIPLE else w for w in weights]
     bounds = list(pairwise(accumulate(map(len, padded), initial=0)))

@@ -153,7 +153,7 @@ def keys_kernel(
     i, j, real = r[:, None], r[None, :], r < length
     ck = tile * BK + tl.arange(0, BK)
 
-    # All that sums over the values' channels.
+    # These terms sum over the values' channels.
     dq, dk = tl.zeros((C, BK), tl.float32), tl.zeros((C, BK), tl.float32)
     d_scores = tl.zeros((C, C), tl.float32)
     d_total = tl.zeros((BK,), tl.float32)
@@ -171,7 +171,7 @@ def keys_kernel(
     d_later = (scale * d_scores).to(SPANS.dtype.element_ty)
     d_pairs = tl.where(i > j, d_later, tl.trans(d_later))
 
-    # What passes through the states.
+    # These are the inter-chunk terms.
     q = load_tile(Q + first * DK, r, H * DK, real, ck, DK)
     k = load_tile(K + first * DK, r, H * DK, real, ck, DK)
     g = load_logs(G + first * DK, real, ck, H, DK)
@@ -182,7 +182,7 @@ def keys_kernel(
     dk *= decay_over(to_end, g, PRECISION)
     dg = add_to_logs(dg, to_end, k * dk, PRECISION)
 
-    # What stays within the chunk.
+    # These are the intra-chunk terms.
     dq += d_own * k
     dk += d_own * q
     for level in range(LEVELS):

@@ -1,7 +1,7 @@
 """Lightning Attention over rows that are split between ranks, each holding one slice of every row.
 
 A slice acts on the state as `S -> keep S + own`, where `keep` is its total decay, or 0 if a document starts in it.
-Each rank finds its own part by the kernel's first pass, one all-gather shares the parts, and all ranks then sweep at
+Each rank computes its local state `own`, one all-gather exchanges those states, and all ranks then sweep at
 the same time. The backward pass mirrors this with dS.
 """
 
@@ -35,7 +35,7 @@ class Split(NamedTuple):
 
     group: str  # a process group's `group_name`, since an op cannot take the group. Its ranks hold the slices in order.
     edges: Edges
-    # For the layers that look back only so far, and so exchange tokens and not states:
+    # Layers with a bounded window exchange tokens instead of states, and need these two fields.
     length: int = 0  # of a whole row
     before: Tensor | None = None  # int32 [rows]: the tokens that each row's first document has on earlier ranks
 
@@ -164,7 +164,7 @@ def _pass_along(own: Tensor, keep: Tensor, group: str, reverse: bool) -> Tensor:
 
 
 def earlier_messages(message: Tensor, group: str, reverse: bool) -> list[Tensor]:
-    """Shares a tensor of each rank. Returns those that come before this rank's in time, or in reversed time."""
+    """All-gathers a tensor. Returns those of the ranks that precede this one in time, or in reversed time."""
     process_group = dist.distributed_c10d._resolve_process_group(group)  # type: ignore[arg-type]
     rank = dist.get_rank(process_group)
     messages = list(message.new_empty(dist.get_world_size(process_group), *message.shape))

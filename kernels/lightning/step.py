@@ -73,7 +73,7 @@ def _torch_step(q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, state: Tenso
     Q, K, V = (x[:, 0].to(state.dtype) for x in (q, k, v))
     if silu:
         Q, K, V = F.silu(Q), F.silu(K), F.silu(V)
-    decay_minus_1 = log_decay.to(state.dtype).expm1()[:, 0, :, :, None]  # keeps its digits where a is close to 1
+    decay_minus_1 = log_decay.to(state.dtype).expm1()[:, 0, :, :, None]  # This stays precise where a is close to 1.
     state = state + torch.addcmul(decay_minus_1 * state, K[..., None], V[..., None, :])
     o = (Q[..., None] * state).sum(2)
     return o[:, None].to(v.dtype), state

@@ -35,7 +35,7 @@ def step_kernel(
     k = load_vector(K + b * k_row + h * k_head, rows, DK, SILU)
     v = load_vector(V + b * v_row + h * v_head, columns, DV, SILU)
 
-    # Near a = 1, exp(g) - 1 would lose the digits of a slow decay, so its series stands in.
+    # Near a = 1, exp(g) - 1 would lose the precision of a slow decay, so its Taylor series is used.
     g = tl.load(LOG_DECAY + b * g_row + h * g_head + rows * g_channel, rows < DK, 0.0).to(tl.float32)[:, None]
     x = tl.maximum(g, -0.125)
     series = x * (1 + x / 2 * (1 + x / 3 * (1 + x / 4 * (1 + x / 5 * (1 + x / 6)))))

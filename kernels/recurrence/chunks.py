@@ -1,4 +1,4 @@
-"""What recurrences share whose state decays value by value: their chunks, and the states that enter those.
+"""Cuts documents into chunks and carries states between them, for recurrences whose state decays elementwise.
 
 Each chunk first finds its *own* state, as if it began from zero. `carry` then gives it the state that enters it, and
 all chunks finish side by side. So one long document fills a GPU as many short ones do.
@@ -70,6 +70,6 @@ def carry(
         at = chunks.firsts[documents] + (counts[documents] - 1 - turn if reverse else turn)
         log_decay = totals[at, :, None] if rates is None else totals[at, :, None] * rates
         before = S[documents]
-        S[documents] = torch.addcmul(before, before, log_decay.expm1()) + states[at]  # keeps a slow decay's digits
+        S[documents] = torch.addcmul(before, before, log_decay.expm1()) + states[at]  # This keeps a slow decay precise.
         states[at] = before
     return S

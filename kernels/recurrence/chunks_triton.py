@@ -10,7 +10,7 @@ from ..gpu import next_power_of_2, tile_count
 from .chunks import Chunks
 
 TILE = 256  # values of a state, for one warp
-STAGES = 12  # a step is one multiplication, so its loads have to be under way long before
+STAGES = 12  # A step is one multiplication, so its loads must be prefetched far ahead.
 
 
 @triton.jit

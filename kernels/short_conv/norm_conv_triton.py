@@ -110,7 +110,7 @@ def backward(
     """Does the work of `reference.norm_conv_backward`, from x or, given a `scale`, from the n that `forward` wrote."""
     programs = tile_count(len(x), BACKWARD_SPAN)
     dx = dy.new_empty(dy.shape)
-    d_taps = conv.taps.new_empty(programs, *conv.taps.shape)  # summed afterwards, so that the bits repeat
+    d_taps = conv.taps.new_empty(programs, *conv.taps.shape)  # These are summed afterwards, for determinism.
     with on_device_of(x):
         norm_conv_backward_kernel[(programs,)](
             DY=dy.contiguous(), X=x.contiguous(), SCALE=scale, INVERSE_RMS=inverse_rms, TAPS=conv.taps.contiguous(),

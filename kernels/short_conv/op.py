@@ -1,4 +1,4 @@
-"""The norm with its short convolution, as an op that keeps only its input for the backward pass."""
+"""The norm with its short convolution, as an op that saves only its input for the backward pass."""
 
 from typing import Any
 

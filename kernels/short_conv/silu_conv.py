@@ -1,4 +1,4 @@
-"""A short causal convolution of each channel and then SiLU, as an op that keeps only its input."""
+"""A short causal depthwise convolution followed by SiLU, as an op that saves only its input for the backward pass."""
 
 from typing import Any
 

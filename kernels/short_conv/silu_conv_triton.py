@@ -132,7 +132,7 @@ def backward(dys: list[Tensor], x: Tensor, conv: Conv, bias: Tensor | None) -> t
     dz = x.new_empty(total, D)
     dx = x.new_empty(total, D)
     programs = tile_count(total, SPAN)
-    sums = conv.taps.new_empty(programs, K + 1, D)  # added up afterwards, so that the bits repeat
+    sums = conv.taps.new_empty(programs, K + 1, D)  # These are summed afterwards, for determinism.
     with on_device_of(x):
         for dy, first in zip(dys, accumulate((dy.shape[1] for dy in dys), initial=0)):
             silu_backward_kernel[_grid(dy)](**shared, DY=dy.contiguous(), DZ=dz, FIRST=first, WIDTH=dy.shape[1])

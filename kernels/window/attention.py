@@ -67,7 +67,7 @@ def _empty_results(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
 def _forward(
     q: Tensor, k: Tensor, v: Tensor, q_bounds: Tensor, k_bounds: Tensor, q_most: int, k_most: int, window: int | None
 ) -> tuple[Tensor, Tensor]:
-    """Returns the outputs, and the log of each softmax's total."""
+    """Returns the outputs, and each softmax's logsumexp."""
     if not _on_flash(q):
         return blockwise_forward(q, k, v, q_bounds, k_bounds, window)
     o, log_totals, *_ = torch.ops.aten._flash_attention_forward(

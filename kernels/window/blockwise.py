@@ -12,7 +12,7 @@ BLOCK = 128  # queries
 def blockwise_forward(
     q: Tensor, k: Tensor, v: Tensor, query_bounds: Tensor, key_bounds: Tensor, window: int | None
 ) -> tuple[Tensor, Tensor]:
-    """Returns the outputs, and `[H, N]`: the log of each softmax's total."""
+    """Returns the outputs, and each softmax's logsumexp, `[H, N]`."""
     o = q.new_empty(q.shape)
     q, k, v = _grouped(q, k), _wide(k), _wide(v)
     log_totals = q.new_empty(*q.shape[1:3], len(q))

@@ -15,7 +15,7 @@ def split_heads(
     """Splits `[N, H + 2 G, D]`, where H is `heads`. Each head x of q and k becomes `rotate(gain * x / rms(x))`.
 
     Args:
-        waves: `[N, 2, R / 2]`, the cosines and the sines. The first R channels turn, as
+        waves: `[N, 2, R / 2]`, the cosines and the sines. The first R channels are rotated, as
             `[a, b] -> [a cos - b sin, b cos + a sin]`. It gets no gradient.
         gains: `[2, D]`, for q and for k. With None there is no norm.
     """

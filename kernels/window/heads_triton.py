@@ -2,7 +2,7 @@
 """The Triton kernels of the norm and the rotation of q or k. `heads.py` defines them.
 
 A program takes SPAN tokens in turn, and all H heads of each as a tile [BH, BD]. The heads of a token lie side by side.
-A head is `[a, b, rest]`, where a and b have HALF channels each, and turn.
+A head is `[a, b, rest]`, where a and b have HALF channels each, and are rotated.
 """
 
 from typing import Any

@@ -1,4 +1,4 @@
-"""Puts the keys and values from before a pass in front of its own, in shapes that depend on no tensor's values."""
+"""Prepends cached keys and values to those of a forward pass, in shapes that depend on no tensor's values."""
 
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ from .attention import Bounds
 
 
 class History(NamedTuple):
-    """What some documents still see of their past."""
+    """The cached keys and values that are still within the window of some documents."""
 
     tails: Tensor  # [holders, window - 1, 2 G, D]: the heads of the keys, and then those of the values
     counts: Tensor  # int32 [holders]: how many tokens each tail has

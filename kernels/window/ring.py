@@ -1,4 +1,4 @@
-"""Softmax attention from one new token of each sequence, over keys and values that stay where they were written.
+"""Decodes one token of each sequence with softmax attention, over a KV cache that is a ring buffer.
 
 A *ring* is `[B, size, 2 G, D]`: the heads of the keys, and then those of the values. The token at position p lies at
 `p % size`, so a token sees itself and the `size - 1` before it. Keys carry their positions, so their order is free.

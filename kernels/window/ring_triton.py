@@ -1,7 +1,7 @@
 # mypy: allow-untyped-defs
 """Attention over a ring in two launches, which read only the places that are in use.
 
-Programs share a head's earlier keys, so that one long sequence fills the GPU. The second launch merges their parts
+Programs split a head's cached keys, so that one long sequence fills the GPU. The second launch merges their parts
 with the new token, and only then writes that into the ring.
 """
 

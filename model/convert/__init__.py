@@ -1,4 +1,4 @@
-"""A model in another form: in other people's layouts, or as the flat code of an export.
+"""Converts a model to and from other libraries' layouts, and generates the standalone code of an export.
 
 native.py                  which of transformers' classes a model is saved as
 foreign.py, links.py       what such a class tells us, and how its tensors and ours are made from each other

@@ -1,4 +1,4 @@
-"""What a class of transformers must tell us, for our models to be saved as it and to start from it."""
+"""Defines what tnl must know about a transformers class, to export a model as that class and to load one from it."""
 
 from typing import Any, ClassVar
 
@@ -15,7 +15,7 @@ IDLE_LAYERS = "tnl_idle_layers"  # our key in their config
 
 
 class ForeignModel:
-    """The methods that take an architecture expect a `native_architecture`, except for `obstacles`."""
+    """Describes a transformers class. All methods but `obstacles` expect an architecture to be a native one."""
 
     title: ClassVar[str]
     class_name: ClassVar[str]  # in transformers

@@ -1,4 +1,4 @@
-"""Models of Mamba-2 layers as transformers' own Granite 4.0, which has a GLU after each. It gets no experts."""
+"""Maps models of Mamba-2 layers to transformers' Granite 4.0, with a GLU after each layer and no experts."""
 
 from typing import Any
 

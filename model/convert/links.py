@@ -1,4 +1,4 @@
-"""How our tensors and those of another layout are made from each other, in both directions."""
+"""Maps tnl's tensors to those of another layout, and back."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple

@@ -1,4 +1,4 @@
-"""The LLaMA presets as transformers' own `LlamaForCausalLM`."""
+"""Maps the LLaMA presets to transformers' `LlamaForCausalLM`."""
 
 from collections.abc import Iterable
 

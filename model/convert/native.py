@@ -1,4 +1,4 @@
-"""`format=native`: which class of transformers a model is saved as, or what stands in the way."""
+"""Chooses the transformers class that `format=native` saves a model as, or reports what prevents that."""
 
 from dataclasses import replace
 

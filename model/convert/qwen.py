@@ -1,4 +1,4 @@
-"""Models of Gated DeltaNet and softmax layers as transformers' own Qwen3.5."""
+"""Maps models of Gated DeltaNet and softmax layers to transformers' Qwen3.5."""
 
 from typing import Any
 
@@ -92,7 +92,7 @@ class Qwen35(ForeignModel):
         return None if stored.startswith(OTHER_PARTS) else stored.replace("model.language_model.", "model.")
 
     def norm_link(self, ours: str, theirs: str) -> Link:
-        """Qwen stores `weight - 1`. That stays in fp32, since in bf16 a small weight would lose its digits."""
+        """Links a norm. Qwen stores `weight - 1`, which stays in fp32 since bf16 would round a small weight badly."""
         return Link([ours], [theirs], to_theirs=lambda x: [x.float() - 1], to_ours=lambda x: [x.float() + 1])
 
     def block_links(self, architecture: Architecture, mixer: str) -> list[Link]:

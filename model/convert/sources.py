@@ -1,4 +1,4 @@
-"""How one of our tensors is made from those of another layout."""
+"""Describes how one of tnl's tensors is computed from the stored tensors of another layout."""
 
 from collections.abc import Callable
 from typing import NamedTuple

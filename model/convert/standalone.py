@@ -1,4 +1,4 @@
-"""The model's code as an export carries it: flat sibling files that need only torch and transformers.
+"""Generates the code of an export: flat sibling files that need only torch and transformers.
 
 It is generated from the sources, by following the imports of `modeling.py` and of the model's own layers.
 """

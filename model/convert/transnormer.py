@@ -1,4 +1,4 @@
-"""The layout of the released TransNormerLLM, in our terms. It follows public copies of that model's code."""
+"""Maps the released TransNormerLLM to tnl's layout. It follows public copies of that model's code."""
 
 from collections.abc import Collection
 from typing import Any

@@ -1,4 +1,4 @@
-"""What a model remembers between calls."""
+"""Defines the cache, which holds the layers' states between forward passes."""
 
 import torch
 from torch import Tensor

@@ -1,4 +1,4 @@
-"""What transformers' `generate` has to know about a recurrent state."""
+"""Adapts transformers' `generate` to a recurrent state."""
 
 from typing import Any
 
@@ -20,7 +20,7 @@ class TnlGenerationMixin(GenerationMixin):
         return False
 
     def _prepare_position_ids_for_generation(self, *args: Any, **kwargs: Any) -> None:
-        """Makes none. The cache counts the positions, and transformers' would restart after padding on the right."""
+        """Returns no position ids. The cache counts positions, and transformers' would restart after right padding."""
 
     def _prepare_cache_for_generation(
         self, config: GenerationConfig, inputs: dict[str, Any], mode: Any, batch_size: int, max_cache_length: int
@@ -46,7 +46,7 @@ class TnlGenerationMixin(GenerationMixin):
         return super()._prepare_cache_for_generation(config, inputs, mode, batch_size, max_cache_length)
 
     def _can_stay_in_slots(self, config: GenerationConfig, mode: Any) -> bool:
-        """Slots cannot be reordered, as beam search needs, and nothing can continue from them after the call."""
+        """Tells whether a static cache works. It cannot be reordered for beam search, or continued after the call."""
         is_one_way = mode in ("greedy_search", "sample") and not config.return_dict_in_generate
         return is_one_way and config.use_cache is not False and has_slots(self.config.architecture)
 
@@ -57,10 +57,10 @@ class TnlGenerationMixin(GenerationMixin):
         inputs_embeds: Tensor | None = None,
         **kwargs: Any,
     ) -> dict[str, Any]:
-        if next_sequence_length is not None and next_sequence_length < 1:  # transformers would read the prompt twice
+        if next_sequence_length is not None and next_sequence_length < 1:  # transformers would prefill twice.
             raise ValueError("The cache has seen the whole prompt. Pass the text so far and at least one more token.")
         cache = kwargs.get(CACHE)
-        if isinstance(cache, TnlStaticCache) and cache.offsets is not None:  # the prompt is read
+        if isinstance(cache, TnlStaticCache) and cache.offsets is not None:  # The prompt has been prefilled.
             if cache.slots is None:
                 cache.settle(self)
             return {"input_ids": input_ids[:, -1:].clone(memory_format=torch.contiguous_format), CACHE: cache}

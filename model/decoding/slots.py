@@ -1,4 +1,4 @@
-"""The states of a batch in memory that never moves, as a CUDA graph needs them."""
+"""Keeps the states of a batch in static tensors, as a CUDA graph needs them."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -10,10 +10,10 @@ from ..mixer import State
 
 
 class Slots(NamedTuple):
-    """Each sequence has one row of every tensor: its slot. A step overwrites them."""
+    """The decoder's preallocated states. A sequence's slot is one row of every tensor, which a step overwrites."""
 
     states: list[State]  # of each layer, in the form that its mixer's `empty_slots` gives
-    positions: Tensor  # int64 [rows]: how many tokens each has read
+    positions: Tensor  # int64 [rows]: how many tokens each sequence has so far
 
     @classmethod
     def empty(cls, blocks: Sequence[Any], rows: int, capacity: int, device: torch.device) -> "Slots":
@@ -28,7 +28,7 @@ class Slots(NamedTuple):
         return [self.positions, *(x for state in self.states for x in state)]
 
     def fill(self, row: int, blocks: Sequence[Any], states: Sequence[State], length: int) -> None:
-        """Puts in one sequence, whose states after `length` tokens a forward pass gave. With none, it starts anew."""
+        """Copies one sequence's states after `length` tokens into a slot. Without states, the slot starts anew."""
         slot = self.view(row, row + 1)
         slot.positions.fill_(length)
         for layer, (block, own) in enumerate(zip(blocks, slot.states)):

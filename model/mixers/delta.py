@@ -13,7 +13,7 @@ from ..parts.gated_state import GatedState, Heads, Tokens
 
 
 class GatedDeltaNet(GatedState):
-    """The gated delta rule on q and k of length 1, with a scale of `1 / sqrt(K)`, and then `norm(o) * gate` by heads.
+    """Applies the gated delta rule to q and k of norm 1, with a scale of `1 / sqrt(K)`, then `norm(o) * gate` per head.
 
     Each head has two controls: `beta = sigmoid(first)`, and the second sets the decay.
     """

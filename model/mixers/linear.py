@@ -44,7 +44,7 @@ class Decay(nn.Module):
         heads = architecture.num_attention_heads
         kind = architecture.decay
         own_slopes = slopes(architecture.decay_schedule, heads, layer, architecture.num_hidden_layers)
-        self.fixed = Constant([-slope for slope in own_slopes])  # as the kernels take it, which spares a launch
+        self.fixed = Constant([-slope for slope in own_slopes])  # Storing it as the kernels take it saves a launch.
         self.offset = None if kind == "fixed" else nn.Parameter(torch.zeros(heads))  # starts at 0: safe in bf16
         self.step = linear(architecture.hidden_size, heads) if kind == "per_token" else None
 
@@ -136,7 +136,7 @@ class LinearAttention(FusedMixer):
         qkv = self._as_heads(projected)[:, None]  # one row for each document
         kernel_applies_silu = self.lrpe is None
         q, k, v = qkv.chunk(3, 2) if kernel_applies_silu else self._split(qkv, layout, activated=False)
-        # The step takes a fixed decay as it is stored, which spares each layer a launch.
+        # The step takes a fixed decay as it is stored, which saves a launch in each layer.
         log_decay = self.decay.given(steps[0], projected.dtype) if steps else self.decay.given(None, torch.float64)
         o, following = self._attend_once(q, k, v, log_decay, layout, state, silu=kernel_applies_silu)
         return self._gate(sublayer, o, narrow_gate), following

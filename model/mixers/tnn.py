@@ -84,7 +84,7 @@ class Tnn(FusedMixer):
             )
 
     def flops_per_token(self, context: float) -> float:
-        return 0  # the transforms are no matmuls
+        return 0  # FFTs do not count as matmul FLOPs.
 
     def kernel_name(self, device: torch.device, dtype: torch.dtype) -> str:
         return "Toeplitz convolution (PyTorch's FFT)"

@@ -1,4 +1,4 @@
-"""What the mixers share whose state is one number in each channel: the linear scan, within each document."""
+"""The base class of mixers whose state is one number in each channel, computed by a linear scan over each document."""
 
 import torch
 from torch import Tensor
@@ -21,7 +21,7 @@ class ChannelScan(Mixer):
         """Returns all h, `[N, d]` like b. Each document continues from its row of `start`, or from zero."""
         if start is not None and layout.is_one_token_each:
             return b + a * start
-        # All documents pass as one row. The first token of each forgets all, and takes its document's start through b.
+        # All documents are scanned as one row. Each one's first token resets h, and adds its initial state through b.
         documents, places = layout.token_places()
         opens = places[:, None] == 0
         if start is not None:

@@ -1,4 +1,4 @@
-"""A block's residual branches in decoding, where a token's time is mostly the number of kernel launches."""
+"""Computes a block's residual branches in decoding, where the time per token is mostly kernel launch overhead."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""A block's residual branches in FP8 training. The parameters stay as they are, and so does evaluation."""
+"""Computes a block's residual branches in FP8 training. The parameters and evaluation stay in the model's dtype."""
 
 from collections.abc import Callable
 from typing import Any
@@ -32,7 +32,7 @@ class Fp8Residual(Residual):
         self._block = block
         self._context = context
         self._is_last = is_last
-        # A CUDA graph cannot record reading the generator's state, and a layer that can be replayed is not random.
+        # A CUDA graph cannot capture reading the RNG state, and a layer that can be replayed is not random.
         self.preserve_rng_state = not (block.mixer.can_replay(architecture) and block.mlp.can_replay(architecture))
         self._mix = block.mixer.mix_fused if is_fused(block.mixer) else Residual().add
         self._feed_forward = block.mlp.forward_fused if is_fused(block.mlp) else Residual().add

@@ -1,4 +1,4 @@
-"""What Gated DeltaNet and Mamba-2 share: a state `[K, V]` in each head, with a decay that each token chooses."""
+"""The base class of Gated DeltaNet and Mamba-2: a state `[K, V]` in each head, with a data-dependent decay."""
 
 import math
 from typing import ClassVar, NamedTuple

@@ -1,1 +1,1 @@
-"""What all verbs share: reading options, writing help, and reporting mistakes."""
+"""Reads options, writes help and reports mistakes, for all subcommands."""

@@ -1,4 +1,4 @@
-"""Reads a verb's `key=value` arguments, and writes its help. Both follow the declarations in a dataclass."""
+"""Reads a subcommand's `key=value` arguments, and writes its help. Both follow the declarations in a dataclass."""
 
 import inspect
 import re

@@ -84,9 +84,9 @@ def _batches_by_name(
 
 
 def spread_batches(corpus: Corpus, train: Train, mesh: MeshPosition, tokens: int) -> list[Batch]:
-    """This rank's share of rows that are evenly spread over the corpus, and the same for any number of ranks."""
+    """Returns this rank's batches of rows that are evenly spread over the corpus, whatever the number of ranks."""
     if corpus.chat:
-        packed = PackedStream(corpus, train.seq_len, seed=0)  # shuffled, as it is packed by length
+        packed = PackedStream(corpus, train.seq_len, seed=0)  # Packing sorts by length, so a seed shuffles it.
         starts = range(0, min(max(tokens, train.seq_len), packed.tokens_per_epoch) - train.seq_len + 1, train.seq_len)
         return _own_batches([packed.batch(start, 1, train.seq_len) for start in starts], train, mesh)
     stream = TokenStream(corpus, seed=None)
@@ -97,7 +97,7 @@ def spread_batches(corpus: Corpus, train: Train, mesh: MeshPosition, tokens: int
 
 
 def _own_batches(rows: list[Batch], train: Train, mesh: MeshPosition) -> list[Batch]:
-    """Deals rows out to the ranks, which must all run equally many. Those that make up the number have no targets."""
+    """Splits rows between the ranks, which must all run equally many. Rows that only pad the count have no targets."""
     fillers = [row._replace(labels=torch.full_like(row.labels, IGNORE)) for row in rows[:1]]
     mine = (rows + fillers * (-len(rows) % mesh.data_ranks))[mesh.data_rank :: mesh.data_ranks]
     micro = train.micro_batch_size or 1

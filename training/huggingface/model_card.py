@@ -1,4 +1,4 @@
-"""The facts of a run, and the model card that states them."""
+"""Collects the facts of a run, and writes the model card that states them."""
 
 import json
 from importlib import metadata
@@ -125,12 +125,12 @@ def _start(facts: dict[str, Any]) -> str:
 
 
 def _quoted(text: str) -> str:
-    """A string on one line, which Python and YAML both read back as `text`."""
+    """Quotes a string on one line, so that Python and YAML both read it back as `text`."""
     return json.dumps(text, ensure_ascii=False)
 
 
 def _family(architecture: Architecture) -> tuple[str, str]:
-    """The card's tag, and what it calls the model."""
+    """Returns the model card's tag, and its name for the model's family."""
     mixers = mixers_of(architecture)
     tag = next((mixer.card_tag for mixer in mixers.values() if mixer.card_tag), next(iter(mixers)))
     title = next((mixer.card_title for mixer in mixers.values() if mixer.card_title), None)
@@ -159,7 +159,7 @@ def _tokenizer_name(run: Path, config: dict[str, Any]) -> str:
 
 
 def _public_name(source: str | None) -> str | None:
-    """An export may be published, so an absolute path loses its folders."""
+    """Cuts an absolute path to its last part, because an export may be published."""
     if source and source.startswith(SCHEME):
         return "installed Python packages"
     return Path(source).name if source and source.startswith(("/", "~")) else source

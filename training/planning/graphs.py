@@ -10,13 +10,13 @@ from ..world import World
 from ..zero import accumulates_locally
 from .memory import budget_gib, peak_gib, validation_gib
 
-# The tokens of a micro-batch, at a width of 1,024, from which a layer keeps an H200 busy for longer than a slow host.
+# From this many tokens in a micro-batch, at a width of 1,024, a layer takes an H200 longer than a slow CPU's launches.
 BUSY_TOKENS = {"bf16": 49_152, "fp8": 131_072}
-GRAPH_MEMORY = 1.1  # times the passes' own peak, because a graph cannot give memory back
+GRAPH_MEMORY = 1.1  # A graph takes this multiple of the eager peak, because it cannot free memory.
 
 
 def uses_graph(config: Config, world: World) -> bool:
-    """For a config in which all else is chosen."""
+    """Tells whether a run uses a CUDA graph. All other settings of the config must be resolved."""
     asked = config.train.cuda_graph
     if asked and not config.run.dry and (obstacle := _obstacle(config, world)):
         raise ConfigError(f"train.cuda_graph=true cannot work, because {obstacle}. Set train.cuda_graph=null.")
@@ -24,7 +24,7 @@ def uses_graph(config: Config, world: World) -> bool:
 
 
 def why_no_graph(config: Config, world: World) -> str | None:
-    """Why the run would not choose one by itself."""
+    """Returns why a run would not use a CUDA graph by default, or None if it would."""
     train = config.train
     if obstacle := _obstacle(config, world):
         return obstacle

@@ -70,7 +70,7 @@ def peak_gib(architecture: Architecture, train: Train, parallel: Parallel, ranks
     factor = FP8_BACKWARD_FACTOR if train.precision == "fp8" else BACKWARD_FACTOR
 
     def activations(level: str) -> float:
-        """The peak comes in the loss or in one layer's backward pass, by when the later layers have freed theirs."""
+        """Returns the peak of the activations, which comes in the loss or in one layer's backward pass."""
         saved = list(accumulate(layer[level] for layer in layers))
         return max(saved[-1] + loss, *(so_far + factor * layer["none"] for so_far, layer in zip(saved, layers)))
 

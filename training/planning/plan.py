@@ -119,7 +119,7 @@ def _with_learning_rate(config: Config, start: Start | None) -> Optimizer:
 
 
 def _with_matrices(optimizer: Optimizer, start: Start | None) -> Optimizer:
-    """Chooses whether Muon splits stacked matrices. A run goes on as it began, and before that key none did."""
+    """Chooses whether Muon splits stacked matrices. A resume keeps its choice, and runs older than the key do not."""
     if optimizer.kind != "muon" or optimizer.split_matrices is not None:
         return optimizer
     splits = start is None or bool(start.manifest.config["optimizer"]["split_matrices"])

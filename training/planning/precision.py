@@ -1,4 +1,4 @@
-"""Chooses the precision, and refuses one that the card or the model's shapes cannot have."""
+"""Chooses the precision, and refuses one that the GPU or the model's shapes do not support."""
 
 import torch
 
@@ -20,7 +20,7 @@ def choose_precision(asked: str, model: Architecture, world: World) -> str:
 
 
 def misfit_widths(model: Architecture) -> list[str]:
-    """The keys whose values keep a model from training in FP8."""
+    """Lists the keys whose values keep a model from training in FP8."""
     keys = ("hidden_size", "intermediate_size", "softmax_head_size", "state_value_size")
     return [key for key in keys if (getattr(model, key) or 0) % WIDTH_MULTIPLE]
 

@@ -1,4 +1,4 @@
-"""What `tnl batch` prints."""
+"""Formats what `tnl batch` prints."""
 
 from collections.abc import Iterator
 from pathlib import Path

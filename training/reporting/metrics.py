@@ -1,4 +1,4 @@
-"""Timing a step, and sending its metrics to the run folder, the terminal and wandb."""
+"""Times a step, and sends its metrics to the run folder, the terminal and wandb."""
 
 import time
 from collections.abc import Iterator, Sequence

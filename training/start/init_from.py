@@ -1,4 +1,4 @@
-"""`run.init_from`: a run that takes its architecture, tokenizer and first weights from a model's folder."""
+"""Implements `run.init_from`, which takes the architecture, tokenizer and initial weights from a model's folder."""
 
 from collections.abc import Mapping
 from dataclasses import fields, replace
@@ -21,7 +21,7 @@ from ..feeding.text import TokenSource
 from ..huggingface.conversion import run_architecture
 from .finding import Start
 
-FREE_OPTIONS = (*KERNEL_OPTIONS, "rope_base", "window")  # A longer context may want slower rotations and more keys.
+FREE_OPTIONS = (*KERNEL_OPTIONS, "rope_base", "window")  # A longer context may need another RoPE base and window.
 OF_RANDOM_WEIGHTS = ("initializer_range", "embedding_std", "output_std")  # These do not affect loaded weights.
 
 
@@ -60,7 +60,7 @@ def _with_given_options(theirs: Architecture, config: Config) -> Architecture:
 
 
 def initial_weights(config: Config, mixture: TokenSource) -> Mapping[str, Tensor] | None:
-    """The export's weights under our names, or None for a run that starts from random ones.
+    """Returns the export's weights under our names, or None for a run that starts from random ones.
 
     All checks are made here. Each weight is read from disk, in fp32, when it is asked for.
     """

@@ -126,7 +126,7 @@ class Passes:
         return self._zero.forward(tokens.input_ids, targets=tokens.targets, loss_of=loss_of, **options)
 
     def _weighted(self, output: Any, batch: Batch, columns: range, weights: Weights) -> tuple[Tensor, Tensor]:
-        """Returns these columns' part of the step's loss, without and with the auxiliary loss, and notes metrics."""
+        """Returns the weighted loss to log, and that plus the auxiliary loss to backpropagate. It sums the metrics."""
         by_targets = weights.targets * _share_of_targets(batch, columns)
         loss = output.loss * by_targets
         metrics, self._objective_metrics = self._objective_metrics, {}  # They would keep the pass's graph alive.

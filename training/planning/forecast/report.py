@@ -1,4 +1,4 @@
-"""What `tnl plan` prints: the figures, and what each rests on."""
+"""Formats what `tnl plan` prints: the figures, and what each is based on."""
 
 from rich.filesize import decimal
 
@@ -34,7 +34,7 @@ def describe(plan: Forecast, config: Config, options: PlanOptions) -> str:
 
 
 def grounds(plan: Forecast, config: Config, options: PlanOptions) -> list[str]:
-    """Says which figures rest on measurements, and where this run leaves what was measured."""
+    """Says which figures are based on measurements, and where this run differs from what was measured."""
     fitted = "Memory is" if options.tgs else "Memory and one GPU's speed are"
     lines = [
         "Steps, FLOPs and disk are counted.",
