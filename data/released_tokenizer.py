@@ -20,7 +20,7 @@ ROLES = ("bos_token", "eos_token", "pad_token", "unk_token")
 FIX = "Put the model's tokenizer into that folder as a tokenizer.json."
 
 
-def is_released(folder: Path) -> bool:
+def is_transnormer_folder(folder: Path) -> bool:
     """Tells whether a folder holds a released TransNormerLLM."""
     try:
         return _settings(folder / "config.json").get("model_type") == MODEL_TYPE

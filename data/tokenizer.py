@@ -16,7 +16,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from ..common.errors import one_line
 from ..common.paths import user_path
 from .errors import DataError
-from .released_tokenizer import is_released, released_tokenizer
+from .released_tokenizer import is_transnormer_folder, released_tokenizer
 from .store.shards import digest
 from .windows import encode_in_windows
 
@@ -71,7 +71,7 @@ def _load_as_saved(name: str) -> PreTrainedTokenizerBase:
     try:
         if is_file:
             tokenizer = PreTrainedTokenizerFast(tokenizer_file=str(path))
-        elif is_released(path):
+        elif is_transnormer_folder(path):
             tokenizer = released_tokenizer(path)
         else:
             tokenizer = AutoTokenizer.from_pretrained(str(path), trust_remote_code=False)

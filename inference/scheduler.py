@@ -167,7 +167,7 @@ class Scheduler:
 
     def _forward(self, states: list[TextState]) -> list[tuple[TextState, Tensor]]:
         if self._short_prompts.fits(states):
-            return self._short_prompts.read(states)
+            return self._short_prompts.prefill(states)
         if self.burst > 1:  # without a graph, launching the pass takes longer than the GPU needs for its current burst
             self._launch()
             self._free_slots()

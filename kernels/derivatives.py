@@ -38,7 +38,7 @@ def define_op(
     return decorate
 
 
-def is_observed(x: Tensor) -> bool:
+def needs_dispatcher(x: Tensor) -> bool:
     """Returns whether a compiler, a transform, a dispatch mode or a tensor subclass must see the ops called on x."""
     return (
         torch.compiler.is_compiling()

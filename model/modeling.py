@@ -149,11 +149,11 @@ class TnlModel(TnlPreTrainedModel):
         if prompt is None or not is_one_prompt or chunk is None or prompt.shape[1] <= chunk:
             return self(input_ids, attention_mask=mask, inputs_embeds=embeds, cache=cache, return_dict=True)
 
-        def read(part: Tensor, real: Tensor | None) -> Tensor:
+        def forward_chunk(part: Tensor, real: Tensor | None) -> Tensor:
             named = {"input_ids" if embeds is None else "inputs_embeds": part}
             return self(**named, attention_mask=real, cache=cache, return_dict=True).last_hidden_state
 
-        return BaseModelOutputWithPast(prefill_in_chunks(read, prompt, mask, cache, chunk), cache)
+        return BaseModelOutputWithPast(prefill_in_chunks(forward_chunk, prompt, mask, cache, chunk), cache)
 
 
 class TnlForCausalLM(TnlPreTrainedModel, TnlGenerationMixin):

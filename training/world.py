@@ -103,10 +103,6 @@ class World:
                 raise RunError(str(outcome)) from None
         return outcomes
 
-    def barrier(self) -> None:
-        """Waits until every rank has called it."""
-        self.on_all(lambda: None)
-
     def on_main(self, function: Callable[[], T]) -> T:
         """Calls `function` on rank 0, and returns its result on every rank."""
         results: list[Any] = self.on_all(function if self.is_main else lambda: None)

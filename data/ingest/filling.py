@@ -8,7 +8,7 @@ from typing import Any
 
 from ..errors import DataError
 from ..origins.hub import current_commit
-from ..origins.sources import Part, share_of
+from ..origins.sources import Part, parts_of_job
 from ..store.jobs import Job, job_records, missing_jobs, what_remains
 from ..store.shards import MANIFEST, PROGRESS, READER_VERSION, read_record, write_record
 from . import holdout
@@ -83,7 +83,7 @@ class Filling:
 
     def _tokenise(self) -> None:
         """Writes this job's shards, from where it last saved, and then its result."""
-        parts = share_of([part.at_commit(self.commit) for part in self.recipe.parts], self.job)
+        parts = parts_of_job([part.at_commit(self.commit) for part in self.recipe.parts], self.job)
         progress_path = self.out / self.job.progress
         start, written = self._saved_progress(parts)
         recipe = self.recipe
@@ -176,5 +176,5 @@ class Filling:
         results = []
         for number in range(self.job.total):
             job = Job(number, self.job.total)
-            results.append(self._checked_record(self.out / job.result, job, share_of(self.recipe.parts, job)))
+            results.append(self._checked_record(self.out / job.result, job, parts_of_job(self.recipe.parts, job)))
         return Written.from_records(results)

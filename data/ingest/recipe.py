@@ -86,5 +86,5 @@ class Recipe:
         """Returns a job's part of `max_tokens`."""
         if self.max_tokens is None:
             return None
-        share = job.share(self.max_tokens)
-        return share.stop - share.start  # `len` overflows
+        own = job.own_range(self.max_tokens)
+        return own.stop - own.start  # `len` overflows

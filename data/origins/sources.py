@@ -112,10 +112,10 @@ def _megatron_files(prefix: Path) -> list[Path]:
     return [index] if os.path.isfile(index) else []
 
 
-def share_of(parts: list[Part], job: Job) -> list[Part]:
+def parts_of_job(parts: list[Part], job: Job) -> list[Part]:
     """Returns a job's consecutive files or, if there are fewer files than jobs, every n-th document of each."""
     if len(parts) >= job.total:
-        return [parts[index] for index in job.share(len(parts))]
+        return [parts[index] for index in job.own_range(len(parts))]
     if parts[0].is_on_hub:
         return [part._replace(read=partial(part.read, job)) for part in parts]
     return [part._replace(read=partial(_every_nth, part, job, index)) for index, part in enumerate(parts)]

@@ -22,7 +22,7 @@ class Job:
         if self.total > MAX_JOBS:
             raise DataError(f"jobs={self.total} is too many. Use at most {MAX_JOBS:,}.")
 
-    def share(self, count: int) -> range:
+    def own_range(self, count: int) -> range:
         """Returns this job's contiguous range of `count` items."""
         return range(count * self.number // self.total, count * (self.number + 1) // self.total)
 

@@ -38,7 +38,7 @@ class ShortPrompts:
             and sum(map(tokens_to_prefill, states)) <= TOKENS
         )
 
-    def read(self, states: Sequence[TextState]) -> list[tuple[TextState, Tensor]]:
+    def prefill(self, states: Sequence[TextState]) -> list[tuple[TextState, Tensor]]:
         """Prefills whole texts, and returns what `prefill_slices` does. The next pass overwrites the results."""
         assert self._decoder.graphs is not None
         lengths = [tokens_to_prefill(state) for state in states]

@@ -5,14 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..derivatives import is_observed, refuse_forward_mode
+from ..derivatives import needs_dispatcher, refuse_forward_mode
 from .op import attention, attention_backward
 from .passes import backward, backward_from_context, forward, save_context
 
 
 def attend(rows: list[Tensor], *options: Any) -> tuple[Tensor, Tensor | None]:
     """Returns the outputs and the final states for inputs `[B, T, H, D]`, with the other arguments of `forward`."""
-    if is_observed(rows[0]):  # A compiler, for example, must see a custom op.
+    if needs_dispatcher(rows[0]):  # A compiler, for example, must see a custom op.
         o, final, _ = attention([x.flatten(0, 1) for x in rows], *options)
         return o.view(*rows[0].shape[:2], *o.shape[1:]), final
     refuse_forward_mode("attention")
@@ -35,7 +35,8 @@ class _Attention(torch.autograd.Function):
         refuse_forward_mode("attention_backward")
         *rows, log_decay, initial, cu_seqlens, carry = ctx.saved_tensors
         saved = (*(x.flatten(0, 1) for x in rows), log_decay, initial, cu_seqlens, carry)
-        needs_op = torch.is_grad_enabled() or (do is not None and is_observed(do))  # the op refuses second derivatives
+        # Gradients are enabled here only for a second derivative, which the op refuses.
+        needs_op = torch.is_grad_enabled() or (do is not None and needs_dispatcher(do))
         do = None if do is None else do.flatten(0, 1)
         run_backward = attention_backward if needs_op else backward
         d_inputs, d_log_decay, d_initial, *_ = backward_from_context(ctx, saved, do, d_final, run_backward)

@@ -255,17 +255,17 @@ def _backward_by_chunks(
     dq, dk, dv = gradients
     total, H, key_size = k.shape
     value_size = v.shape[2]
-    storing, reading = chunk_settings(key_size, value_size, q.dtype)
+    storing, gradient = chunk_settings(key_size, value_size, q.dtype)
 
     # Each document and each span can end in a partial chunk. Slots that no chunk takes keep empty bounds.
-    slots = total // reading.chunk + forward_time.documents + forward_time.spans + 1
+    slots = total // gradient.chunk + forward_time.documents + forward_time.spans + 1
     chunks = forward_time.cu_seqlens.new_zeros(slots, 2)
     state_dtype = torch.bfloat16 if q.dtype == torch.bfloat16 else torch.float32
     states, d_states = q.new_empty((2, slots, H, value_size, key_size), dtype=state_dtype).unbind()
     forward_time.store_chunk_states(storing, k=K, v=V, states=states, chunks=chunks)
     backward_time.store_chunk_states(storing, k=Q, v=dO, states=d_states, chunks=chunks)
 
-    parts = tile_count(value_size, reading.value_tile)
+    parts = tile_count(value_size, gradient.value_tile)
     dq_parts, dk_parts = (dq, dk) if parts == 1 else q.new_empty((2, total, H, parts, key_size), dtype=torch.float32)
     decay_parts = q.new_empty((total, H, parts), dtype=torch.float32)
     chunk_backward_kernel[(slots * H * parts,)](
@@ -276,8 +276,8 @@ def _backward_by_chunks(
         STATES=states, D_STATES=d_states, CHUNKS=chunks,
         CLOCK=forward_time.decay, scale=forward_time.scale, total=total,
         D_Q=dq_parts, D_K=dk_parts, D_V=dv, D_LOG_DECAY=decay_parts,
-        H=H, DK=key_size, DV=value_size, BK=reading.key_tile, BV=reading.value_tile, C=reading.chunk,
-        PRECISION=dot_precision(q.dtype), STAGES=reading.stages, num_warps=reading.warps,
+        H=H, DK=key_size, DV=value_size, BK=gradient.key_tile, BV=gradient.value_tile, C=gradient.chunk,
+        PRECISION=dot_precision(q.dtype), STAGES=gradient.stages, num_warps=gradient.warps,
     )  # fmt: skip
     if parts == 1:
         return decay_parts.view(total, H)

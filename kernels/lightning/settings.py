@@ -85,11 +85,11 @@ def chunk_settings(K: int, V: int, dtype: torch.dtype) -> tuple[Setting, Setting
     BK, BV = tile_shape(K, V)
     if dtype != torch.bfloat16:
         storing = Setting(key_tile=BK, value_tile=min(BV, 32), chunk=32, warps=4, stages=1)
-        reading = Setting(key_tile=min(BK, 32), value_tile=min(BV, 32), chunk=32, warps=4, stages=1)
+        gradient = Setting(key_tile=min(BK, 32), value_tile=min(BV, 32), chunk=32, warps=4, stages=1)
     else:
         storing = Setting(key_tile=BK, value_tile=min(BV, 64), chunk=64, warps=4, stages=2 if BK > 128 else 3)
-        reading = Setting(key_tile=64, value_tile=128 if BV > 64 else 64, chunk=64, warps=4, stages=2)
-    return storing, reading
+        gradient = Setting(key_tile=64, value_tile=128 if BV > 64 else 64, chunk=64, warps=4, stages=2)
+    return storing, gradient
 
 
 @functools.cache

@@ -92,8 +92,8 @@ def launch(q: Tensor, k: Tensor, v: Tensor, ring: Tensor, positions: Tensor) -> 
     B, H, D = q.shape
     q, k, v = (x if x.stride(2) == 1 else x.contiguous() for x in (q, k, v))
     size, width = ring.shape[1], next_power_of_2(D)
-    to_fill_the_card = tile_count(PROGRAMS_PER_MULTIPROCESSOR * gpu_of(q.device).multiprocessors, B * H)
-    parts = next_power_of_2(min(to_fill_the_card, tile_count(size, KEY_TILE), MOST_PARTS))
+    to_fill_the_gpu = tile_count(PROGRAMS_PER_MULTIPROCESSOR * gpu_of(q.device).multiprocessors, B * H)
+    parts = next_power_of_2(min(to_fill_the_gpu, tile_count(size, KEY_TILE), MOST_PARTS))
     maxima, totals = (q.new_empty(B * H, parts, dtype=torch.float32) for _ in range(2))
     shared = {
         "Q": q, "q_row": q.stride(0), "q_head": q.stride(1), "scale": D**-0.5,

@@ -1,4 +1,4 @@
-"""The ids that only pad the vocabulary. They spell nothing, so an export's `suppress_tokens` ends with them."""
+"""Bans the ids that only pad the vocabulary. They have no text, so an export's `suppress_tokens` ends with them."""
 
 from transformers import GenerationConfig
 

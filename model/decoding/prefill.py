@@ -9,11 +9,11 @@ from .cache import TnlCache
 
 
 def prefill_in_chunks(
-    read: Callable[[Tensor, Tensor | None], Tensor], prompt: Tensor, mask: Tensor | None, cache: TnlCache, chunk: int
+    forward: Callable[[Tensor, Tensor | None], Tensor], prompt: Tensor, mask: Tensor | None, cache: TnlCache, chunk: int
 ) -> Tensor:
     """Returns the hidden state of each row's last real token, `[B, 1, d]`.
 
-    `read(part, mask)` gives the hidden states of some columns, and advances `cache` over them.
+    `forward(part, mask)` gives the hidden states of some columns, and advances `cache` over them.
     """
     columns = prompt.shape[1]
     last = None
@@ -23,7 +23,7 @@ def prefill_in_chunks(
         if real is not None and not real.any():
             cache.columns += part.shape[1]
             continue
-        hidden = read(part, real)[:, -1:].clone()  # a view would keep the whole chunk in memory
+        hidden = forward(part, real)[:, -1:].clone()  # a view would keep the whole chunk in memory
         if real is not None and last is not None:
             hidden = torch.where(real.any(1)[:, None, None], hidden, last)
         last = hidden

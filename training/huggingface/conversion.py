@@ -62,7 +62,7 @@ def checkpoint_model(
     weights = read_mean_weights([folder, *averaged_with])
     if native is not None:
         weights = native_weights(architecture, weights)
-    return build_model(TnlForCausalLM, TnlConfig(**asdict(native or architecture)), weights, dtype)
+    return model_with_weights(TnlForCausalLM, TnlConfig(**asdict(native or architecture)), weights, dtype)
 
 
 def as_exported(model: TnlForCausalLM, tokenizer: Any, max_length: int, native: bool = False) -> Any:
@@ -73,7 +73,7 @@ def as_exported(model: TnlForCausalLM, tokenizer: Any, max_length: int, native: 
     architecture = model.config.architecture
     if is_llama(architecture):
         weights = to_llama_weights(model.state_dict())
-        model = build_model(transformers.LlamaForCausalLM, llama_config(architecture), weights, model.dtype)
+        model = model_with_weights(transformers.LlamaForCausalLM, llama_config(architecture), weights, model.dtype)
     elif native:
         model = as_foreign(model)
     ids = {name: getattr(tokenizer, name) for name in SPECIAL_IDS}
@@ -95,7 +95,7 @@ def as_foreign(model: TnlForCausalLM) -> Any:
         shapes = their_class(config).state_dict()
     idle = idle_prefix(architecture)
     weights |= {name: torch.zeros(x.shape, dtype=model.dtype) for name, x in shapes.items() if name.startswith(idle)}
-    theirs = build_model(their_class, config, weights, model.dtype)
+    theirs = model_with_weights(their_class, config, weights, model.dtype)
     for name, parameter in theirs.named_parameters():
         parameter.data = weights[name]  # A few must keep a wider dtype than the model's.
     return theirs
@@ -112,7 +112,7 @@ def match_training(model: Any, tokenizer: Any, lineage: Lineage) -> None:
         reserve_padding(tokenizer, model.config.vocab_size)
 
 
-def build_model(model_class: Any, config: Any, weights: Mapping[str, torch.Tensor], dtype: torch.dtype) -> Any:
+def model_with_weights(model_class: Any, config: Any, weights: Mapping[str, torch.Tensor], dtype: torch.dtype) -> Any:
     weights = {name: weights[name] for name in weights if not (name == HEAD and config.tie_word_embeddings)}
     model, report = model_class.from_pretrained(
         None, config=config, state_dict=weights, dtype=dtype, output_loading_info=True

@@ -18,7 +18,7 @@ from ...artifacts.export.weights import EMBEDDING, FolderWeights, read_config, v
 from ...artifacts.run_files import CONFIG, TOKENIZER
 from ...common.errors import ConfigError, RunError, one_line
 from ...common.paths import user_path
-from ...data.released_tokenizer import is_released
+from ...data.released_tokenizer import is_transnormer_folder
 from ...data.tokenizer import load_tokenizer
 from ...model.configuration import TnlConfig
 from ...model.convert.native import of_model_type
@@ -30,9 +30,9 @@ from .conversion import (
     DTYPES,
     SPECIAL_IDS,
     as_exported,
-    build_model,
     checkpoint_model,
     match_training,
+    model_with_weights,
     weights_dtype,
 )
 from .lineage import trained_tokenizer
@@ -72,7 +72,7 @@ def load_pretrained(source: str, step: int | None = None, dtype: str = "auto", d
         loaded = _load_run(path, step, DTYPES.get(dtype))
     elif step is not None:
         raise ConfigError(f"step={step} chooses among a run's checkpoints, and {source} is no run folder. Remove it.")
-    elif is_released(path):
+    elif is_transnormer_folder(path):
         loaded = _load_transnormer(path, DTYPES.get(dtype))
     else:
         loaded = _load_saved_model(source, path, DTYPES.get(dtype))
@@ -160,7 +160,7 @@ def _convert_to_tnl(folder: Path, dtype: torch.dtype | None) -> tuple[TnlForCaus
     except (ValueError, TypeError) as error:
         raise RunError(f"Cannot load {folder}: {one_line(error)}.") from None
     config = TnlConfig(**asdict(weights.architecture))
-    return build_model(TnlForCausalLM, config, weights, dtype or weights[EMBEDDING].dtype), weights
+    return model_with_weights(TnlForCausalLM, config, weights, dtype or weights[EMBEDDING].dtype), weights
 
 
 def _verify_download(source: str, model: Any) -> None:

@@ -24,7 +24,7 @@ from .compiling import Compiler
 from .flops import FlopsByLength
 from .fp8 import use_fp8
 from .graph import GraphedPasses
-from .passes import Passes, Weights
+from .passes import LossWeights, Passes
 
 
 class StepResult(NamedTuple):
@@ -98,13 +98,13 @@ class Engine:
         optimizer step. Unless `masked`, the CPU never waits for the GPU here.
         """
         self.before_passes()
-        weights = self._shares_of_targets(batches) if masked else [1 / len(batches)] * len(batches)
+        weights = self._target_weights(batches) if masked else [1 / len(batches)] * len(batches)
         total = torch.zeros((), device=self.world.device)
         forward_and_backward = self._graph.backward if self._graph else self._passes.backward
         for number, (batch, weight) in enumerate(zip(batches, weights), start=1):
             with record_function(f"micro-batch {number}"):
-                shares = Weights(targets=weight, tokens=1 / len(batches))
-                total += forward_and_backward(batch, shares, is_last=ends_step and number == len(batches))
+                loss_weights = LossWeights(targets=weight, tokens=1 / len(batches))
+                total += forward_and_backward(batch, loss_weights, is_last=ends_step and number == len(batches))
         self.after_passes()
         self.zero.wait_for_gradients()  # Collectives of two process groups must not be in flight at once.
         return self.world.sum(total) / self.mesh.data_ranks
@@ -170,7 +170,7 @@ class Engine:
             self._graph.close()
         self.zero.close()
 
-    def _shares_of_targets(self, batches: Sequence[Batch]) -> list[float]:
+    def _target_weights(self, batches: Sequence[Batch]) -> list[float]:
         """Weights each micro-batch by its targets, so that every target of the step counts the same on every rank."""
         counts = [int((batch.labels >= 0).sum()) for batch in batches]
         of_all_ranks = int(self.world.sum(torch.tensor(sum(counts), device=self.world.device)))

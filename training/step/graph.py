@@ -9,15 +9,15 @@ from torch import Tensor
 from ...data.sampling.stream import Batch
 from ...kernels.gpu import next_power_of_2
 from ..zero import Zero
-from .passes import Passes, Weights
+from .passes import LossWeights, Passes
 
-LEAST_BOUNDS = 32  # A graph's `cu_seqlens` is padded to at least this length.
+MIN_CU_SEQLENS = 32  # A graph's `cu_seqlens` is padded to at least this length.
 
 
-class _Recording(NamedTuple):
+class _Capture(NamedTuple):
     graph: torch.cuda.CUDAGraph
     inputs: Batch  # The graph reads its batch and its loss weights from these static tensors.
-    weights: Weights
+    weights: LossWeights
     loss: Tensor  # The graph writes its loss here.
 
 
@@ -33,57 +33,57 @@ class GraphedPasses:
         self._zero = zero
         self._device = device
         self._packed = packed
-        self._recording: _Recording | None = None
+        self._capture: _Capture | None = None
         self.bytes = 0  # the peak memory of a replay, which PyTorch's counters do not see
 
-    def backward(self, batch: Batch, weights: Weights, is_last: bool = False) -> Tensor:
+    def backward(self, batch: Batch, weights: LossWeights, is_last: bool = False) -> Tensor:
         """Does the work of `Passes.backward`. The next call overwrites the loss that it returns."""
         if not self._packed:
             batch = batch._replace(cu_seqlens=batch.cu_seqlens[:1])  # Unpacked rows do not use it.
-        recording = self._recording
-        if recording is None or not _fits(batch, recording):
-            del recording
-            loss = self._run_and_record(batch, weights)
+        capture = self._capture
+        if capture is None or not _fits(batch, capture):
+            del capture
+            loss = self._run_and_capture(batch, weights)
             if is_last:
                 self._zero.reduce_now()
             return loss
-        _copy(batch, recording.inputs)
-        for recorded, weight in zip(recording.weights, weights):
-            recorded.fill_(weight)
-        recording.graph.replay()
+        _copy(batch, capture.inputs)
+        for captured, weight in zip(capture.weights, weights):
+            captured.fill_(weight)
+        capture.graph.replay()
         if is_last:
             self._zero.reduce_during_replay()
-        return recording.loss
+        return capture.loss
 
     def close(self) -> None:
-        self._recording = None
+        self._capture = None
 
-    def _run_and_record(self, batch: Batch, weights: Weights) -> Tensor:
+    def _run_and_capture(self, batch: Batch, weights: LossWeights) -> Tensor:
         """Runs the batch eagerly, which compiles its kernels, and then captures the graph, which executes nothing.
 
         Any replay may be a step's last pass, so the graph is captured as one. The eager pass reduces no gradients.
         """
         self.close()
         torch.cuda.empty_cache()  # This frees the old graph's memory.
-        room = max(LEAST_BOUNDS, next_power_of_2(2 * len(batch.cu_seqlens)))  # Spare room makes recapturing rare.
+        room = max(MIN_CU_SEQLENS, next_power_of_2(2 * len(batch.cu_seqlens)))  # Spare room makes recapturing rare.
         shaped = batch._replace(cu_seqlens=batch.cu_seqlens.new_empty(room))
         inputs = Batch(*(torch.empty_like(x, device=self._device) for x in shaped))
         _copy(batch, inputs)
-        factors = Weights(*(torch.full((), weight, device=self._device) for weight in weights))
+        factors = LossWeights(*(torch.full((), weight, device=self._device) for weight in weights))
         loss = self._passes.backward(inputs, factors)
 
         graph = torch.cuda.CUDAGraph()
         torch.cuda.reset_peak_memory_stats(self._device)
         with torch.cuda.graph(graph, capture_error_mode="thread_local"):  # the loader's thread pins memory meanwhile
-            recorded_loss = self._passes.backward(inputs, factors, is_last=True)
+            captured_loss = self._passes.backward(inputs, factors, is_last=True)
         self.bytes = torch.cuda.max_memory_allocated(self._device) - torch.cuda.memory_allocated(self._device)
-        self._recording = _Recording(graph, inputs, factors, recorded_loss)
+        self._capture = _Capture(graph, inputs, factors, captured_loss)
         return loss
 
 
-def _fits(batch: Batch, recording: _Recording) -> bool:
-    same_rows = batch.input_ids.shape == recording.inputs.input_ids.shape
-    return same_rows and len(batch.cu_seqlens) <= len(recording.inputs.cu_seqlens)
+def _fits(batch: Batch, capture: _Capture) -> bool:
+    same_rows = batch.input_ids.shape == capture.inputs.input_ids.shape
+    return same_rows and len(batch.cu_seqlens) <= len(capture.inputs.cu_seqlens)
 
 
 def _copy(batch: Batch, inputs: Batch) -> None:

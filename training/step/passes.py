@@ -20,7 +20,7 @@ from .slices import Slice, cut
 Carry = list[State]  # each layer's recurrent state for each row, at a boundary between segments
 
 
-class Weights(NamedTuple):
+class LossWeights(NamedTuple):
     """The factors on a micro-batch's losses in gradient accumulation. Both are 1 / n for n equal micro-batches."""
 
     targets: Any  # scales the cross-entropy by the number of targets, and is a float or a scalar tensor
@@ -43,7 +43,7 @@ class Passes:
         self._objective_metrics: dict[str, Tensor] = {}  # of the latest forward pass
         self._metric_sums: dict[str, Tensor] = {}  # updated in place, so that a CUDA graph can replay the updates
 
-    def backward(self, batch: Batch, weights: Weights, is_last: bool = False) -> Tensor:
+    def backward(self, batch: Batch, weights: LossWeights, is_last: bool = False) -> Tensor:
         """Runs the forward and the backward pass, and returns this rank's part of the weighted cross-entropy.
 
         `is_last` says that the update follows, so each gradient can be sent to the other ranks once it is complete.
@@ -125,9 +125,9 @@ class Passes:
         loss_of = objective_loss if model.training else None
         return self._zero.forward(tokens.input_ids, targets=tokens.targets, loss_of=loss_of, **options)
 
-    def _weighted(self, output: Any, batch: Batch, columns: range, weights: Weights) -> tuple[Tensor, Tensor]:
+    def _weighted(self, output: Any, batch: Batch, columns: range, weights: LossWeights) -> tuple[Tensor, Tensor]:
         """Returns the weighted loss to log, and that plus the auxiliary loss to backpropagate. It sums the metrics."""
-        by_targets = weights.targets * _share_of_targets(batch, columns)
+        by_targets = weights.targets * _fraction_of_targets(batch, columns)
         loss = output.loss * by_targets
         metrics, self._objective_metrics = self._objective_metrics, {}  # They would keep the pass's graph alive.
         self._add_metrics({f"objective/{name}": x for name, x in metrics.items()}, by_targets)
@@ -145,7 +145,7 @@ class Passes:
                 self._metric_sums[name] = torch.zeros((), device=self._mesh.device)
             self._metric_sums[name] += value.detach().float() * weight
 
-    def _backward_in_segments(self, batch: Batch, weights: Weights, is_last: bool) -> Tensor:
+    def _backward_in_segments(self, batch: Batch, weights: LossWeights, is_last: bool) -> Tensor:
         """Computes the state that enters each segment, and then backpropagates through the segments in reverse.
 
         This is exact: a segment affects later losses only through its final states, which `later_losses` accounts for.
@@ -198,7 +198,7 @@ class Passes:
         return cut(batch, columns.start, columns.stop, self._packed, self._mesh.device)
 
 
-def _share_of_targets(batch: Batch, columns: range) -> float:
+def _fraction_of_targets(batch: Batch, columns: range) -> float:
     if len(columns) == batch.labels.shape[1]:  # in a CUDA graph, the CPU could not read the labels
         return 1.0
     is_target = batch.labels >= 0

@@ -42,7 +42,7 @@ def test_each_prompt_gets_the_state_that_it_would_alone(family):
     reader = reader_of(model.bfloat16() if needs_bf16 else model)
     assert reader.fits(texts(5)) == model.model.is_recurrent
     for lengths in [(5,), (70, 2, 24), (3, 17)] if model.model.is_recurrent else []:
-        for text, (state, hidden) in zip(texts(*lengths), reader.read(texts(*lengths)), strict=True):
+        for text, (state, hidden) in zip(texts(*lengths), reader.prefill(texts(*lengths)), strict=True):
             [(alone, alone_hidden)] = prefill_slices(model, [text])
             ours, theirs = ([x for layer in one.layers for x in layer] for one in (state, alone))
             assert state.read == alone.read

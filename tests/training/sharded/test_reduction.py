@@ -8,7 +8,7 @@ from ranks import run_ranks
 from runs import build
 
 from tnl.training.sharded.buckets import Bucket, BucketReducer
-from tnl.training.step.passes import Passes, Weights
+from tnl.training.step.passes import LossWeights, Passes
 
 BF16 = ["train.precision=bf16", "train.micro_batch_size=1"]
 DEEP = ["model.num_hidden_layers=6", "model.hidden_size=64", "model.intermediate_size=192"]
@@ -55,7 +55,7 @@ def gradient(text, *overrides):
     engine.model.model.layers[1].mlp_norm.forward = lambda x: x
     # Every micro-batch has the weight that it has on three ranks, or bf16 would round it in another way.
     backward = Passes.backward
-    Passes.backward = lambda self, batch, weights, is_last: backward(self, batch, Weights(1 / 2, 1 / 2), is_last)
+    Passes.backward = lambda self, batch, weights, is_last: backward(self, batch, LossWeights(1 / 2, 1 / 2), is_last)
     norm = engine.step(loader.batches(1, 0), 0.01).grad_norm
     found = {name: safe_get_full_optimizer_state(x, "exp_avg") for name, x in engine.model.named_parameters()}
     assert not found.pop("model.layers.1.mlp_norm.weight").any()

@@ -19,7 +19,7 @@ from tnl.training.feeding.text import open_text
 from tnl.training.planning.plan import resolve
 from tnl.training.step import passes
 from tnl.training.step.engine import Engine
-from tnl.training.step.passes import Weights
+from tnl.training.step.passes import LossWeights
 from tnl.training.world import World
 
 T = 48
@@ -107,7 +107,7 @@ def messages_by_length():
     for length in (64, 4096):
         ids, sent[length] = torch.zeros(1, length, dtype=torch.long), []
         with torch.profiler.profile(record_shapes=True) as profile:
-            engine._passes.backward(Batch(ids, ids, torch.tensor([0, length], dtype=torch.int32)), Weights(1, 1))
+            engine._passes.backward(Batch(ids, ids, torch.tensor([0, length], dtype=torch.int32)), LossWeights(1, 1))
         sent[length] = [
             (event.name, 4 * torch.Size(event.input_shapes[0]).numel())
             for event in profile.events()

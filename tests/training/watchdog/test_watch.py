@@ -160,9 +160,9 @@ def work_slowly(timeout):
         world.connect(timeout / 60)
         with watchdog.during("its start", allow_slow=True):
             compute(longer * world.rank)
-            world.barrier()
+            world.on_all(lambda: None)
             torch.compile(torch.sin, backend=slow_compiler)(torch.ones(1))
-            world.barrier()
+            world.on_all(lambda: None)
             world.on_all(lambda: time.sleep(longer * world.rank))  # as a disk does
         with watchdog.during("step 2"):
             compute(longer)

@@ -91,7 +91,7 @@ def save_with_two_process_groups(folder, values):
         shards += shards_of(Partition(master, [weight], sharding, ranks), state, {weight: name})
     manifest = Manifest(step=7, tokens=0, ranks=2, config={}, corpus="", tokenizer="", files={})
     assert Write(folder, manifest, snapshot_of(shards, world.rank), world, patience=60).finish() is None
-    world.barrier()
+    world.on_all(lambda: None)
 
 
 def test_weights_of_different_process_groups_load_into_one_partition(tmp_path):

@@ -14,7 +14,7 @@ from ...world import World
 from ..memory import RESERVE_GIB, meta_model, peak_gib
 from ..plan import resolve
 from . import PlanOptions
-from .cards import CARDS
+from .gpus import GPUS
 from .traffic import FP32_BYTES, Network, step_collectives
 from .work import micro_batches, work_of, work_seconds
 
@@ -44,12 +44,12 @@ class Forecast:
 
 def as_on_cluster(config: Config, options: PlanOptions) -> Config:
     """Resolves a config as a run on the stated cluster would."""
-    card = CARDS[options.card]
+    gpu = GPUS[options.card]
     if config.train.precision == "fp32":
         raise ConfigError("No speed has been measured in fp32. Plan with train.precision=bf16 or fp8.")
-    if config.train.precision == "fp8" and not card.has_fp8:
-        raise ConfigError(f"The {card.name} has no FP8 arithmetic. Set train.precision=bf16, or another GPU as card.")
-    limit = min(config.train.memory_limit_gib or card.memory_gib, card.memory_gib - RESERVE_GIB)
+    if config.train.precision == "fp8" and not gpu.has_fp8:
+        raise ConfigError(f"The {gpu.name} has no FP8 arithmetic. Set train.precision=bf16, or another GPU as card.")
+    limit = min(config.train.memory_limit_gib or gpu.memory_gib, gpu.memory_gib - RESERVE_GIB)
     config = replace(config, train=replace(config.train, memory_limit_gib=limit), run=replace(config.run, dry=True))
     world = World(rank=0, size=options.gpus, device=torch.device("cpu"))
     start = find_start(config.run.dir, config.run.branch_from, config.run.branch_step)
@@ -58,7 +58,7 @@ def as_on_cluster(config: Config, options: PlanOptions) -> Config:
 
 def forecast(config: Config, options: PlanOptions) -> Forecast:
     """Forecasts the run of a config that `as_on_cluster` has resolved."""
-    train, ranks, card = config.train, options.gpus, CARDS[options.card]
+    train, ranks, gpu = config.train, options.gpus, GPUS[options.card]
     model = meta_model(config.model)
     step_tokens = train.batch_size * train.seq_len
     tokens = train.steps * step_tokens
@@ -66,8 +66,8 @@ def forecast(config: Config, options: PlanOptions) -> Forecast:
     if options.tgs:
         working = step_tokens / ranks / options.tgs
     else:
-        working = work_seconds(work_of(config, model, ranks), train.precision, card)
-    network = Network(options.node_ranks, options.links, options.link_gbit, card.inside_gbyte)
+        working = work_seconds(work_of(config, model, ranks), train.precision, gpu)
+    network = Network(options.node_ranks, options.links, options.link_gbit, gpu.inside_gbyte)
     waiting = network.waiting_seconds(step_collectives(config, model, ranks), working / micro_batches(config, ranks))
     hours = train.steps * (working + waiting) / 3600
     one_checkpoint = checkpoint_bytes(config, model)
@@ -81,7 +81,7 @@ def forecast(config: Config, options: PlanOptions) -> Forecast:
         micro_batches=micro_batches(config, ranks),
         recompute=train.recompute,
         memory_gib=peak_gib(config.model, train, config.parallel, ranks)[train.recompute],
-        memory_limit_gib=train.memory_limit_gib or card.memory_gib,
+        memory_limit_gib=train.memory_limit_gib or gpu.memory_gib,
         flops=tokens * model.flops_per_token(context=train.seq_len / 2),
         tgs=step_tokens / ranks / (working + waiting),
         waiting_share=waiting / (working + waiting),

@@ -6,19 +6,19 @@ from ....configs.schema import Config, optimizer_name
 from ....model.convert.llama import is_llama
 from ....model.stack import mixers_of
 from . import PlanOptions
-from .cards import CARDS, MEASURED
 from .forecast import Forecast
+from .gpus import GPUS, MEASURED
 
 LABEL_WIDTH = 13
 MEASURED_PARAMETERS = (3e8, 3.5e9)
 
 
 def describe(plan: Forecast, config: Config, options: PlanOptions) -> str:
-    train, card = config.train, CARDS[options.card]
+    train, gpu = config.train, GPUS[options.card]
     fits = plan.memory_gib <= plan.memory_limit_gib
     figures = {
         "Model": f"{config.run.name}, {plan.parameters:,} parameters, by {optimizer_name(config.optimizer.kind)}",
-        "Hardware": f"{options.gpus:,} x {card.name}, {train.precision}, ZeRO-{config.parallel.zero_stage}",
+        "Hardware": f"{options.gpus:,} x {gpu.name}, {train.precision}, ZeRO-{config.parallel.zero_stage}",
         "Training": f"{plan.tokens:,} tokens: {plan.steps:,} steps of {train.batch_size:,} x {train.seq_len:,}, "
         f"of which {plan.warmup_steps:,} warm up",
         "On a GPU": f"{plan.micro_batches:,} x {plan.micro_batch_size} sequences a step, recompute={plan.recompute}",
@@ -43,7 +43,7 @@ def grounds(plan: Forecast, config: Config, options: PlanOptions) -> list[str]:
     if options.tgs:
         lines.append("One GPU's speed is as you stated it.")
     elif options.card != "h200":
-        lines.append(f"The speed of the {CARDS[options.card].name} is not measured, but scaled by the datasheets.")
+        lines.append(f"The speed of the {GPUS[options.card].name} is not measured, but scaled by the datasheets.")
     if unmeasured := _unmeasured(plan, config):
         lines.append(f"Not measured: {', '.join(unmeasured)}. Time a few steps, and give their speed as tgs=N.")
     if options.gpus > 1:

@@ -6,7 +6,7 @@ from torch import nn
 
 from ....configs.schema import Config
 from ....model.modeling import TnlForCausalLM
-from .cards import MEASURED, Card
+from .gpus import MEASURED, GpuSpec
 
 
 class Work(NamedTuple):
@@ -52,12 +52,12 @@ def work_of(config: Config, model: TnlForCausalLM, ranks: int) -> Work:
     )
 
 
-def work_seconds(work: Work, precision: str, card: Card) -> float:
+def work_seconds(work: Work, precision: str, gpu: GpuSpec) -> float:
     """Converts work to seconds. On another GPU, arithmetic scales with its peak FLOP/s and all else with bandwidth."""
     costs = SECONDS_A_UNIT[precision]
     arithmetic = work.matmuls * costs.matmuls + work.attention * costs.attention
     traffic = work.channels * costs.channels + work.weights * costs.weights
-    return arithmetic * MEASURED.tflops / card.tflops + traffic * MEASURED.memory_tbyte / card.memory_tbyte
+    return arithmetic * MEASURED.tflops / gpu.tflops + traffic * MEASURED.memory_tbyte / gpu.memory_tbyte
 
 
 def micro_batches(config: Config, ranks: int) -> int:
