@@ -10,7 +10,8 @@ import torch
 from .backend import INTERPRETED
 
 ALIGNMENT = 16  # Triton specialises kernels on pointers that are multiples of this.
-ANY_VALUE = ("total", "span", "spans", "documents", "decays", "scale", "eps")  # no kernel is specialised on these
+# No kernel is specialised on the values of these arguments.
+ANY_VALUE = ("total", "span", "spans", "documents", "queries", "decays", "scale", "eps")
 
 
 def relaunched(kernel: Any) -> Any:

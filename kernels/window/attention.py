@@ -1,39 +1,42 @@
-"""Causal softmax attention within a window, for packed documents and grouped queries.
+"""Causal softmax attention within a window, for packed documents and grouped queries."""
 
-On a GPU it is PyTorch's FlashAttention-2, which skips the keys outside the window. That is called as `varlen_attn`
-calls it, because the arguments of `varlen_attn` for grouped queries differ between the supported releases.
-"""
-
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from ..backend import resolve_backend
 from ..derivatives import define_op
-from .blockwise import blockwise_backward, blockwise_forward
+from .blockwise import backward as torch_backward
+from .blockwise import forward as torch_forward
 
-HEAD_MULTIPLE = 8  # of a head's size, on a GPU
-MAX_HEAD_SIZE = 256
-
-
-class Bounds(NamedTuple):
-    """Where the documents lie among the queries, or among the keys."""
-
-    cu_seqlens: Tensor  # int32 [documents + 1]
-    longest: int  # no document is longer
+MAX_HEAD_SIZE = 256  # of the Triton kernels
 
 
-def window_attention(q: Tensor, k: Tensor, v: Tensor, queries: Bounds, keys: Bounds, window: int | None) -> Tensor:
+def window_attention(
+    q: Tensor, k: Tensor, v: Tensor, query_bounds: Tensor, key_bounds: Tensor, window: int | None, backend: str = "auto"
+) -> tuple[Tensor, Tensor]:
     """Computes `softmax(q k^T / sqrt(D)) v`, where a query sees the last `window` keys, or all if that is None.
 
-    q is `[N, H, D]`. k and v are `[M, G, D]`, and `H / G` neighbouring query heads share each of theirs. A document may
-    have more keys than queries: its last query goes with its last key. Keys past the last document are not read, and
-    their gradient is undefined.
+    Args:
+        q: `[N, H, D]`.
+        k, v: `[M, G, D]`. Each head serves `H / G` neighbouring query heads.
+        query_bounds, key_bounds: int32 `[documents + 1]`. A document may have more keys than queries, and its last
+            query goes with its last key. Keys past the last document must be finite, and are ignored.
+
+    Returns:
+        The outputs `[N, H, D]`, and the log-sum-exp of each query's scores, `[H, N]`. Both are differentiable, so the
+        result can be merged with attention over other keys.
     """
-    o, _ = _forward(q, k, v, queries.cu_seqlens, keys.cu_seqlens, queries.longest, keys.longest, window)
-    return o
+    queries = torch.arange(len(q), dtype=torch.int32, device=q.device)
+    documents = torch.searchsorted(query_bounds, queries, right=True)  # This is the index of the document's end.
+    stop = queries + 1 + (key_bounds - query_bounds)[documents]
+    start = key_bounds[documents - 1]
+    if window is not None:
+        start = torch.maximum(start, stop - window)
+    return _forward(q, k, v, start, stop, resolve_backend(backend, q.device, q.dtype))
 
 
 def window_step(q: Tensor, k: Tensor, v: Tensor, visible: Tensor) -> Tensor:
@@ -45,73 +48,54 @@ def window_step(q: Tensor, k: Tensor, v: Tensor, visible: Tensor) -> Tensor:
     return o.flatten(1, 2)
 
 
-def window_kernel_name(device: torch.device) -> str:
-    return "FlashAttention-2 (PyTorch)" if device.type == "cuda" else "Blockwise attention (PyTorch)"
-
-
-def _on_flash(q: Tensor) -> bool:
-    return q.is_cuda
-
-
-def _flash_options(window: int | None) -> dict[str, Any]:
-    """Returns FlashAttention's masking options. A window that ends at the query is causal already."""
-    reach = -1 if window is None else window - 1
-    return {"dropout_p": 0.0, "is_causal": window is None, "window_size_left": reach, "window_size_right": 0}
-
-
 def _empty_results(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     return q.new_empty(q.shape), q.new_empty(q.shape[1], q.shape[0], dtype=torch.promote_types(q.dtype, torch.float32))
 
 
 @define_op("window_attention", fake=_empty_results)
-def _forward(
-    q: Tensor, k: Tensor, v: Tensor, q_bounds: Tensor, k_bounds: Tensor, q_most: int, k_most: int, window: int | None
-) -> tuple[Tensor, Tensor]:
-    """Returns the outputs, and each softmax's logsumexp."""
-    if not _on_flash(q):
-        return blockwise_forward(q, k, v, q_bounds, k_bounds, window)
-    o, log_totals, *_ = torch.ops.aten._flash_attention_forward(
-        q, k, v, q_bounds, k_bounds, q_most, k_most, return_debug_mask=False, **_flash_options(window)
-    )
-    return o.contiguous(), log_totals
+def _forward(q: Tensor, k: Tensor, v: Tensor, start: Tensor, stop: Tensor, backend: str) -> tuple[Tensor, Tensor]:
+    """Attends from query i to the keys from `start[i]` up to `stop[i]`."""
+    if backend == "torch" or not len(q):
+        return torch_forward(q, k, v, start, stop)
+    from .attention_triton import forward
+
+    return forward(q, k, v, start, stop)
 
 
-def _empty_gradients(do: Tensor, q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
+def _empty_gradients(do: Tensor, d_lse: Any, q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
     return q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
 
 
 @define_op("window_attention_backward", fake=_empty_gradients)
 def _gradients(
     do: Tensor,
+    d_lse: Tensor | None,
     q: Tensor,
     k: Tensor,
     v: Tensor,
     o: Tensor,
-    log_totals: Tensor,
-    q_bounds: Tensor,
-    k_bounds: Tensor,
-    q_most: int,
-    k_most: int,
-    window: int | None,
+    lse: Tensor,
+    start: Tensor,
+    stop: Tensor,
+    backend: str,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    if not _on_flash(q):
-        return blockwise_backward(do, q, k, v, q_bounds, k_bounds, window)
-    no_dropout = {"rng_state": q.new_zeros(2, dtype=torch.uint64), "unused": q.new_empty(0, dtype=torch.float32)}
-    dq, dk, dv = torch.ops.aten._flash_attention_backward(
-        do.contiguous(), q, k, v, o, log_totals, q_bounds, k_bounds, q_most, k_most,
-        **no_dropout, **_flash_options(window),
-    )  # fmt: skip
-    return dq.contiguous(), dk.contiguous(), dv.contiguous()
+    if backend == "torch" or not len(q):
+        return torch_backward(do, d_lse, q, k, v, start, stop)
+    from .attention_triton import backward
+
+    dq, dk, dv = backward(do, d_lse, q, k, v, o, lse, start, stop)
+    return dq, dk, dv
 
 
 def _save(ctx: Any, inputs: tuple, output: tuple[Tensor, Tensor]) -> None:
-    q, k, v, q_bounds, k_bounds, *ctx.sizes = inputs
-    ctx.save_for_backward(q, k, v, *output, q_bounds, k_bounds)
-    ctx.mark_non_differentiable(output[1])
+    q, k, v, start, stop, ctx.backend = inputs
+    ctx.save_for_backward(q, k, v, *output, start, stop)
+    ctx.set_materialize_grads(False)
 
 
-def _backward(ctx: Any, do: Tensor, _: Tensor) -> tuple:
-    return *_gradients(do, *ctx.saved_tensors, *ctx.sizes), None, None, None, None, None
+def _backward(ctx: Any, do: Tensor | None, d_lse: Tensor | None) -> tuple:
+    saved = ctx.saved_tensors
+    return *_gradients(torch.zeros_like(saved[0]) if do is None else do, d_lse, *saved, ctx.backend), None, None, None
 
 
 _forward.register_autograd(_backward, setup_context=_save)

@@ -1,7 +1,6 @@
 """Windowed attention in PyTorch, a block of queries at a time. `attention.py` has the arguments."""
 
 from collections.abc import Iterator
-from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -9,48 +8,45 @@ from torch import Tensor
 BLOCK = 128  # queries
 
 
-def blockwise_forward(
-    q: Tensor, k: Tensor, v: Tensor, query_bounds: Tensor, key_bounds: Tensor, window: int | None
-) -> tuple[Tensor, Tensor]:
-    """Returns the outputs, and each softmax's logsumexp, `[H, N]`."""
+def forward(q: Tensor, k: Tensor, v: Tensor, start: Tensor, stop: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns the outputs and the log-sum-exp. Query i sees the keys from `start[i]` up to `stop[i]`."""
     o = q.new_empty(q.shape)
     q, k, v = _grouped(q, k), _wide(k), _wide(v)
-    log_totals = q.new_empty(*q.shape[1:3], len(q))
-    for rows, columns, visible in _blocks(query_bounds, key_bounds, window):
+    lse = q.new_empty(*q.shape[1:3], len(q))
+    for rows, columns, visible in _blocks(start, stop):
         scores = _scores(q[rows], k[columns], visible)
-        log_totals[..., rows] = scores.logsumexp(-1)
+        lse[..., rows] = scores.logsumexp(-1)
         o[rows] = torch.einsum("ghij,jgd->ighd", scores.softmax(-1), v[columns]).flatten(1, 2)
-    return o, log_totals.flatten(0, 1)
+    return o, lse.flatten(0, 1)
 
 
-def blockwise_backward(
-    do: Tensor, q: Tensor, k: Tensor, v: Tensor, query_bounds: Tensor, key_bounds: Tensor, window: int | None
+def backward(
+    do: Tensor, d_lse: Tensor | None, q: Tensor, k: Tensor, v: Tensor, start: Tensor, stop: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Returns the gradients of q, k and v."""
     dtype = q.dtype
     do, q, k, v = _grouped(do, k), _grouped(q, k), _wide(k), _wide(v)
     dq, dk, dv = (x.new_zeros(x.shape) for x in (q, k, v))
-    for rows, columns, visible in _blocks(query_bounds, key_bounds, window):
+    for rows, columns, visible in _blocks(start, stop):
         p = _scores(q[rows], k[columns], visible).softmax(-1)
         dp = torch.einsum("ighd,jgd->ghij", do[rows], v[columns])
-        ds = p * (dp - (p * dp).sum(-1, keepdim=True)) * q.shape[-1] ** -0.5
+        delta = (p * dp).sum(-1, keepdim=True)
+        if d_lse is not None:
+            delta -= d_lse[:, rows].reshape(delta.shape)
+        ds = p * (dp - delta) * q.shape[-1] ** -0.5
         dq[rows] = torch.einsum("ghij,jgd->ighd", ds, k[columns])
         dk[columns] += torch.einsum("ghij,ighd->jgd", ds, q[rows])
         dv[columns] += torch.einsum("ghij,ighd->jgd", p, do[rows])
     return dq.flatten(1, 2).to(dtype), dk.to(dtype), dv.to(dtype)
 
 
-def _blocks(query_bounds: Tensor, key_bounds: Tensor, window: int | None) -> Iterator[tuple[slice, slice, Tensor]]:
+def _blocks(start: Tensor, stop: Tensor) -> Iterator[tuple[slice, slice, Tensor]]:
     """Yields each block's queries, the keys that any of them sees, and which sees which."""
-    for (start, end), (key_start, key_end) in zip(pairwise(query_bounds.tolist()), pairwise(key_bounds.tolist())):
-        shift = key_end - end  # from a query to its own key
-        reach = window or key_end - key_start
-        for first in range(start, end, BLOCK):
-            rows = slice(first, min(first + BLOCK, end))
-            columns = slice(max(key_start, first + shift - reach + 1), rows.stop + shift)
-            own_keys = torch.arange(rows.start, rows.stop, device=query_bounds.device) + shift
-            distance = own_keys[:, None] - torch.arange(columns.start, columns.stop, device=query_bounds.device)
-            yield rows, columns, (distance >= 0) & (distance < reach)
+    for first in range(0, len(start), BLOCK):
+        rows = slice(first, first + BLOCK)
+        columns = slice(int(start[first]), int(stop[rows][-1]))
+        keys = torch.arange(columns.start, columns.stop, device=start.device)
+        yield rows, columns, (keys >= start[rows, None]) & (keys < stop[rows, None])
 
 
 def _scores(q: Tensor, k: Tensor, visible: Tensor) -> Tensor:

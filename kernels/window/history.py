@@ -7,7 +7,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..tails import last_tokens, newest, only
-from .attention import Bounds
 
 
 class History(NamedTuple):
@@ -17,16 +16,17 @@ class History(NamedTuple):
     counts: Tensor  # int32 [holders]: how many tokens each tail has
 
 
-def prepend(history: History, holders: Tensor, kv: Tensor, own: Bounds, documents: Tensor) -> tuple[Tensor, Bounds]:
+def prepend(history: History, holders: Tensor, kv: Tensor, own: Tensor, documents: Tensor) -> tuple[Tensor, Tensor]:
     """Puts each history before its document of `holders` in kv `[N, 2 G, D]`. Returns the tokens and new bounds.
 
-    `documents` is each token's. The result has room for full tails, and zeros past its last document.
+    `own` has the documents' bounds in kv, and `documents` each token's document.
+    The result has room for full tails, and zeros past its last document.
     """
     tails, counts = history
     size = tails.shape[1]
-    added = counts.new_zeros(len(own.cu_seqlens) - 1).index_copy(0, holders, counts)
+    added = counts.new_zeros(len(own) - 1).index_copy(0, holders, counts)
     shifts = F.pad(added.cumsum(0), (1, 0))
-    cu_seqlens = (own.cu_seqlens + shifts).int()
+    cu_seqlens = (own + shifts).int()
 
     spare = len(kv) + len(tails) * size  # a last row, which takes the empty places of all tails
     filled = newest(counts, size)
@@ -35,10 +35,10 @@ def prepend(history: History, holders: Tensor, kv: Tensor, own: Bounds, document
     rows = torch.cat([torch.where(filled, tail_rows, spare).flatten(), own_rows])
     tokens = torch.cat([only(filled, tails).flatten(0, 1).to(kv.dtype), kv])
     joined = kv.new_zeros(spare + 1, *kv.shape[1:]).index_copy(0, rows, tokens)
-    return joined, Bounds(cu_seqlens, own.longest + size)
+    return joined, cu_seqlens
 
 
-def history_of(kv: Tensor, bounds: Bounds, holders: Tensor, size: int) -> History:
+def history_of(kv: Tensor, bounds: Tensor, holders: Tensor, size: int) -> History:
     """Returns what the documents `holders` hand on, with at most `size` tokens each."""
-    starts, ends = bounds.cu_seqlens[holders], bounds.cu_seqlens[holders + 1]
+    starts, ends = bounds[holders], bounds[holders + 1]
     return History(last_tokens(kv, starts, ends, size), counts=(ends - starts).clamp(max=size))

@@ -6,17 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ...kernels.backend import BACKEND_NAMES, resolve_backend
 from ...kernels.baselines.rotary import rotate_qkv
 from ...kernels.baselines.softmax import softmax_attention, softmax_kernel_name
 from ...kernels.tails import newest, tails_from_earlier_ranks
-from ...kernels.window.attention import (
-    HEAD_MULTIPLE,
-    MAX_HEAD_SIZE,
-    Bounds,
-    window_attention,
-    window_kernel_name,
-    window_step,
-)
+from ...kernels.window.attention import MAX_HEAD_SIZE, window_attention, window_step
 from ...kernels.window.heads import split_heads
 from ...kernels.window.history import History, history_of, prepend
 from ...kernels.window.ring import fill_ring, ring_attention
@@ -119,13 +113,18 @@ class SoftmaxAttention(FusedMixer):
         return _attend_to_history(q, history, layout), history
 
     def _attend_within_pass(self, q: Tensor, k: Tensor, v: Tensor, layout: Layout) -> Tensor:
-        """Attends within documents that begin in this pass, with LLaMA's kernels wherever they compute the same."""
+        """Attends within documents that begin in this pass. Without a window, it uses LLaMA's kernels where it can."""
         is_llamas = self.window is None and self.key_heads == self.heads
-        fits_window = layout.equal and (self.window is None or layout.longest <= self.window)
-        if (is_llamas or fits_window) and not q.is_meta:  # on the meta device, PyTorch's attention saves all scores
+        is_short = self.window is None or (
+            layout.longest <= self.window and self._leaves_short_rows_to_pytorch(q.device)
+        )
+        if (is_llamas or (layout.equal and is_short)) and not q.is_meta:  # There, PyTorch's attention saves all scores.
             return softmax_attention(q, k, v, layout.cu_seqlens, layout.longest, layout.equal, self.kernel)
-        own = Bounds(layout.cu_seqlens, layout.longest)
-        return window_attention(q, k, v, queries=own, keys=own, window=self.window)
+        return window_attention(q, k, v, layout.cu_seqlens, layout.cu_seqlens, self.window, self.backend)[0]
+
+    def _leaves_short_rows_to_pytorch(self, device: torch.device) -> bool:
+        """Tells whether PyTorch gets rows that fit in the window. FlashAttention-2's gradients vary between runs."""
+        return device.type != "cuda" or self.kernel == "cudnn"
 
     def _attend_in_window(
         self, q: Tensor, k: Tensor, v: Tensor, layout: Layout, state: State | None, want_state: bool
@@ -139,14 +138,14 @@ class SoftmaxAttention(FusedMixer):
             return _decode(q, kv, History(*state))
 
         receivers, senders = _holders(layout)
-        own = keys = Bounds(layout.cu_seqlens, layout.longest)
+        own = keys = layout.cu_seqlens
         if begins_here:
             o = self._attend_within_pass(q, k, v, layout)
         else:
             history = _from_earlier_ranks(kv, layout, size=self.window - 1) if state is None else History(*state)
             kv, keys = prepend(history, receivers, kv, own, documents=layout.token_places()[0])
             k, v = kv.chunk(2, 1)
-            o = window_attention(q, k, v, queries=own, keys=keys, window=self.window)
+            o, _ = window_attention(q, k, v, own, keys, self.window, self.backend)
         return o, tuple(history_of(kv, keys, senders, size=self.window - 1)) if want_state else None
 
     def empty_state(self, documents: int, device: torch.device) -> State:
@@ -234,10 +233,10 @@ class SoftmaxAttention(FusedMixer):
             )
         size = head_size(architecture)
         needs_window_kernel = architecture.window is not None or architecture.queries_per_key > 1
-        if needs_window_kernel and (size % HEAD_MULTIPLE or size > MAX_HEAD_SIZE):
+        if needs_window_kernel and size > MAX_HEAD_SIZE:
             raise ValueError(
-                f"On a GPU, a window and grouped queries need a head size that is a multiple of {HEAD_MULTIPLE} and at "
-                f"most {MAX_HEAD_SIZE}, not {size}. Change {_size_keys(architecture)}."
+                f"On a GPU, a window and grouped queries need a head size of at most {MAX_HEAD_SIZE}, not {size}. "
+                f"Change {_size_keys(architecture)}."
             )
 
     def flops_per_token(self, context: float) -> float:
@@ -247,11 +246,13 @@ class SoftmaxAttention(FusedMixer):
 
     def kernel_name(self, device: torch.device, dtype: torch.dtype) -> str:
         for_rows = softmax_kernel_name(self.kernel, device)
-        for_others = window_kernel_name(device)
+        for_others = f"Blockwise attention ({BACKEND_NAMES[resolve_backend(self.backend, device, dtype)]})"
         if self.window is not None:
-            shorter = "" if for_rows == for_others else f" ({for_rows} for unpacked rows that fit in one)"
+            shorter = (
+                f" ({for_rows} for unpacked rows that fit in one)" if self._leaves_short_rows_to_pytorch(device) else ""
+            )
             return f"{for_others} in windows of {self.window:,}{shorter}"
-        if self.key_heads < self.heads and for_rows != for_others:
+        if self.key_heads < self.heads:
             return f"{for_rows} ({for_others} for packed rows)"
         return for_rows
 

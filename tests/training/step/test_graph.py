@@ -30,6 +30,8 @@ def started(text, *overrides):
         "train.precision=fp8 model=gla_tiny model.mixers=[gla,mamba,rglru,s5,rwkv] model.num_hidden_layers=5",
         "train.precision=fp8 model=qkvu_tiny model.short_conv=4",
         "train.precision=bf16 model.lrpe_layers=[]",
+        "model=windowed_tiny model.mixers=[linear,softmax] train.precision=fp8",
+        "model=windowed_tiny model.mixers=[linear,softmax] train.precision=bf16",
     ],
 )
 def test_replays_give_the_same_bits_with_accumulation_new_shapes_and_more_documents(text, settings):
@@ -45,18 +47,10 @@ def test_replays_give_the_same_bits_with_accumulation_new_shapes_and_more_docume
     assert same_weights(found[0][1], found[1][1])
 
 
-@pytest.mark.parametrize(
-    "settings",
-    [
-        "model=llama_tiny train.precision=fp8",
-        "model=windowed_tiny model.mixers=[linear,softmax] train.precision=fp8",
-        "model=windowed_tiny model.mixers=[linear,softmax] train.precision=bf16",
-    ],
-)
-def test_softmax_attention_is_replayed_on_packed_documents(text, settings):
+def test_flash_attention_is_replayed_on_packed_documents(text):
     losses = []
     for graph in (False, True):
-        with started(text, *settings.split(), f"train.cuda_graph={graph}") as (engine, batches):
+        with started(text, "model=llama_tiny", "train.precision=fp8", f"train.cuda_graph={graph}") as (engine, batches):
             losses.append([engine.step(batches(step), 1e-3).loss for step in range(4)])
     assert losses[1] == pytest.approx(losses[0], rel=5e-3)  # its backward pass does not repeat exactly
 
