@@ -88,9 +88,11 @@ class ShardedReader:
             Sharding([math.prod(shape) for shape in group.values()], len(self._optimizer_files), stage == 3)
             for group in groups
         ]
-        buffers = {name: model["module"][name].shape for name in model["buffer_names"] if name in model["module"]}
+        # Below stage 3, the frozen weights are stored whole, as the buffers are.
+        whole = model["buffer_names"] if stage == 3 else model["module"].keys() - model["shared_params"].keys()
+        unsharded = {name: x.shape for name, x in model["module"].items() if name in whole}
         self._frozen = model.get("frozen_param_shapes") or {}
-        self.shapes = {name: tuple(x) for shapes in (*groups, buffers, self._frozen) for name, x in shapes.items()}
+        self.shapes = {name: tuple(x) for shapes in (*groups, unsharded, self._frozen) for name, x in shapes.items()}
 
     def weights(self, name: str, values: range) -> Tensor:
         if name in self._places:

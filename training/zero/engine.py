@@ -128,10 +128,10 @@ class Zero:
         If the norm is not finite, the step was skipped. On return, the GPU has finished the work that was queued before
         this call, but may still be running the optimizer.
         """
-        self._groups.set_learning_rate(lr)
-        if self._plain:
-            return self._update_plain_optimizer()
-        self.deepspeed.step()
+        with self._groups.stepping(lr):
+            if self._plain:
+                return self._update_plain_optimizer()
+            self.deepspeed.step()
         if not self.deepspeed.was_step_applied():
             return math.inf
         return self._accumulator.norm if self._accumulator else float(self.deepspeed.get_global_grad_norm())

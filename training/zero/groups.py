@@ -1,11 +1,14 @@
 """Sorts a model's weights into the optimizer's parameter groups."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import accumulate
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from ...common.errors import RunError
 from ...common.sharding import Sharding
 from ...configs import schema
 from ...model.mixer import OptimizerRole
@@ -49,8 +52,10 @@ class Groups:
             else:
                 key = GroupKey(has_weight_decay=True)
             members.setdefault(key, []).append(weight)
-        self._keys = sorted(members, reverse=True)  # Checkpoints before format 4 rely on this order.
-        self.members = [members[key] for key in self._keys]
+        keys = sorted(members, reverse=True)
+        self.with_frozen = [members[key] for key in keys]  # Checkpoints before format 4 rely on this order.
+        self._keys = [key for key in keys if any(weight.requires_grad for weight in members[key])]
+        self.members = [[weight for weight in members[key] if weight.requires_grad] for key in self._keys]
         self.optimizer = optimizer_class([{"params": list(weights)} for weights in self.members], settings)
         self.set_learning_rate(0.0)
 
@@ -58,6 +63,19 @@ class Groups:
         for key, group in zip(self._keys, self.optimizer.param_groups, strict=True):
             decay = self._weight_decay if key.has_weight_decay else 0.0
             group.update(lr=lr * key.lr_ratio, weight_decay=decay, is_matrices=key.matrix_columns > 0)
+
+    @contextmanager
+    def stepping(self, lr: float) -> Iterator[None]:
+        """Surrounds an optimizer step, and refuses one that counts in a place that checkpoints do not store."""
+        self.set_learning_rate(lr)
+        holders = [vars(self.optimizer), *self.optimizer.param_groups]
+        numbers = [(holder, key, x) for holder in holders for key, x in holder.items() if type(x) in (int, float)]
+        yield
+        if changed := [key for holder, key, x in numbers if holder.get(key) != x and key not in ("lr", "weight_decay")]:
+            raise RunError(
+                f"The optimizer's step changes {changed[0]!r} in a group or an attribute, which a resume would reset. "
+                "Keep that value in self.state[tensor]."
+            )
 
     def locate_matrices(self, partitions: list[Partition] | None) -> None:
         """Tells the optimizer where the matrices lie in DeepSpeed's `partitions`, of which stage 0 has none."""

@@ -55,7 +55,11 @@ class State:
         unoptimized: dict[Tensor, Tensor] = {}
 
         def read() -> None:
-            groups = [[names[weight] for weight in members] for members in self._groups.members]
+            # Before format 4, the optimizer also held the frozen weights of an fp32 run.
+            groups = [
+                [names[x] for x in members if x.requires_grad or x.dtype == torch.float32]
+                for members in self._groups.with_frozen
+            ]
             saved = open_checkpoint(folder, is_verified=True, groups=groups)
             if misfits := {name for x, name in names.items() if saved.shapes.get(name) != _whole_shape(x)}:
                 raise RunError(f"The weights in {folder} do not fit the model, as at {min(misfits)}. Restore its code.")
