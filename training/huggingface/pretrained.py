@@ -40,11 +40,6 @@ from .tokenizer import OUR_TYPES, allow_added_tokens, check_fit, folder_tokenize
 
 DEFAULT_CONTEXT = 2048  # lm-evaluation-harness assumes this length for a model that names none.
 
-# AutoTokenizer looks into an export's config, and warns when it may not run the code that defines the config's class.
-transformers_logging.get_logger("transformers.configuration_utils").addFilter(
-    lambda record: "type `tnl` to instantiate a model of type ``" not in record.getMessage()
-)
-
 
 class Pretrained(NamedTuple):
     model: Any

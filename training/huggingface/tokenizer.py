@@ -6,6 +6,7 @@ from typing import Any
 
 from tokenizers import AddedToken, Tokenizer
 from transformers import TokenizersBackend
+from transformers.utils import logging as transformers_logging
 
 from ...artifacts.checkpoint.folder import Manifest
 from ...artifacts.export.record import COPY_AGAIN, check_settings_files
@@ -24,6 +25,11 @@ SETTINGS = (
 )  # fmt: skip
 RESTORE = "Restore it from the run's corpus, or from a copy of the run."
 OUR_TYPES = ("tnl", "llama", "qwen3_5_text", "granitemoehybrid")  # the `model_type`s that an export can have
+
+# AutoTokenizer looks into an export's config, and warns when it may not run the code that defines the config's class.
+transformers_logging.get_logger("transformers.configuration_utils").addFilter(
+    lambda record: "type `tnl` to instantiate a model of type ``" not in record.getMessage()
+)
 
 
 def run_tokenizer(run: Path, chat: dict[str, Any] | None = None) -> Any:
