@@ -9,11 +9,12 @@ import importlib
 import importlib.util
 import re
 import sys
+from collections.abc import Iterable
 from itertools import accumulate
 from pathlib import Path
 from typing import TypeVar
 
-from .errors import ConfigError
+from .errors import ConfigError, RunError
 
 T = TypeVar("T")
 
@@ -38,6 +39,21 @@ def import_class(path: str, base: type[T], key: str) -> type[T]:
     if not (isinstance(found, type) and issubclass(found, base)):
         raise ConfigError(f"{path} in {key} must be a subclass of {base.__module__}.{base.__name__}.")
     return found
+
+
+def refuse_code_inside(classes: Iterable[str], folder: Path) -> None:
+    """Refuses import paths that lead into the folder of a model or a run."""
+    for name in classes:
+        package = name.partition(".")[0]
+        spec = importlib.util.find_spec(package) if package.isidentifier() and package != "__main__" else None
+        places = (
+            [*(spec.submodule_search_locations or []), *([spec.origin] if spec.has_location else [])] if spec else []
+        )
+        if any(Path(str(place)).resolve().is_relative_to(folder.resolve()) for place in places):
+            raise RunError(
+                f"The class {name} would run code inside {folder}. If you trust that code, move it out of the "
+                "folder and install it."
+            )
 
 
 def _check_safe_to_import(module: str, subject: str) -> None:

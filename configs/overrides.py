@@ -23,6 +23,8 @@ def as_override(word: str, sweep: bool = False) -> str:
     Hydra would refuse `~/bücher (2).txt` and read `007` as 7. In a sweep, commas and `choice(...)` keep their meaning.
     """
     key, equals, value = word.partition("=")
+    if not equals and word.startswith((f"~{SOURCES}", f"~{SETS}")) and word.count(".") == 2:
+        return f"++{word[1:]}=null"  # Hydra cannot delete an entry that only a stored run has.
     if not equals or word.startswith("-"):
         return word
     declared = find_key(key.lstrip("+"))

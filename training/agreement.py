@@ -34,6 +34,11 @@ def check_agreement(world: World, config: Config, text: Text, start: Start | Non
     }
     settings = settings_in(asdict(config))
     facts |= {key: value for key, value in settings if not is_path(key) and not key.startswith(MAY_DIFFER)}
+    check_equal(world, facts)
+
+
+def check_equal(world: World, facts: dict[str, Any]) -> None:
+    """Refuses ranks that pass different values under one name. All ranks call it together."""
     first, *others = world.on_all(lambda: facts)
     for rank, theirs in enumerate(others, start=1):
         for name in first | theirs:

@@ -102,7 +102,7 @@ def _run(trainer: Trainer, stop: StopRequest, watchdog: Watchdog) -> None:
         _stop_if_diverged(trainer, watchdog)
         if trainer.health.weights_are_healthy:  # This step's loss has tested the weights of the latest checkpoint.
             trainer.checkpoints.prune_after_save()
-        save_metrics = _save(trainer, watchdog, is_last) if saving else {}
+        save_metrics = _save(trainer, watchdog, is_last, ends_early=stop_reason == BY_CALLBACK) if saving else {}
 
         if stop_reason == BY_CALLBACK:
             log.info("A callback has ended the run.")
@@ -168,12 +168,12 @@ def _exchange_status(trainer: Trainer, stop: StopRequest, rank_timer: RankTimer)
     return reason_to_stop(status.stop_cause for status in statuses), metrics
 
 
-def _save(trainer: Trainer, watchdog: Watchdog, is_last: bool) -> dict[str, float]:
+def _save(trainer: Trainer, watchdog: Watchdog, is_last: bool, ends_early: bool) -> dict[str, float]:
     """Saves a checkpoint, in the background unless the process is about to exit. Returns the stall, as a metric."""
     start = time.perf_counter()
     with watchdog.during(f"the save of step {trainer.step}", allow_slow=True):
         states = trainer.callbacks.states()
-        trainer.checkpoints.save(trainer.engine, trainer.step, trainer.tokens, states, background=not is_last)
+        trainer.checkpoints.save(trainer.engine, trainer.step, trainer.tokens, states, not is_last, ends_early)
         if is_last and trainer.health.weights_are_healthy:  # No later step can test these weights.
             trainer.checkpoints.prune_after_save()
     seconds = time.perf_counter() - start

@@ -4,14 +4,16 @@ import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ..artifacts.run_files import Branch, read_metrics
+from ..artifacts.export.user_code import check_user_code
+from ..artifacts.run_files import LAYER_CODE, Branch, read_metrics
 from ..common.errors import RunError
 from ..configs.counts import with_counts
 from ..configs.schema import Config
-from .agreement import check_agreement, check_shared_folder
+from .agreement import check_agreement, check_equal, check_shared_folder
 from .callbacks.base import Callback, Callbacks, Run
 from .callbacks.validation import TaskScorer, TaskScores, Validation
 from .feeding.dataset import TrainingDataset
@@ -85,10 +87,14 @@ def open_trainer(
         start = verified_start(path, found, config, text.mixture, world)
         if start:
             config = with_counts(config, start.manifest.step, start.manifest.tokens)  # `start` may predate `found`.
-            engine = _restore(start, config, world)
-        else:
-            engine = Engine(config, world, weights=initial_weights(config, text.mixture))
+            world.on_main(partial(check_user_code, asdict(config.model), start.run / LAYER_CODE))
+            if _stays_ended(start, config):
+                config = replace(config, run=replace(config.run, stop_at_step=start.manifest.step))
+        engine = Engine(config, world, weights=None if start else initial_weights(config, text.mixture))
         stack.callback(engine.close)
+        check_equal(world, {"the objective's frozen model": engine.objective.frozen_fingerprint})
+        if start:
+            _restore(engine, start, config)
         parent = start.run if start and start.is_parent else None
         lineage = inherited_lineage(config.run.init_from, start.manifest if start else None, parent)
         checkpoints = stack.enter_context(closing(Checkpoints(path, config, asked, dataset, lineage, world)))
@@ -121,13 +127,18 @@ def open_trainer(
         )
 
 
-def _restore(start: Start, config: Config, world: World) -> Engine:
-    saved = start.manifest
+def _stays_ended(start: Start, config: Config) -> bool:
+    """Tells whether a callback has ended this run, and the command has changed neither its steps nor its callbacks."""
+    saved = start.manifest.config
+    is_unchanged = saved["train"]["steps"] == config.train.steps and saved["callbacks"] == asdict(config.callbacks)
+    return start.manifest.ends_early and is_unchanged and not start.is_parent
+
+
+def _restore(engine: Engine, start: Start, config: Config) -> None:
+    saved, world = start.manifest, engine.world
     if saved.ranks != world.size:
         log.info("Moving the checkpoint from %d ranks to %d.", saved.ranks, world.size)
-    engine = Engine(config, world)
     if engine.objective.frozen_fingerprint != saved.frozen and not start.is_parent:
-        engine.close()
         raise RunError(
             f"The objective's frozen model is not the one that {start.run} trained with. Restore that model."
         )
@@ -138,7 +149,6 @@ def _restore(start: Start, config: Config, world: World) -> Engine:
         log.info("Resumed from step %d.", saved.step)
     for change in changed_settings(saved, config):
         log.log(logging.INFO if start.is_parent else logging.WARNING, "%s.", change)
-    return engine
 
 
 def _callbacks(run: Run, text: Text, score_tasks: TaskScorer | None, start: Start | None) -> Callbacks:

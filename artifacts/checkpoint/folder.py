@@ -45,6 +45,7 @@ class Manifest:
     lineage: dict[str, Any] | None = None  # the fields of `Lineage`: what the model keeps from earlier training
     frozen: str | None = None  # the fingerprint of the objective's frozen models
     callbacks: dict[str, Any] = field(default_factory=dict)  # each callback's state, by the name of its class
+    ends_early: bool = False  # whether a callback ended the run at this step
 
 
 class DamagedCheckpoint(RunError):

@@ -1,7 +1,6 @@
 """Checks the code that a saved model names. tnl runs only installed code, and none from the model's folder."""
 
 import ast
-import importlib.util
 import shutil
 from contextlib import suppress
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import Any
 
 from ...common.errors import RunError
 from ...common.files import write_text
+from ...common.plugins import refuse_code_inside
 from ...model.convert.standalone import CannotCarry, standalone_files
 
 
@@ -22,17 +22,7 @@ def refuse_named_code(settings: dict[str, Any], folder: Path) -> None:
             raise RunError(f"The config of {folder} names code to download, in {key}. Remove that key.")
         if isinstance(value, dict):
             refuse_named_code(value, folder)
-    for name in _user_classes(settings):
-        package = name.partition(".")[0]
-        spec = importlib.util.find_spec(package) if package.isidentifier() and package != "__main__" else None
-        places = (
-            [*(spec.submodule_search_locations or []), *([spec.origin] if spec.has_location else [])] if spec else []
-        )
-        if any(Path(str(place)).resolve().is_relative_to(folder.resolve()) for place in places):
-            raise RunError(
-                f"The class {name} would run code inside {folder}. If you trust that code, move it out of the "
-                "model's folder and install it."
-            )
+    refuse_code_inside(_user_classes(settings), folder)
 
 
 def save_user_code(settings: dict[str, Any], folder: Path) -> None:

@@ -67,6 +67,8 @@ class Callbacks:
                 if key in metrics:
                     raise RunError(f"The callback {name} returns the metric {key}, which exists. Rename it.")
                 metrics[key] = value if isinstance(value, int) else float(value)
+        if not self.run.engine.model.training:  # In eval mode, the next step would bypass the objective.
+            self.run.engine.model.train()
 
     def is_slow(self, step: int) -> bool:
         return any(callback.is_slow(step) for callback in self._callbacks.values())
@@ -76,7 +78,9 @@ class Callbacks:
         states = {}
         for name, callback in self._callbacks.items():
             try:
-                states[name] = json.loads(json.dumps(callback.state))
+                states[name] = json.loads(text := json.dumps(callback.state))
+                if states[name] != callback.state and "NaN" not in text:
+                    raise ValueError("a tuple would resume as a list, and a numeric key as a string")
             except (TypeError, ValueError) as error:
                 raise RunError(f"The state of the callback {name} must be plain JSON data: {error}.") from None
         return {name: state for name, state in states.items() if state}

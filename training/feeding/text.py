@@ -42,7 +42,9 @@ def check_data_is_named(config: Config, stored: dict[str, Any] | None) -> None:
         return
     tokens = train.steps * train.batch_size * train.seq_len
     allowed = 0 if config.run.init_from else TRIAL_TOKENS
-    if stored and not stored["data"]["path"] and not stored["data"]["sources"]:
+    if stored and (stored["data"]["path"] or stored["data"]["sources"]):
+        allowed = 0
+    elif stored:
         allowed = max(allowed, math.prod(stored["train"][key] for key in ("steps", "batch_size", "seq_len")))
     if tokens > allowed:
         raise ConfigError(

@@ -52,7 +52,15 @@ class Checkpoints:
         self._copies = HostCopies()
         self._write: Write | None = None  # the latest write, until `wait` has seen it end
 
-    def save(self, engine: Engine, step: int, tokens: int, callbacks: dict[str, Any], background: bool) -> None:
+    def save(
+        self,
+        engine: Engine,
+        step: int,
+        tokens: int,
+        callbacks: dict[str, Any],
+        background: bool,
+        ends_early: bool = False,
+    ) -> None:
         """Saves a checkpoint, with the states of the `callbacks`, after waiting for the previous one.
 
         With `background`, and if the settings allow, it returns as soon as the tensors are copied to host memory.
@@ -77,6 +85,7 @@ class Checkpoints:
             lineage=self._lineage,
             frozen=engine.objective.frozen_fingerprint,
             callbacks=callbacks,
+            ends_early=ends_early,
         )
         patience = SLOW_WORK_TIMEOUTS * 60 * self._config.parallel.timeout_minutes
         self._write = Write(files.folder_of(self._run, step), manifest, copy or snapshot, self._world, patience)

@@ -43,7 +43,7 @@ def _retire(run: Path, folder: Path) -> None:
     manifest = files.read_manifest(folder)
     step, saved_under = manifest.step, manifest.config["checkpoint"]
     settings = Checkpoint(**{key: saved_under[key] for key in ("keep_every", "keep_steps", "weights_every")})
-    if settings.is_milestone(step) or step == manifest.config["train"]["steps"]:
+    if settings.is_milestone(step) or manifest.ends_early or step == manifest.config["train"]["steps"]:
         return
     if settings.keeps_weights(step):
         _keep_weights(folder, manifest, files.weights_folder_of(run, step))

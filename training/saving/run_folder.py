@@ -17,7 +17,7 @@ import yaml
 from filelock import FileLock, Timeout
 
 from ...artifacts import run_files as files
-from ...artifacts.export.user_code import check_user_code, save_user_code
+from ...artifacts.export.user_code import save_user_code
 from ...common.errors import RunError
 from ...common.files import replacing, write_text
 from ...common.paths import output_folder
@@ -50,8 +50,6 @@ class RunFolder:
 
     def start(self, config: Config, tokenizer_dir: Path, step: int) -> None:
         """Writes the config, and moves aside the metrics of the steps after `step`, which will be repeated."""
-        if step:
-            check_user_code(asdict(config.model), self.path / files.LAYER_CODE)
         save_user_code(asdict(config.model), self.path / files.LAYER_CODE)
         self._metrics.touch()
         (self.path / files.FINISHED).unlink(missing_ok=True)

@@ -50,7 +50,7 @@ class Start(NamedTuple):
         """Returns the checkpoint's `run.init_from` or `run.branch_from`, and refuses a command that names another."""
         stored = self.manifest.config["run"][key]
         if given is None:
-            return stored and self.find(stored)
+            return stored and next(filter(is_there, reversed(self.places_of(stored))), stored)  # A copy names its own.
         path = user_path(given, f"run.{key}")
         if stored is None or os.path.realpath(path) not in map(os.path.realpath, self.places_of(stored)):
             raise RunError(

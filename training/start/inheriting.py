@@ -11,8 +11,9 @@ import yaml
 from ...artifacts.run_files import BRANCH, CONFIG, LOCK, TOKENIZER
 from ...common.errors import ConfigError, RunError
 from ...common.paths import user_path
+from ...common.plugins import refuse_code_inside
 from ...configs.counts import ALTERNATIVES
-from ...configs.keys import SETS, SOURCES, as_typed, find_key
+from ...configs.keys import PLUGIN_OPTIONS, RUN_KEYS, SETS, SOURCES, as_typed, find_key
 from ...configs.load import nested, settings_in
 from ...configs.schema import SINGLE_SOURCE, STANDARD_LIBRARY, with_defaults
 from ...data.origins.packages import SCHEME
@@ -26,6 +27,8 @@ BEGINNING = {"run.init_from", "run.branch_from", "run.branch_step"}  # `resolve`
 CHOSEN_BY_DEFAULT = {"train.micro_batch_size", "train.recompute", "train.compile", "train.cuda_graph"}
 SOURCE_OPTIONS = ("subset", "split", "max_tokens")  # These describe one path, and mean nothing for another.
 PATH_NAMES = ("path", "validation_path", "tokenizer", "chat_template", "tasks")
+MAPPINGS = [name for name, key in RUN_KEYS.items() if key.default == {}]  # The user names the keys below these.
+CLASS_KEYS = ("model.mixers", "model.feed_forward", "objective.kind", "optimizer.kind", "callbacks.classes")
 
 Settings = dict[str, Any]  # by dotted key
 Values = dict[str, Any]  # nested by section
@@ -36,6 +39,11 @@ def inherit(values: Values, given: Collection[str], ranks: int) -> Values:
     folder, parent = (x if isinstance(x, str) else None for x in (values["run"]["dir"], values["run"]["branch_from"]))
     start = find_start(folder, parent, values["run"]["branch_step"])
     stored = _of_checkpoint(start, ranks) if start else _of_unsaved_run(folder, given)
+    for key in MAPPINGS:
+        section, name = key.split(".")
+        if key in given and not values[section].get(name):  # The command has emptied it, with {}, null or ~.
+            values = values | {section: values[section] | {name: {}}}
+            stored = {inner: value for inner, value in stored.items() if not inner.startswith(f"{key}.")}
     if stored and isinstance(values["data"]["sources"], dict):
         stored = _with_inherited_data(stored, values["data"], given, may_change=start is None or start.is_parent)
     own = dict(settings_in(values))
@@ -44,8 +52,10 @@ def inherit(values: Values, given: Collection[str], ranks: int) -> Values:
     inherited = {
         key: value
         for key, value in stored.items()
-        if find_key(key) and key not in excluded and value not in ({}, own.get(key))
+        if find_key(key) and key not in excluded and value not in ({}, own.get(key, _unset(key)))
     }
+    if source := (start.run if start else folder and user_path(folder, "run.dir")):
+        refuse_code_inside(_import_paths(inherited), source)
     if inherited:
         log.info("Stored:   %s", " ".join(f"{key}={as_typed(value)}" for key, value in inherited.items()))
     merged = own | inherited
@@ -72,6 +82,16 @@ def with_paths_found(values: Values, start: Start) -> Values:
 def is_path(key: str) -> bool:
     """Tells whether a key's value may name a file that the run reads."""
     return key.rpartition(".")[2] in PATH_NAMES or key.startswith(SETS)
+
+
+def _unset(key: str) -> Any:
+    """Returns the stored value that says nothing. For a plug-in's option, null may differ from the default."""
+    return {} if key.startswith(PLUGIN_OPTIONS) else None
+
+
+def _import_paths(settings: Settings) -> list[str]:
+    values = (settings.get(key) for key in CLASS_KEYS)
+    return [str(name) for x in values for name in (x if isinstance(x, list) else [x]) if "." in str(name)]
 
 
 def _of_checkpoint(start: Start, ranks: int) -> Settings:

@@ -155,7 +155,8 @@ def test_a_run_is_not_loaded_exported_or_resumed_on_a_mixer_whose_code_has_chang
     for use in (lambda: load_pretrained(str(run)), lambda: export(run, tmp_path / "out")):
         with pytest.raises(RunError, match=refusal):
             use()
-    assert refusal in run_ranks(1, commands, tmp_path, words)[0][0]
+    for said in run_ranks(1, commands, tmp_path, words, [f"run.branch_from={run}", "run.dir=branch"])[0]:
+        assert refusal in said
     (run / "layer_code" / "user_trained_mixer.py").unlink()
     assert load_pretrained(str(run)).step == 1
 

@@ -24,8 +24,11 @@ BRANCHES = {
     "renamed": ["run.branch_from=mixed", "data.sources.x.path=b.jsonl"],
     "replaced": ["run.branch_from=mixed", "data.sources.a.path=c.jsonl"],
     "restated": ["run.branch_from=single", "data.path=a.jsonl"],
+    "deleted": ["run.branch_from=mixed", "data.sources.c.path=c.jsonl", "~data.sources.a"],
+    "emptied": ["run.branch_from=mixed", "data.sources.a=null", "data.sources.b=null"],
     "misspelt": ["run.branch_from=mixed", "data.sources.z=null"],
 }
+CLEARING = ["validation.sets={}", "validation.sets=null", "~validation.sets", "~validation.sets.c"]
 
 
 def settings(run):
@@ -68,6 +71,13 @@ def run_project(folder):
     run("pretrained_on_nothing", "experiment=tnl_1b", "data.tokenizer=bytes", "run.dry=true")
     loop.train(compose([*tuning, "run.dir=from_python", "model.window=null"]))
 
+    run("validated", "run.branch_from=single", "validation.sets.c=c.jsonl", "run.stop_at_step=3")
+    for word in CLEARING:
+        run(f"validated:{word}", word, "run.dry=true")
+    shutil.copytree(folder, copy := folder.with_name("copy"))
+    run("joined:copied", "run.stop_at_step=4", inside=copy)
+    run("joined:copied, by its first command", *BRANCHES["joined"], "run.dry=true", inside=copy)
+
     for name in ("joined", "tuned"):
         shutil.copytree(folder / name, folder / f"{name}_too")
     moved = folder.rename(folder.with_name("moved"))
@@ -96,6 +106,7 @@ def project(tmp_path_factory):
         ("joined", {"a": ("a.jsonl", 3000), "b": ("b.jsonl", None), "c": ("c.jsonl", None)}),
         ("joined_to_a_path", {"train": ("a.jsonl", 3000), "c": ("c.jsonl", None)}),
         ("removed", {"b": ("b.jsonl", None), "c": ("c.jsonl", None)}),
+        ("deleted", {"b": ("b.jsonl", None), "c": ("c.jsonl", None)}),
         ("renamed", {"a": ("a.jsonl", 3000), "x": ("b.jsonl", None)}),
         ("replaced", {"a": ("c.jsonl", None), "b": ("b.jsonl", None)}),
     ],
@@ -147,7 +158,7 @@ def test_an_architecture_at_its_defaults_that_the_export_lacks_is_refused(projec
     assert "the export supplies the architecture" in project[1][name].splitlines()[-1]
 
 
-@pytest.mark.parametrize("name", ["tuned_on_nothing", "pretrained_on_nothing"])
+@pytest.mark.parametrize("name", ["tuned_on_nothing", "pretrained_on_nothing", "emptied"])
 def test_a_real_run_without_data_is_refused(project, name):
     assert "Set data.path" in project[1][name].splitlines()[-1]
 
@@ -167,3 +178,13 @@ def test_a_run_resumes_after_its_project_has_moved(project, name):
 
 def test_another_export_is_still_another_run(project):
     assert "holds another run" in project[1]["tuned:other export"].splitlines()[-1]
+
+
+@pytest.mark.parametrize("word", CLEARING)
+def test_stored_validation_sets_can_be_cleared(project, word):
+    said = project[1][f"validated:{word}"]
+    assert "from step 3" in said and "validation.sets.c" not in said
+
+
+def test_a_branch_in_a_copied_project_keeps_resuming_by_its_first_command(project):
+    assert "from step 4" in project[1]["joined:copied, by its first command"]
