@@ -9,6 +9,7 @@ from ..common.errors import RunError
 from .records import checksum, write_record
 
 CONFIG = "config.yaml"
+CWD = ".cwd"  # This file names the working folder, from which the relative paths in the config start.
 BRANCH = "branch.json"
 TOKENIZER = "tokenizer"
 LAYER_CODE = "layer_code"  # This folder holds a copy of the user's own mixers and feed-forward layer.

@@ -60,6 +60,8 @@ class RunFolder:
             write_text(self._metrics, "".join(line for line in lines if _is_kept(line, step)))
         if step < config.last_step:  # Otherwise the file would hold settings that no step ran with.
             write_text(self.path / files.CONFIG, yaml.safe_dump(asdict(config), sort_keys=False, allow_unicode=True))
+            with replacing(self.path / files.CWD) as cwd:
+                cwd.write(os.getcwdb())
         self._copy_tokenizer(tokenizer_dir, is_new_run=step == 0)
 
     def set_branch(self, branch: files.Branch | None) -> None:

@@ -8,7 +8,8 @@ from typing import Any
 
 import yaml
 
-from ...artifacts.run_files import BRANCH, CONFIG, LOCK, TOKENIZER
+from ...artifacts.checkpoint.folder import Manifest
+from ...artifacts.run_files import BRANCH, CONFIG, CWD, LOCK, TOKENIZER
 from ...common.errors import ConfigError, RunError
 from ...common.paths import user_path
 from ...common.plugins import refuse_code_inside
@@ -99,6 +100,8 @@ def _of_checkpoint(start: Start, ranks: int) -> Settings:
     saved = start.manifest
     values = with_paths_found(saved.asked or saved.config, start)
     settings = _without(dict(settings_in(values)) if saved.asked else _as_asked(values), BEGINNING)
+    # What a count of tokens came to depends on where the run began, which only the resolved config reflects.
+    settings |= {key: value for key, value in settings_in(saved.config) if key in ALTERNATIVES.values()}
     if saved.ranks != ranks:
         settings = _without(settings, OF_ONE_RANK_COUNT)
     return _without(settings, {"run.skip_steps"}) if start.is_parent else settings
@@ -113,7 +116,15 @@ def _of_unsaved_run(folder: str | None, given: Collection[str]) -> Settings:
         is_new = "run.branch_from" in given or "run.init_from" in given
     else:
         is_new = any(key.partition(".")[0] in ("model", "data", "experiment") for key in given)
-    return {} if is_new else _without(_as_asked(_read_config(run)), {"checkpoint.enabled"})
+    values = {} if is_new else _read_config(run)
+    if not values or ("run.init_from" in given and not values["run"]["init_from"]):
+        return {}
+    cwd = os.fsdecode((run / CWD).read_bytes()) if (run / CWD).is_file() else None
+    values["run"]["dir"] = values["run"]["dir"] or folder
+    unsaved = Start(run.absolute(), Manifest(0, 0, 1, values, corpus="", tokenizer="", files={}, cwd=cwd))
+    settings = dict(settings_in(with_paths_found(nested(_as_asked(values)), unsaved)))
+    settings |= {f"run.{key}": unsaved.began_from(key, None) for key in ("init_from", "branch_from")}
+    return _without(settings, {"checkpoint.enabled"})
 
 
 def _read_config(run: Path) -> Values:

@@ -78,13 +78,22 @@ def run_project(folder):
     run("joined:copied", "run.stop_at_step=4", inside=copy)
     run("joined:copied, by its first command", *BRANCHES["joined"], "run.dry=true", inside=copy)
 
-    for name in ("joined", "tuned"):
+    run("recounted", "run.branch_from=single", "train.batch_size=16", "train.tokens=1024")
+    run("recounted:in steps", "train.tokens=null", "run.dry=true")
+
+    for name in ("joined", "tuned", "single"):
         shutil.copytree(folder / name, folder / f"{name}_too")
+        shutil.copytree(folder / name, folder / f"unsaved_{name}", ignore=shutil.ignore_patterns("checkpoints"))
+    write_text(folder.parent / "a.jsonl", seed=9)
+    run("project/unsaved_single:from outside", "run.dry=true", inside=folder.parent)
+    run("unsaved_single:tuned", "run.init_from=export", "run.dry=true")
     moved = folder.rename(folder.with_name("moved"))
     run("joined:moved", *BRANCHES["joined"], "run.stop_at_step=4", inside=moved)
     run("tuned:moved", *tuning[:-1], inside=moved)
     run("moved/joined:from outside", "run.stop_at_step=5", inside=moved.parent)
     run("tuned_too:alone", inside=moved)
+    for name in ("joined", "tuned"):
+        run(f"unsaved_{name}", "run.dry=true", inside=moved)
     run("tuned:other export", f"run.init_from={STORED / 'version_1/export'}", inside=moved)
     return said
 
@@ -158,7 +167,7 @@ def test_an_architecture_at_its_defaults_that_the_export_lacks_is_refused(projec
     assert "the export supplies the architecture" in project[1][name].splitlines()[-1]
 
 
-@pytest.mark.parametrize("name", ["tuned_on_nothing", "pretrained_on_nothing", "emptied"])
+@pytest.mark.parametrize("name", ["tuned_on_nothing", "pretrained_on_nothing", "emptied", "unsaved_single:tuned"])
 def test_a_real_run_without_data_is_refused(project, name):
     assert "Set data.path" in project[1][name].splitlines()[-1]
 
@@ -188,3 +197,20 @@ def test_stored_validation_sets_can_be_cleared(project, word):
 
 def test_a_branch_in_a_copied_project_keeps_resuming_by_its_first_command(project):
     assert "from step 4" in project[1]["joined:copied, by its first command"]
+
+
+def test_unsetting_a_count_of_tokens_keeps_the_steps_that_it_came_to(project):
+    assert column(project[0] / "recounted", "tokens") == [256, 512, 1024]
+    assert " 3 steps of 16 x 32" in project[1]["recounted:in steps"]
+
+
+@pytest.mark.parametrize(
+    ("name", "path"),
+    [
+        ("project/unsaved_single:from outside", "project/a.jsonl"),
+        ("unsaved_joined", "moved/mixed"),
+        ("unsaved_tuned", "moved/export"),
+    ],
+)
+def test_a_run_without_a_checkpoint_finds_its_own_files_from_elsewhere(project, name, path):
+    assert path in project[1][name].partition("Model: ")[2]
