@@ -1,5 +1,6 @@
 """`tnl batch`."""
 
+from ..common.imports import without_garbage_collection
 from ..common.paths import user_path
 from ..training.replay import BatchOptions as Options
 from .terminal.options import parse
@@ -8,7 +9,8 @@ from .terminal.options import parse
 def main(words: list[str]) -> None:
     options = parse(Options, words)
     run = user_path(options.run, "run")
-    from ..training.replay.report import describe_step
+    with without_garbage_collection():
+        from ..training.replay.report import describe_step
 
     for line in describe_step(run, options):
         print(line)

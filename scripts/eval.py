@@ -4,6 +4,7 @@ import time
 from pathlib import Path
 
 from ..common.errors import ConfigError
+from ..common.imports import without_garbage_collection
 from ..common.markdown import unescape
 from ..common.paths import output_folder
 from ..eval.options import EvalOptions as Options
@@ -22,9 +23,10 @@ def main(words: list[str]) -> None:
         raise ConfigError("depths is empty. List numbers between 0 and 1.")
     default_out = f"runs/eval-{Path(options.model).name[:50]}-{time.strftime('%Y%m%d-%H%M%S')}"
     out = output_folder(options.out or default_out, "out")
-    from ..eval.reports.scores import RESULTS, tables
-    from ..eval.scoring.evaluation import evaluate
-    from ..eval.scoring.series import SERIES, evaluate_series, series_table
+    with without_garbage_collection():
+        from ..eval.reports.scores import RESULTS, tables
+        from ..eval.scoring.evaluation import evaluate
+        from ..eval.scoring.series import SERIES, evaluate_series, series_table
 
     if ((out / RESULTS).exists() or (out / SERIES).exists()) and not options.overwrite:
         raise ConfigError(f"{out} holds results already. Set another out, or overwrite=true to replace them.")

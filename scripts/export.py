@@ -1,5 +1,6 @@
 """`tnl export`."""
 
+from ..common.imports import without_garbage_collection
 from ..common.paths import output_folder, user_path
 from ..training.huggingface.options import ExportOptions as Options
 from .terminal.options import parse
@@ -9,7 +10,8 @@ def main(words: list[str]) -> None:
     options = parse(Options, words)
     run = user_path(options.run, "run")
     out = output_folder(options.out, "out").absolute()  # the export may replace the working folder
-    from ..training.huggingface.export import export, push
+    with without_garbage_collection():
+        from ..training.huggingface.export import export, push
 
     facts = export(
         run,

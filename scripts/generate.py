@@ -1,11 +1,13 @@
 """`tnl generate`."""
 
+from ..common.imports import without_garbage_collection
 from ..inference.options import GenerateOptions as Options
 from .terminal.options import parse
 
 
 def main(words: list[str]) -> None:
     options = parse(Options, words)
-    from ..inference.generation import generate
+    with without_garbage_collection():
+        from ..inference.generation import generate
 
     generate(options)

@@ -3,6 +3,7 @@
 import json
 from dataclasses import asdict
 
+from ..common.imports import without_garbage_collection
 from ..configs.catalogue import preset_names
 from ..configs.load import compose
 from ..training.planning.forecast import PlanOptions as Options
@@ -13,8 +14,9 @@ def main(words: list[str]) -> None:
     overrides = [word for word in words if _is_of_training(word)]
     options = parse(Options, [word for word in words if word not in overrides])
     asked = compose(overrides, ranks=options.gpus)
-    from ..training.planning.forecast.forecast import as_on_cluster, forecast
-    from ..training.planning.forecast.report import describe, grounds
+    with without_garbage_collection():
+        from ..training.planning.forecast.forecast import as_on_cluster, forecast
+        from ..training.planning.forecast.report import describe, grounds
 
     config = as_on_cluster(asked, options)
     plan = forecast(config, options)

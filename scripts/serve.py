@@ -1,5 +1,6 @@
 """`tnl serve`."""
 
+from ..common.imports import without_garbage_collection
 from ..inference.options import ServeOptions as Options
 from ..inference.options import require_server
 from .terminal.options import parse
@@ -8,6 +9,7 @@ from .terminal.options import parse
 def main(words: list[str]) -> None:
     options = parse(Options, words)
     require_server()
-    from ..inference.server.running import serve
+    with without_garbage_collection():
+        from ..inference.server.running import serve
 
     serve(options)

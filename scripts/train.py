@@ -12,6 +12,7 @@ from omegaconf import DictConfig
 
 from ..artifacts.run_files import FINISHED
 from ..common.errors import Diverged, RunError
+from ..common.imports import without_garbage_collection
 from ..configs.catalogue import families, preset_names, sizes
 from ..configs.counts import displaced_by
 from ..configs.keys import all_keys
@@ -113,8 +114,9 @@ def _run_jobs(words: list[str]) -> None:
 
 def _train(config: Config) -> bool:
     """Runs one job, and returns False if it was stopped with steps left."""
-    from ..training.loop import train  # These are slow to import, and a mistake in the config need not wait for them.
-    from ..training.stopping import announce_stop
+    with without_garbage_collection():  # These are slow to import, and a mistake in the config need not wait.
+        from ..training.loop import train
+        from ..training.stopping import announce_stop
 
     if config.validation.tasks:
         from ..eval.scoring.during_training import Tasks
