@@ -49,6 +49,18 @@ def register_presets() -> None:
         store.store(group="model", name=f"_{family}", node=traits)  # A user's own preset can extend this one.
         for size, shape in shapes.items():
             store.store(group="model", name=f"{family}_{size}", node=shape | traits | adjustments.get(size, {}))
+    store.repo["model"] = _SharedGroup(store.repo["model"])
+
+
+class _SharedGroup(dict):
+    """A group of presets that copies of Hydra's store share.
+
+    Hydra deep-copies its whole store for each config, which would take half the time of composing one. Sharing is safe,
+    since it also copies each preset that it loads.
+    """
+
+    def __deepcopy__(self, memo: dict) -> "_SharedGroup":
+        return self
 
 
 def unset(key: str) -> str:

@@ -23,6 +23,8 @@ from .schema import Config
 
 DEFAULT_NAME = "${hydra:runtime.choices.model}"  # Both of these must match train.yaml.
 DEFAULT_MODEL = "tnl_tiny"
+# A dataclass takes pydantic's settings only from a type around it, hence the list.
+CONFIGS = TypeAdapter(list[Config], config=ConfigDict(coerce_numbers_to_str=True))
 
 register_presets()
 
@@ -105,8 +107,7 @@ def from_values(values: dict[str, Any]) -> Config:
             kept = {key: entry for key, entry in entries.items() if entry is not None}  # null removes a stored entry.
             values = values | {section: values[section] | {name: kept}}
     try:
-        # A dataclass takes pydantic's settings only from a type around it.
-        return TypeAdapter(list[Config], config=ConfigDict(coerce_numbers_to_str=True)).validate_python([values])[0]
+        return CONFIGS.validate_python([values])[0]
     except ValidationError as error:
         fault = error.errors()[0]
         name = ".".join(part for part in fault["loc"] if isinstance(part, str))

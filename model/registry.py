@@ -1,5 +1,6 @@
 """Finds the class that a name in the config stands for. An export replaces this file with a table of its classes."""
 
+import functools
 import importlib
 import pkgutil
 from pathlib import Path
@@ -21,9 +22,10 @@ def find_feed_forward(name: str) -> type[FeedForward]:
     return _find(name, FeedForward, folder="feed_forwards", key="model.feed_forward")
 
 
-def built_in(folder: str) -> list[str]:
+@functools.cache
+def built_in(folder: str) -> tuple[str, ...]:
     """Returns the names of tnl's own `mixers` or `feed_forwards`."""
-    return [module.name for module in pkgutil.iter_modules([str(Path(__file__).with_name(folder))])]
+    return tuple(module.name for module in pkgutil.iter_modules([str(Path(__file__).with_name(folder))]))
 
 
 def _find(name: str, base: type[T], folder: str, key: str) -> type[T]:

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 
 from ...common.errors import ConfigError, UserError
 from ...common.paths import user_path
@@ -180,7 +181,8 @@ def score_tasks(
         manager = TaskManager(include_defaults=False)
         name = ", ".join(getattr(entry, "task_name", None) or entry.name for entry in objects)
         scorer.truncated.clear()
-        with _running_task(name):
+        # The harness would spend a second on `pip list` and the like, for a part of its outcome that we do not read.
+        with _running_task(name), mock.patch("lm_eval.evaluator.add_env_info"):
             outcome = simple_evaluate(
                 scorer, tasks=objects, num_fewshot=shots, limit=limit, task_manager=manager, log_samples=False
             )

@@ -27,6 +27,9 @@ FP8_BACKWARD_FACTOR = 1.8  # replaces BACKWARD_FACTOR in FP8, where gradients ha
 LOSS_VECTORS = 4  # of the model's width, for each token: the last norm's input and output, and their gradients
 BACKWARD_FACTOR = 1.2  # a layer's backward pass holds all that it could keep, and a fifth more in gradients
 
+# Planning a run and describing it ask for the same measurement, one after the other.
+_last_measured: dict[str, list[dict[str, float]]] = {}
+
 
 def budget_gib(limit_gib: float | None, device: torch.device, dry: bool = False) -> float:
     """Returns what a run may plan to use. A dry run uses the limit as given, whichever machine it is on."""
@@ -86,6 +89,9 @@ def validation_gib(architecture: Architecture, tokens: int) -> float:
 def _saved_by_layers(model: TnlForCausalLM, mode: Mode, rows: int, length: int) -> list[dict[str, float]]:
     """Returns what each block saves for its backward pass. Blocks with the same modules are measured once."""
     architecture = model.config.architecture
-    kinds = [(repr(block), *(weight.shape for weight in block.parameters())) for block in model.model.layers]
-    measured = {kind: saved_bytes(architecture, kinds.index(kind), mode, rows, length) for kind in dict.fromkeys(kinds)}
-    return [measured[kind] for kind in kinds]
+    if (key := repr((architecture, mode, rows, length))) not in _last_measured:
+        kinds = [(repr(block), *(weight.shape for weight in block.parameters())) for block in model.model.layers]
+        each = {kind: saved_bytes(architecture, kinds.index(kind), mode, rows, length) for kind in dict.fromkeys(kinds)}
+        _last_measured.clear()
+        _last_measured[key] = [each[kind] for kind in kinds]
+    return _last_measured[key]
