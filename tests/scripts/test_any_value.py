@@ -283,6 +283,8 @@ def test_a_runs_config_holds_its_text_as_typed():
     for key, generator in draws("train", str, most=100):
         if key.option.allowed is not None or is_list(key) or get_origin(key.type) is dict:
             continue
+        if key.name == "model.feed_forward":  # It names a class, which composing looks up.
+            continue
         name = awkward_name(generator)
         if name == "???":  # Hydra's mark for a missing value
             with pytest.raises(UserError, match=key.name):

@@ -13,6 +13,7 @@ from unittest import mock
 
 import pytest
 import torch
+from helpers import slow
 from ranks import Ranks, reserved_port, run_ranks
 from runs import SMALL, column, train
 
@@ -49,6 +50,11 @@ def train_with_a_fault(text, folder, rank, place, fault):
     keep_errors_in(folder)
     step = [0]
 
+    def begin_step(_, number, position):
+        while number == 4 and not saved_steps(folder / "run"):  # Step 2 is written in the background.
+            time.sleep(0.01)
+        step[0] = number
+
     def strike(*_, **__):
         if step[0] >= 4 and os.environ["RANK"] == str(rank):
             (folder / "struck").write_text(str(time.time()))
@@ -66,7 +72,7 @@ def train_with_a_fault(text, folder, rank, place, fault):
         before(torch.nn.Module, "state_dict", strike)
     else:
         before(writing, "write_tensors", lambda path, *_: "step_00000004" in str(path) and strike())
-    before(Loader, "batches", lambda _, number, position: step.__setitem__(0, number))
+    before(Loader, "batches", begin_step)
     train(text, folder / "run", *SETTINGS, "train.steps=1000")
 
 
@@ -83,9 +89,9 @@ def seconds_to_the_end(ranks, folder):
     ("rank", "place", "fault", "activity", "cause"),
     [
         (1, "between steps", "stop", "step 4", "was stopped by a signal"),
-        (0, "backward", "stop", "step 4", "was stopped by a signal"),
+        slow(0, "backward", "stop", "step 4", "was stopped by a signal"),
         (1, "snapshot", "stop", "the save of step 4", "was stopped by a signal"),
-        (0, "write", "stop", "step [456]", "was stopped by a signal"),
+        slow(0, "write", "stop", "step [456]", "was stopped by a signal"),
         (1, "backward", "hang", "step 4", "kept the others waiting, at test_watch.py"),
         (0, "between steps", "freeze", "step 4", "froze"),
         (1, "write", "kill", "step [456]", "died"),
