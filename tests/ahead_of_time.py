@@ -2,12 +2,13 @@
 
 As a script, it compiles the largest shapes and prints the most shared memory that each kernel needs.
 
-usage: ahead_of_time.py CAPABILITY [--quick]    --quick stops at LLVM IR
+usage: ahead_of_time.py CAPABILITY [--quick]    --quick stops once shared memory is allocated
 """
 
+import gc
 import json
 import sys
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
 from unittest import mock
 
@@ -86,11 +87,44 @@ def compile_launches(launch, capability):
 
 
 def stop_at_llvm_ir():
-    """Skips LLVM's optimiser and ptxas. Triton has lowered the kernel and allocated its memory before they run."""
+    """Skips ptxas, and all that optimises LLVM IR. Triton has lowered the kernel and allocated its memory by then."""
+    lower = compiler.CUDABackend.make_llir
+
+    def lower_without_optimising(*arguments):
+        with mock.patch.multiple(compiler.passes.common, add_canonicalizer=mock.DEFAULT, add_cse=mock.DEFAULT):
+            return lower(*arguments)
+
+    compiler.CUDABackend.make_llir = lower_without_optimising
+    knobs.compilation.disable_line_info = True
     compiler.llvm.optimize_module = lambda *_: None
     compiler.CUDABackend.make_ptx = lambda self, source, metadata, *_: metadata.update(name="unfinished") or ""
     compiler.CUDABackend.make_cubin = lambda *_: b""
     knobs.cache.dir += "-unfinished"  # so that no real run loads these
+
+
+def stop_at_allocation():
+    """Ends each compilation as soon as its shared memory is known, which halves the time once more."""
+    stop_at_llvm_ir()
+    lower = compiler.CUDABackend.make_llir
+
+    class Allocated(Exception):
+        pass
+
+    def allocate(backend, module, metadata, *arguments):
+        def run_the_passes_so_far(passes, *_):
+            passes.run(module, "allocate")
+            raise Allocated
+
+        with (
+            mock.patch.object(compiler.nvidia.passes.ttgpuir, "add_to_llvmir", run_the_passes_so_far),
+            suppress(Allocated),
+        ):
+            lower(backend, module, metadata, *arguments)
+        metadata["shared"] = module.get_int_attr("ttg.shared")
+        return ""
+
+    compiler.CUDABackend.make_llir = allocate
+    knobs.cache.dir += "-allocated"
 
 
 def forward_and_backward(K, V, dtype, silu=False, states=False, per_token=False):
@@ -168,8 +202,9 @@ LAUNCHES = {
 }
 
 if __name__ == "__main__":
+    gc.freeze()  # or each full collection, and the exit, would search the libraries
     capability = int(sys.argv[1])
     if "--quick" in sys.argv:
-        stop_at_llvm_ir()
+        stop_at_allocation()
     kernels = [kernel for launch in LAUNCHES[capability] for kernel in compile_launches(launch, capability)]
     print(json.dumps({k.src.name: k.metadata.shared for k in sorted(kernels, key=lambda k: k.metadata.shared)}))

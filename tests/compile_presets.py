@@ -6,6 +6,7 @@ run, and the matmuls are skipped, so every value is zero.
 
 import argparse
 import functools
+import gc
 import json
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -139,6 +140,7 @@ def report(launch):
 
 
 if __name__ == "__main__":
+    gc.freeze()  # or each full collection, and the exit, would search the libraries
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("capabilities", type=int, nargs="+", help="such as 100 for sm_100")
     parser.add_argument("--size", default="0.4b")

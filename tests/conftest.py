@@ -6,10 +6,13 @@ import sys
 import tempfile
 
 import pytest
-import torch
+
+gc.disable()  # until the tests are collected: importing the libraries makes millions of objects, and little garbage
+import torch  # noqa: E402
 
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of hundreds of processes would compile tnl again
 sys.dont_write_bytecode = False
+os.fsync = os.fstat  # No test cuts the power, and waiting for the disk would add up.
 os.environ["WANDB_MODE"] = "offline"
 MODULES = tempfile.TemporaryDirectory()  # where transformers copies the code of exports
 os.environ["HF_MODULES_CACHE"] = MODULES.name
@@ -17,12 +20,20 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this when a kernel is defined
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # the tests run in several processes at once
     torch.set_num_threads(1)
+    gc.set_threshold(20_000)
     if importlib.util.find_spec("triton"):
         importlib.import_module("interpreter").speed_up()
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_finish():
     gc.freeze()  # the libraries are imported by now, and each full collection would search them
+    gc.enable()
+
+
+def pytest_collection_modifyitems(items):
+    # A worker that runs out of tests takes the last ones of another, and makes their module's fixtures again. Those of
+    # training are the costliest, so they come first.
+    items.sort(key=lambda item: not item.nodeid.startswith("tests/training/"))
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))

@@ -1,11 +1,13 @@
 """Mends Triton's interpreter: its speed, and its bf16.
 
-It is slow because it patches the language anew in every call of a helper function, builds a table of types for
-every value, and checks each sum for an overflow that it never reports.
+It is slow because it searches and patches the language anew in every launch and in every call of a helper function,
+builds a table of types and a shape for every value, and checks each sum for an overflow that it never reports.
 """
 
 import dataclasses
 import functools
+import inspect
+import math
 
 import numpy as np
 import torch
@@ -15,6 +17,12 @@ from triton.runtime import interpreter
 launch = interpreter.GridExecutor.__call__
 patch_tensor_plainly = interpreter._patch_lang_tensor
 patched = set()  # the modules for whose functions this launch has patched it
+BUILTINS = {
+    owner: [name for name, _ in inspect.getmembers(owner, tl.core.is_builtin)]
+    for owner in (tl, tl.core, tl.math, tl.tensor, tl.core.tensor_descriptor_base)
+}
+init_block_type_plainly = tl.block_type.__init__
+block_types = {}  # the attributes of each one that has been built
 
 
 def launch_afresh(self, *arguments, **options):
@@ -34,7 +42,34 @@ def patch_tensor(tensor, scope):
     scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())  # Triton 3.6's fails from NumPy 2.4 on
 
 
+def patch_builtins(owner, builder, scope):
+    for name in BUILTINS[owner]:
+        if tl.core.is_builtin(member := getattr(owner, name)):  # or it is patched already
+            interpreter._patch_attr(owner, name, member, builder, scope)
+
+
+def init_block_type(self, element_ty, shape):
+    key = (element_ty.name, *[getattr(size, "value", size) for size in shape])
+    if key not in block_types:
+        init_block_type_plainly(self, element_ty, shape)
+        block_types[key] = vars(self)
+    self.__dict__ = block_types[key]
+
+
+@functools.cache
+def shape_and_size(sizes):
+    return tl.tuple([tl.constexpr(size) for size in sizes]), tl.constexpr(math.prod(sizes))
+
+
+def init_tensor(self, handle, type):
+    self.handle, self.type, self.dtype = handle, type, type.scalar
+    self.shape, self.numel = shape_and_size(tuple(type.shape) if type.is_block() else ())
+
+
 def speed_up():
+    interpreter._patch_builtin = patch_builtins
+    tl.block_type.__init__ = init_block_type
+    tl.tensor.__init__ = init_tensor
     interpreter._patch_lang_tensor = patch_tensor
     interpreter.GridExecutor.__call__ = launch_afresh
     interpreter.InterpretedFunction.__call__ = call_helper

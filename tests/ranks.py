@@ -1,7 +1,6 @@
 """Runs a test's function on real CPU ranks. They fork from a server that has done the slow imports once."""
 
 import atexit
-import gc
 import multiprocessing
 import os
 import pickle
@@ -79,7 +78,6 @@ class Ranks:
 
 
 def _main(environment, file, module, name, args):
-    gc.freeze()  # DeepSpeed collects garbage many times a run, and need not search the libraries for it
     os.environ.update(environment)
     try:
         outcome = False, runpy.run_path(module)[name](*args)

@@ -2,22 +2,39 @@
 
 import gc
 import importlib.util
+import os
 
-from tnl.configs.load import compose
-from tnl.training.planning.memory import meta_model
-
-for name in (
+LIBRARIES = (
     "deepspeed.module_inject.auto_ep_layer",
     "deepspeed.runtime.zero.muon.muon_optimizer",
     "pytest",
-    "tnl.scripts.train",
     "tnl.training.huggingface.export",
-    "tnl.training.loop",
     "transformers.models.auto.tokenization_auto",
     "transformers.tokenization_utils_tokenizers",
-):
-    importlib.import_module(name)
-if importlib.util.find_spec("triton"):
-    importlib.import_module("interpreter").speed_up()
-meta_model(compose(["model=tnl_tiny", "model.vocab_size=384", "optimizer.lr=0.01", "run.dir='a'"], ranks=1).model)
+)
+
+
+def warm_up():
+    from runs import small_config
+    from transformers.conversion_mapping import get_checkpoint_conversion_mapping
+
+    from tnl.model.registry import built_in, find_mixer
+    from tnl.training.planning.memory import peak_gib
+
+    for name in LIBRARIES:
+        importlib.import_module(name)
+    for name in built_in("mixers"):
+        find_mixer(name)
+    if importlib.util.find_spec("triton"):
+        importlib.import_module("interpreter").speed_up()
+    get_checkpoint_conversion_mapping("llama")  # The first call builds a table of all models.
+    config = small_config("text", "run", "model.vocab_size=384", "train.precision=fp32", "train.micro_batch_size=8")
+    peak_gib(config.model, config.train, config.parallel, ranks=1)
+
+
+os.fsync = os.fstat  # as in conftest.py
+gc.disable()
+warm_up()
 gc.freeze()  # DeepSpeed collects garbage many times a run, and need not search the libraries for it
+gc.set_threshold(20_000)
+gc.enable()

@@ -2,10 +2,14 @@ import json
 
 from ranks import run_ranks
 
+from tnl.benchmarks import timing
+from tnl.benchmarks.kernels import measure
 from tnl.scripts import bench
 
 
 def run_kernels(out):
+    timing.ENOUGH_MS = 0
+    measure.CPU_SIZES = measure.CPU_SIZES._replace(cases=[(2, 64), (1, 128)])
     bench.main(["kernels", f"out={out}", "heads=1", "head_size=16", "lengths=[128,256]"])
 
 

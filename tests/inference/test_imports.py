@@ -4,7 +4,8 @@ import subprocess
 import sys
 
 IMPORT_EVERYTHING = """
-import importlib, json, os, pkgutil, sys
+import atexit, gc, importlib, json, os, pkgutil, sys
+gc.disable(); atexit.register(gc.freeze)  # or it spends seconds on searching the libraries
 import tnl.inference, tnl.scripts.generate, tnl.scripts.serve
 
 for module in pkgutil.walk_packages(tnl.inference.__path__, "tnl.inference."):

@@ -11,6 +11,7 @@ from tnl.kernels.lightning.settings import SHAPES, tile_shape
 
 SLOPES = (0.0, 1e-4, 1.0, 8.0)
 HEAD_SIZES = [(8, 8), (96, 96), (192, 192), (256, 128), (128, 64), (128, 128), (64, 64), (5, 19)]
+WITH_EMPTY_ONES = (0, 64, 0, 0, 200, 3, 0)  # lengths of documents
 DECAYS = ["fixed", "per_token", "per_channel"]
 
 
@@ -86,8 +87,10 @@ def test_ordinary_head_sizes_match_the_recurrence(backend, dtype, decay, K, V):
     check(backend, dtype, decay, T=34 if DEVICE.type == "cpu" else 700, K=K, V=V, slopes=[0.01])
 
 
-@pytest.mark.parametrize("states", [False, True])
-@pytest.mark.parametrize("lengths", [(1, 63, 65, 7), (0, 64, 0, 0, 200, 3, 0)])
+@pytest.mark.parametrize(
+    ("lengths", "states"),
+    [((1, 63, 65, 7), False), ((1, 63, 65, 7), True), slow(WITH_EMPTY_ONES, False), (WITH_EMPTY_ONES, True)],
+)
 @pytest.mark.parametrize(("backend", "dtype"), PATHS)
 @pytest.mark.parametrize("decay", DECAYS)
 def test_packed_documents_match_the_recurrence(backend, dtype, decay, lengths, states):
@@ -101,7 +104,7 @@ def test_fused_silu_matches_the_recurrence(backend, dtype, states):
     check(backend, dtype, lengths=(150, 9, 70), K=size, V=size, slopes=[0.0, 0.05], states=states, silu=True)
 
 
-@pytest.mark.parametrize("backend", ["torch", "triton"])
+@pytest.mark.parametrize("backend", ["torch", slow("triton")])
 @settings(max_examples=12, deadline=None, derandomize=True, database=None)
 @given(
     lengths=st.lists(st.integers(0, 150), min_size=1, max_size=4).filter(sum),

@@ -55,7 +55,8 @@ def test_it_trains_resumes_generates_and_exports(text, tmp_path, capsys):
     capsys.readouterr()
     generate.main([f"model={out}", "prompt=state ", "temperature=0", "max_new_tokens=9", "device=cpu"])
     code = f"""
-import sys
+import atexit, gc, sys
+gc.disable(); atexit.register(gc.freeze)  # or it spends seconds on searching the libraries
 sys.modules["tnl"] = None
 from transformers import pipeline
 generate = pipeline("text-generation", {str(out)!r}, trust_remote_code=True, device="cpu")

@@ -7,6 +7,7 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
+from helpers import slow
 from ranks import run_ranks
 from runs import SMALL
 
@@ -132,7 +133,7 @@ def folders_of_the_runs(words):
 
 
 @pytest.mark.parametrize(
-    "name", ["null", "007", "'it's'", 'a "b", (c) *', "${x} $(id) `id`", "\\${x}\\'a\\b\\", "bücher\nlr=1 "]
+    "name", ["null", slow("007"), "'it's'", slow('a "b", (c) *'), "${x} $(id) `id`", "\\${x}\\'a\\b\\", "bücher\nlr=1 "]
 )
 def test_the_run_folder_reaches_the_run_as_it_was_typed(submit, tmp_path, monkeypatch, name):
     monkeypatch.chdir(tmp_path)

@@ -130,7 +130,8 @@ def test_kernels_launch_under_the_device_of_their_inputs(monkeypatch, decay_shap
 
 def test_everything_trains_without_triton(tmp_path):
     code = """
-import sys; sys.modules["triton"] = None
+import atexit, gc, sys; sys.modules["triton"] = None
+gc.disable(); atexit.register(gc.freeze)  # or it spends seconds on searching the libraries
 import torch
 from tnl.kernels.attention import lightning_attention
 from tnl.scripts.cli import main
@@ -244,7 +245,7 @@ lightning_attention(x, x, x, torch.tensor([{decay}]), cu_seqlens=torch.tensor([0
 
 @pytest.mark.parametrize(
     ("capability", "options"),
-    [(86, ["--quick"]), (90, ["--quick"]), *(slow(sm, []) for sm in (80, 86, 89, 90))],
+    [(86, ["--quick"]), *(slow(sm, []) for sm in (80, 86, 89, 90))],
 )
 def test_the_launch_settings_fit_in_shared_memory(capability, options):
     script = Path(__file__).parents[2] / "ahead_of_time.py"

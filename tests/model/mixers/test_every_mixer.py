@@ -27,6 +27,17 @@ class TestEachFamily(MixerTests):
     def family(self, request):
         self.overrides = MODELS[request.param]
 
+    @pytest.mark.parametrize("backend", ["eager", slow("aot_eager")])
+    def test_a_block_compiles_whole(self, model, backend, monkeypatch):
+        """Tracing the backward pass too, as the contract does, takes three times as long."""
+        monkeypatch.setattr(torch, "compile", compiling_with(backend))
+        super().test_a_block_compiles_whole(model)
+
+    @pytest.mark.slow
+    def test_an_exports_own_code_gives_the_same_logits(self, model, tmp_path):
+        """`test_each_learns_in_bf16_and_exports_its_weights` checks this too."""
+        super().test_an_exports_own_code_gives_the_same_logits(model, tmp_path)
+
 
 def test_these_tests_cover_every_mixer():
     used = {name for overrides in MODELS.values() for name in compose(overrides).model.mixers}

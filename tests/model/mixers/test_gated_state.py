@@ -4,7 +4,7 @@ from dataclasses import asdict
 
 import pytest
 import torch
-from helpers import DEVICE, gradients, small_model, worst_error
+from helpers import DEVICE, gradients, slow, small_model, worst_error
 
 from tnl.common.errors import ConfigError
 from tnl.configs.catalogue import sizes
@@ -19,7 +19,7 @@ from tnl.training.planning.precision import misfit_widths
 BOTH = ["model=delta_tiny", "model.mixers=[delta,mamba2]"]
 
 
-@pytest.mark.parametrize("size", sizes())
+@pytest.mark.parametrize("size", [size if size in ("tiny", "50m", "0.4b") else slow(size) for size in sizes()])
 def test_each_preset_has_about_tnls_parameters_and_widths_that_fp8_takes(size):
     tnl, *others = (preset_config(f"{family}_{size}").model for family in ("tnl", "delta", "delta_hybrid", "mamba2"))
     expected = pytest.approx(meta_model(tnl).num_parameters(), rel=0.03 if size == "tiny" else 0.011)

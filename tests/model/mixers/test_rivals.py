@@ -43,7 +43,7 @@ def test_outputs_and_gradients_follow_the_formula(formula):
     assert worst_error(*(gradients(mixer, (y * upstream).sum()) for y in (actual, expected))) < 1e-10
 
 
-@pytest.mark.parametrize("size", ["tiny", "50m", "0.4b", slow("1b"), slow("3b")])
+@pytest.mark.parametrize("size", ["tiny", "50m", slow("0.4b"), slow("1b"), slow("3b")])
 def test_presets_are_within_three_percent_of_ours(size):
     vocabulary = f"model.vocab_size={384 if size == 'tiny' else 64_000}"
     ours, *rivals = (

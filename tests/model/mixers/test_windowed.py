@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import error, gradients, small_model, worst_error
+from helpers import error, gradients, slow, small_model, worst_error
 from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen
 
 from tnl.configs.catalogue import sizes
@@ -115,7 +115,7 @@ def test_the_flops_are_those_of_the_keys_that_a_document_sees():
         assert mixer.flops_per_token(context=length / 2) == pytest.approx(4 * 64 * keys)
 
 
-@pytest.mark.parametrize("size", [size for size in sizes() if size not in ("7b", "15b")])
+@pytest.mark.parametrize("size", [slow(x) if x in ("1b", "3b") else x for x in sizes() if x not in ("7b", "15b")])
 def test_the_family_has_about_as_many_parameters_as_tnl(size):
     ours, paper = (compose([f"model={name}_{size}", "model.vocab_size=384"]).model for name in ("windowed", "tnl"))
     assert meta_model(ours).num_parameters() == pytest.approx(meta_model(paper).num_parameters(), rel=0.01)

@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import worst_error
+from helpers import slow, worst_error
 from ranks import run_ranks
 from runs import SMALL, column, tnl_train
 
@@ -75,7 +75,7 @@ def first_step(*overrides):
     return [metrics["val_loss"], metrics["val_accuracy"], loss], expected, error
 
 
-@pytest.mark.parametrize("slicing", ["train.segment_len=7", "parallel.sequence=2"])
+@pytest.mark.parametrize("slicing", [slow("train.segment_len=7"), "parallel.sequence=2"])
 def test_slices_with_few_targets_or_none_weigh_as_in_one_plain_pass(slicing):
     untied = "model.tie_word_embeddings=false"  # or a new model would only repeat its input, and never be right
     for actual, expected, gradient_error in run_ranks(2, first_step, slicing, untied):

@@ -10,7 +10,7 @@ import huggingface_hub
 import pytest
 import torch
 from exports import KINDS, PROBE, exported, load_remote, train_each
-from helpers import error
+from helpers import error, slow
 from ranks import run_ranks
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, models, pre_tokenizers, processors, trainers
@@ -22,9 +22,13 @@ from tnl.training.huggingface import export as export_module
 from tnl.training.huggingface.export import export
 from tnl.training.huggingface.pretrained import load_pretrained
 
-LAYOUTS = [(f"parallel.zero_stage={stage}", f"train.precision={x}") for stage in range(4) for x in ("fp32", "bf16")]
-LAYOUTS += [("optimizer=muon", x) for x in ("train.precision=bf16", "parallel.zero_stage=2", "parallel.zero_stage=3")]
-LAYOUTS += [("parallel.sequence=3", "train.seq_len=33", "train.precision=bf16")]
+LAYOUTS = [(f"parallel.zero_stage={stage}", f"train.precision={x}") for stage, x in enumerate(["fp32", "bf16"] * 2)]
+LAYOUTS += [("optimizer=muon", "train.precision=bf16", "parallel.sequence=3", "train.seq_len=33")]
+MORE_LAYOUTS = [(f"parallel.zero_stage={n}", f"train.precision={x}") for n, x in enumerate(["bf16", "fp32"] * 2)]
+MORE_LAYOUTS += [
+    ("optimizer=muon", x) for x in ("train.precision=bf16", "parallel.zero_stage=2", "parallel.zero_stage=3")
+]
+MORE_LAYOUTS += [("parallel.sequence=3", "train.seq_len=33", "train.precision=bf16")]
 
 
 def stored(folder):
@@ -35,12 +39,12 @@ def contents(folder):
     return {path.relative_to(folder): path.is_file() and path.read_bytes() for path in folder.rglob("*")}
 
 
-@pytest.fixture(scope="module")
-def sharded_runs(tmp_path_factory, text):
+@pytest.fixture(scope="module", params=[LAYOUTS, slow(MORE_LAYOUTS)], ids=["each stage", "other layouts"])
+def sharded_runs(request, tmp_path_factory, text):
     """On three ranks, which divide no weight evenly."""
     root, shared = tmp_path_factory.mktemp("sharded"), ["train.steps=2", "train.batch_size=3", "model.norm=rms"]
-    runs = {root / str(index): [*shared, *layout] for index, layout in enumerate(LAYOUTS)}
-    return dict(zip(LAYOUTS, zip(runs, run_ranks(3, train_each, text, runs)[0])))
+    runs = {root / str(index): [*shared, *layout] for index, layout in enumerate(request.param)}
+    return dict(zip(request.param, zip(runs, run_ranks(3, train_each, text, runs)[0])))
 
 
 def test_every_zero_stage_exports_the_engines_weights_and_logits(sharded_runs, tmp_path):

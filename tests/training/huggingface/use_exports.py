@@ -3,8 +3,10 @@
 usage: use_exports.py INPUT_IDS RESULTS EXPORT...
 """
 
+import gc
 import sys
 
+gc.disable()  # It would spend seconds on searching the libraries.
 for package in (
     "tnl",
     "triton",
@@ -15,6 +17,7 @@ for package in (
     "hydra",
     "omegaconf",
     "wandb",
+    "scipy",
     "sklearn",
 ):
     sys.modules[package] = None  # importing it now fails
@@ -30,3 +33,4 @@ for name in sys.argv[3:]:
     text = generate("state é", max_new_tokens=8, do_sample=False)[0]["generated_text"]
     results.append((type(model).__name__, model(input_ids).logits.detach(), tokenizer("state é").input_ids, text))
 torch.save(results, sys.argv[2])
+gc.freeze()  # as it would at exit

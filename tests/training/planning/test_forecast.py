@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from helpers import slow
 from ranks import run_ranks
 from runs import SMALL, train
 
@@ -33,7 +34,8 @@ def measured(file, model, length):
 @pytest.mark.parametrize(
     ("file", "model", "length"),
     [
-        *(("tgs.json", f"tnl_{size}{fp8}", 32_768) for size in ("0.4b", "1b", "3b") for fp8 in ("", "+fp8")),
+        *(("tgs.json", f"tnl_1b{fp8}", 32_768) for fp8 in ("", "+fp8")),
+        *(slow("tgs.json", f"tnl_{size}{fp8}", 32_768) for size in ("0.4b", "3b") for fp8 in ("", "+fp8")),
         ("tgs.json", "llama_1b", 94_208),
         ("long.json", "tnl_0.4b", 262_144),
         ("long.json", "tnl_0.4b", 1_048_576),

@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from helpers import slow
 
 from tnl.common.errors import ConfigError
 from tnl.configs.load import compose
@@ -56,7 +57,8 @@ def test_a_gpu_compiles_by_default_only_where_that_is_safe(overrides, compiled):
     assert planned(*overrides.split()).train.compile is compiled
 
 
-def test_the_memory_estimate_is_near_each_measured_peak():
+@pytest.mark.parametrize("size", ["0.4b", slow("1b"), slow("3b")])
+def test_the_memory_estimate_is_near_each_measured_peak(size):
     results = json.loads((Path(__file__).parents[3] / "docs" / "results" / "tgs.json").read_text())
     peaks = [
         point
@@ -64,7 +66,9 @@ def test_the_memory_estimate_is_near_each_measured_peak():
         if point["length"] == 94208 and point["model"].partition("+")[2] in ("", "fp8")
     ]
     assert len(peaks) == 12
-    for point in peaks:
+    of_this_size = [point for point in peaks if f"_{size}" in point["model"]]
+    assert len(of_this_size) == 4
+    for point in of_this_size:
         model, _, precision = point["model"].partition("+")
         config = planned(
             f"model={model}", f"train.precision={precision or 'bf16'}", "train.seq_len=94208", "train.batch_size=1"

@@ -29,7 +29,7 @@ def run(stopped, tmp_path):
     [
         (1, "parallel.zero_stage=0"),
         (2, "train.precision=bf16 train.length_warmup=[[3,8],[6,16]]"),
-        (2, "parallel.zero_stage=2"),
+        slow(2, "parallel.zero_stage=2"),
         (2, "optimizer.kind=muon train.precision=bf16 data.shuffle_rows=50"),
         slow(2, "optimizer=muon"),
         (2, "optimizer=muon parallel.zero_stage=3"),
@@ -48,7 +48,7 @@ def test_four_steps_and_six_equal_ten(text, tmp_path, ranks, settings):
         assert column(parts, key) == column(whole, key)
 
 
-@pytest.mark.parametrize(("stage", "model"), [slow(0, "tnl"), (1, "tnl"), slow(2, "llama"), (3, "llama")])
+@pytest.mark.parametrize(("stage", "model"), [slow(0, "tnl"), slow(1, "tnl"), slow(2, "llama"), (3, "llama")])
 def test_two_ranks_then_one_then_two_continue_one_curve(text, tmp_path, stage, model):
     """LLaMA's norms have weights, which form a second optimizer group."""
     whole, parts = tmp_path / "whole", tmp_path / "parts"

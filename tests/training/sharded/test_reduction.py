@@ -3,7 +3,7 @@
 import pytest
 import torch
 from collectives import Tracer
-from helpers import compiling_with, worst_error
+from helpers import compiling_with, slow, worst_error
 from ranks import run_ranks
 from runs import build
 
@@ -26,7 +26,7 @@ def traced(text, *overrides):
     return count, [collective for collective in trace.collectives if collective.size > FEW_BYTES]
 
 
-@pytest.mark.parametrize("settings", ["train.compile=true model.lrpe_layers=[]", "train.precision=fp8"])
+@pytest.mark.parametrize("settings", [slow("train.compile=true model.lrpe_layers=[]"), "train.precision=fp8"])
 def test_four_micro_batches_send_each_gradient_once_and_most_of_them_early(text, settings):
     for count, collectives in run_ranks(2, traced, text, "train.batch_size=8", *settings.split()):
         sums = [collective for collective in collectives if collective.kind == "reduce-scatter"]

@@ -6,7 +6,7 @@ from dataclasses import asdict
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import compiling_with, worst_error
+from helpers import compiling_with, slow, worst_error
 from ranks import run_ranks
 from runs import build, small_config, training_corpus, weights
 
@@ -121,14 +121,18 @@ def poisoned_step(text, *overrides):
     return [result.skipped for result in results], unchanged, all(x.isfinite().all() for x in snapshot())
 
 
-@pytest.mark.parametrize("precision", ["bf16", "fp32"])
-@pytest.mark.parametrize("stage", [0, 1, 2, 3])
+@pytest.mark.parametrize(
+    ("stage", "precision"),
+    [*((stage, "bf16") for stage in range(4)), (1, "fp32"), *(slow(x, "fp32") for x in (0, 2, 3))],
+)
 def test_an_infinite_gradient_on_one_rank_skips_the_step_on_all(text, stage, precision):
     outcomes = run_ranks(2, poisoned_step, text, f"parallel.zero_stage={stage}", f"train.precision={precision}")
     assert outcomes == [([False, False, True, False], True, True)] * 2
 
 
-@pytest.mark.parametrize(("stage", "precision"), [(0, "fp32"), (0, "bf16"), (1, "bf16"), (2, "fp32"), (3, "bf16")])
+@pytest.mark.parametrize(
+    ("stage", "precision"), [(0, "fp32"), slow(0, "bf16"), (1, "bf16"), slow(2, "fp32"), (3, "bf16")]
+)
 def test_muon_skips_a_step_likewise(text, stage, precision):
     settings = ["optimizer=muon", f"parallel.zero_stage={stage}", f"train.precision={precision}"]
     outcomes = run_ranks(2, poisoned_step, text, *settings)

@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 from families import RECURRENCES
-from helpers import DEVICE, GPU, error, gradients, small_model, worst_error
+from helpers import DEVICE, GPU, error, gradients, slow, small_model, worst_error
 from ranks import run_ranks
 from runs import build, column, same_weights, train, weights
 from torch import nn
@@ -239,7 +239,7 @@ def on_one_rank(text):
         "parallel.zero_stage=1 parallel.sequence=2 train.recompute=full",
         "parallel.zero_stage=2 train.segment_len=12 train.recompute=mlp",
         "parallel.zero_stage=3 train.micro_batch_size=2",
-        "parallel.zero_stage=3 train.recompute=full",
+        slow("parallel.zero_stage=3 train.recompute=full"),
     ],
 )
 def test_ranks_sharding_and_slices_give_the_same_step(text, on_one_rank, settings):

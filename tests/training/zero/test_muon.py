@@ -5,7 +5,7 @@ from dataclasses import asdict
 import pytest
 import torch
 import yaml
-from helpers import error, worst_error
+from helpers import error, slow, worst_error
 from ranks import run_ranks
 from runs import SMALL, build, small_config, tnl_train, training_corpus, weights
 
@@ -58,7 +58,7 @@ def by_engine(text, *overrides):
     return {name: x - before[name] for name, x in weights(engine).items()}
 
 
-@pytest.mark.parametrize(("stage", "ranks"), [(0, 2), (1, 1), (1, 3), (2, 3), (3, 3)])
+@pytest.mark.parametrize(("stage", "ranks"), [(0, 2), (1, 1), (1, 3), slow(2, 3), (3, 3)])
 def test_every_stage_clips_the_gradient_and_follows_the_formula(text, stage, ranks):
     """Three ranks cut through the matrices, and ZeRO-3 has to pad them."""
     expected = by_formula(text, clip=0.5)
