@@ -16,6 +16,7 @@ os.fsync = os.fstat  # No test cuts the power, and waiting for the disk would ad
 os.environ["WANDB_MODE"] = "offline"
 MODULES = tempfile.TemporaryDirectory()  # where transformers copies the code of exports
 os.environ["HF_MODULES_CACHE"] = MODULES.name
+importlib.import_module("composing").speed_up()
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this when a kernel is defined
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # the tests run in several processes at once

@@ -15,12 +15,14 @@ LIBRARIES = (
 
 
 def warm_up():
+    import composing
     from runs import small_config
     from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
     from tnl.model.registry import built_in, find_mixer
     from tnl.training.planning.memory import peak_gib
 
+    composing.speed_up()
     for name in LIBRARIES:
         importlib.import_module(name)
     for name in built_in("mixers"):
@@ -28,6 +30,8 @@ def warm_up():
     if importlib.util.find_spec("triton"):
         importlib.import_module("interpreter").speed_up()
     get_checkpoint_conversion_mapping("llama")  # The first call builds a table of all models.
+    for preset in ("optimizer=muon", "model=llama_tiny"):
+        small_config("text", "run", preset)
     config = small_config("text", "run", "model.vocab_size=384", "train.precision=fp32", "train.micro_batch_size=8")
     peak_gib(config.model, config.train, config.parallel, ranks=1)
 

@@ -11,6 +11,7 @@ from unittest import mock
 
 import pytest
 import torch
+from helpers import slow
 from ranks import Ranks, run_ranks
 from runs import column, same_weights, small_config, train
 
@@ -39,7 +40,7 @@ def logged(run):
     return len(read_metrics(run)) if (run / "metrics.jsonl").exists() else 0
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT])
+@pytest.mark.parametrize("number", [signal.SIGTERM, slow(signal.SIGUSR1), signal.SIGINT])
 def test_a_signal_to_one_rank_makes_both_save_and_exit(text, tmp_path, number):
     ranks = Ranks(2, train, text, tmp_path, "train.steps=100000", "checkpoint.every=0")
     wait_until(lambda: logged(tmp_path) >= 2, ranks)

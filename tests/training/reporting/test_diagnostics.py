@@ -8,7 +8,7 @@ from dataclasses import asdict
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import compiling_with, gradients
+from helpers import compiling_with, gradients, slow
 from ranks import run_ranks
 from runs import column, same_weights, small_config, train
 
@@ -54,7 +54,8 @@ def plain(text):
     [
         (1, ["parallel.zero_stage=0", "train.segment_len=12", "optimizer.kind=muon"]),
         (2, ["parallel.zero_stage=1 optimizer.kind=muon", "parallel.zero_stage=2 parallel.sequence=2"]),
-        (2, ["parallel.zero_stage=3", "parallel.zero_stage=3 parallel.shard_ranks=1"]),
+        (2, ["parallel.zero_stage=3"]),
+        slow(2, ["parallel.zero_stage=3 parallel.shard_ranks=1"]),
     ],
 )
 def test_the_norms_by_layer_are_plain_pytorchs(text, tmp_path, ranks, layouts):

@@ -5,6 +5,7 @@ import random
 import shutil
 
 import pytest
+from helpers import slow
 from ranks import run_ranks
 from runs import SMALL, column, tnl_train, train
 
@@ -50,7 +51,7 @@ def healthy(text, tmp_path_factory):
     return run
 
 
-@pytest.mark.parametrize(("steps", "every", "ranks"), [(60, 1, 2), (60, 5, 1), (14, 100, 1)])
+@pytest.mark.parametrize(("steps", "every", "ranks"), [(60, 1, 2), slow(60, 5, 1), (14, 100, 1)])
 def test_a_ruined_run_stops_and_its_last_healthy_checkpoint_stays(text, healthy, tmp_path, steps, every, ranks):
     run = shutil.copytree(healthy, tmp_path / "run")
     with pytest.raises(Diverged, match="from step 12"):

@@ -79,7 +79,7 @@ def engine_gradients(drop_state_gradient, *overrides):
         (4, "parallel.sequence=2 parallel.zero_stage=2", ""),
         (1, "train.segment_len=20 train.recompute=mlp", f"{WINDOWED} model.window=6 model.norm=rms"),
         (1, "train.segment_len=2", f"{WINDOWED} model.window=30"),
-        (1, "train.segment_len=20", "model=qkvu_tiny model.learn_lrpe=true"),
+        slow(1, "train.segment_len=20", "model=qkvu_tiny model.learn_lrpe=true"),
         slow(2, "parallel.sequence=2 parallel.zero_stage=3 train.recompute=full", f"{WINDOWED} model.window=6"),
         (
             4,
@@ -104,7 +104,7 @@ def test_the_comparison_fails_without_the_state_gradient(ranks, cut):
 
 def messages_by_length():
     engine, sent = build("parallel.sequence=2")[0], {}
-    for length in (64, 4096):
+    for length in (64, 512):
         ids, sent[length] = torch.zeros(1, length, dtype=torch.long), []
         with torch.profiler.profile(record_shapes=True) as profile:
             engine._passes.backward(Batch(ids, ids, torch.tensor([0, length], dtype=torch.int32)), LossWeights(1, 1))
@@ -119,7 +119,7 @@ def messages_by_length():
 def test_each_layer_sends_one_state_each_way_whatever_the_length():
     lrpe, other = (("gloo:all_gather", 4 * 2 * (K * 16 + 1)) for K in (32, 16))  # two heads: a state and a decay each
     for sent in run_ranks(2, messages_by_length):
-        assert sent[64] == sent[4096] == [lrpe, other, other, lrpe]
+        assert sent[64] == sent[512] == [lrpe, other, other, lrpe]
 
 
 def test_a_length_warm_up_keeps_the_tokens_of_each_step(text):

@@ -69,7 +69,7 @@ def passes_with_large_weights(text, *overrides):
     return [engine.step(loader.batches(1, position), 0.01)[:2] for position in (0, 64)], alive, len(gathered)
 
 
-@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("compiled", [False, slow(True)])
 def test_a_blocks_weights_are_freed_between_its_passes(text, compiled):
     [(expected, _, _)] = run_ranks(1, passes_with_large_weights, text)
     for results, alive, gathers in run_ranks(2, passes_with_large_weights, text, STAGE_3, f"train.compile={compiled}"):
