@@ -13,8 +13,8 @@ from .terminal.options import parse
 def main(words: list[str]) -> None:
     overrides = [word for word in words if _is_of_training(word)]
     options = parse(Options, [word for word in words if word not in overrides])
-    asked = compose(overrides, ranks=options.gpus)
     with without_garbage_collection():
+        asked = compose(overrides, ranks=options.gpus)
         from ..training.planning.forecast.forecast import as_on_cluster, forecast
         from ..training.planning.forecast.report import describe, grounds
 

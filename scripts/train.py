@@ -1,5 +1,6 @@
 """Implements `tnl train`, which composes the config and runs one job or, with Hydra's `--multirun`, a sweep."""
 
+import importlib
 import logging
 import os
 import sys
@@ -90,7 +91,9 @@ def _run_jobs(words: list[str]) -> None:
             folder = job_folder(typed_overrides(job), words, preset=job.sweeper.get("params") or ())
             values["run"]["dir"] = os.path.join(str(values["run"]["dir"]), folder)
         given = given_keys(composed, job)
-        config = checked(inherit(values, given, ranks=launched_ranks()), given)
+        with without_garbage_collection():
+            config = checked(inherit(values, given, ranks=launched_ranks()), given)  # It looks up the model's layers.
+            importlib.import_module("tnl.training.loop")
         try:
             is_finished = _train(config)
         except Diverged:
@@ -114,9 +117,8 @@ def _run_jobs(words: list[str]) -> None:
 
 def _train(config: Config) -> bool:
     """Runs one job, and returns False if it was stopped with steps left."""
-    with without_garbage_collection():  # These are slow to import, and a mistake in the config need not wait.
-        from ..training.loop import train
-        from ..training.stopping import announce_stop
+    from ..training.loop import train  # These are slow to import, and a mistake in the config need not wait for them.
+    from ..training.stopping import announce_stop
 
     if config.validation.tasks:
         from ..eval.scoring.during_training import Tasks
