@@ -1,7 +1,7 @@
 """The presets that Hydra can choose from. A model preset is a family at a size, such as `llama_1b`."""
 
+import copy
 from dataclasses import asdict
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -36,7 +36,9 @@ def register_presets() -> None:
     # Hydra cannot add to a typed mapping from the command line, so it gets plain values and `from_values` types them.
     # Each is an interpolation of its default, which tells a key that nobody set from one that was set to its default.
     defaults = asdict(Config())
-    OmegaConf.register_new_resolver(DEFAULT, partial(OmegaConf.select, OmegaConf.create(defaults)), replace=True)
+    tree = OmegaConf.create(defaults)
+    # OmegaConf merges a preset's list into the one that the resolver returns, which must therefore be a copy.
+    OmegaConf.register_new_resolver(DEFAULT, lambda key: copy.deepcopy(OmegaConf.select(tree, key)), replace=True)
     schema = {
         section: {name: {} if value == {} else unset(f"{section}.{name}") for name, value in keys.items()}
         for section, keys in defaults.items()

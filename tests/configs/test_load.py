@@ -3,6 +3,7 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
+import hydra
 import pytest
 import yaml
 from helpers import slow
@@ -53,6 +54,12 @@ def test_the_large_experiments_shard_within_a_node_and_see_the_same_tokens(size)
     assert (llama.run.name, llama.train, llama.parallel) == (f"llama_{size}", tnl.train, tnl.parallel)
     assert (windowed.train, windowed.parallel) == (replace(tnl.train, precision="fp8"), tnl.parallel)
     assert (windowed.run.name, windowed.optimizer.kind) == (f"windowed_{size}", "muon")
+
+
+def test_composing_a_config_changes_no_earlier_one():
+    with hydra.initialize_config_module("tnl.configs", version_base="1.3"):
+        configs = [hydra.compose("train", [f"model={family}_tiny"]) for family in ("delta", "llama", "delta")]
+    assert [config.model.mixers for config in configs] == [["delta"], ["softmax"], ["delta"]]
 
 
 def test_a_section_with_presets_still_takes_a_mapping():
