@@ -1,5 +1,6 @@
 """The kernels that the presets launch, compiled for the B200 (sm_100) and the RTX PRO 6000 (sm_120)."""
 
+import ast
 import json
 import os
 import re
@@ -26,7 +27,8 @@ def compiled(request):
 def kernels_in_the_source():
     """Returns each Triton function that no other one uses, so that it can only be launched."""
     sources = {path: path.read_text() for folder in ("kernels", "model") for path in (ROOT / folder).rglob("*.py")}
-    everything = "".join(text for text in sources.values() if "triton.jit" in text)
+    nodes = (node for text in sources.values() if "triton.jit" in text for node in ast.parse(text).body)
+    everything = "".join(ast.unparse(node) for node in nodes if "@triton.jit" in ast.unparse(node))
     return {
         ".".join(("tnl", *path.relative_to(ROOT).with_suffix("").parts, name))
         for path, text in sources.items()
