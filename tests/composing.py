@@ -26,7 +26,7 @@ def list_defaults(repo, overrides_list, **options):
     if listed[key].config_overrides:  # as with optimizer={lr:0.5}, which names no preset
         return list_defaults_plainly(repo=repo, overrides_list=overrides_list, **options)
     merged.setdefault(id(listed[key].defaults), None)
-    values = [override for override in overrides_list if "." in override.key_or_group]
+    values = [x for x in overrides_list if "." in x.key_or_group and not x.is_sweep_override()]  # as Hydra does
     return dataclasses.replace(listed[key], config_overrides=values)
 
 
