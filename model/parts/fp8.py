@@ -36,10 +36,10 @@ class Fp8Residual(Residual):
         self.preserve_rng_state = not (block.mixer.can_replay(architecture) and block.mlp.can_replay(architecture))
         self._mix = block.mixer.mix_fused if is_fused(block.mixer) else Residual().add
         self._feed_forward = block.mlp.forward_fused if is_fused(block.mlp) else Residual().add
-        if compiler:
+        if compiler and block.mixer.gains_from_compiling(architecture):
             self._mix = compiler(self._mix)
-            if block.mlp.gains_from_compiling(architecture):
-                self._feed_forward = compiler(self._feed_forward)
+        if compiler and block.mlp.gains_from_compiling(architecture):
+            self._feed_forward = compiler(self._feed_forward)
 
     def add(
         self, branch: Branch, x: Tensor, layout: Layout, tail: Tensor | None, want_state: bool, *arguments: Any

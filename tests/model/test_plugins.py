@@ -176,7 +176,7 @@ def test_a_run_logs_resumes_and_exports_them_and_refuses_a_changed_option(text, 
     assert not isinstance(carried.model.layers[0].mlp, Experts)
     assert error(carried(ids).logits, load_pretrained(str(tmp_path / "whole"), device="cpu")[0](ids).logits) < 1e-6
 
-    assert error(load_pretrained(str(out))[0](ids).logits, carried(ids).logits) < 1e-6
+    assert error(load_pretrained(str(out), device="cpu")[0](ids).logits, carried(ids).logits) < 1e-6
 
 
 class Gated(FusedFeedForward):
