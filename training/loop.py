@@ -25,7 +25,7 @@ from .reporting.summary import data_warnings, describe, memory_advice
 from .saving.run_folder import RunFolder
 from .schedule import learning_rate
 from .start.branch import open_dataset
-from .start.earlier_targets import names_same_data, warn_of_earlier_targets
+from .start.earlier_targets import check_targets, names_same_data
 from .start.finding import find_start
 from .stopping import BY_CALLBACK, StopRequest, reason_to_stop
 from .trainer import Trainer, open_trainer
@@ -54,8 +54,7 @@ def train(config: Config, score_tasks: TaskScorer | None = None) -> Path | None:
     own = start if start and not start.is_parent else None
     # Tokenising can take hours, so it comes before any collective that could time out.
     text = open_run_text(resolved, trained_on=own.manifest.corpus if own and names_same_data(own, resolved) else None)
-    if own:
-        warn_of_earlier_targets(own, resolved, text.mixture.fingerprint)
+    check_targets(text, resolved, resumed=own)
     dataset = open_dataset(resolved, text.mixture, start)
     check_dataset(resolved, dataset)
     log.info("%s", describe(config, resolved, world, dataset, start))

@@ -46,7 +46,8 @@ def refuse_foreign(out: Path) -> None:
 def refuse_different(out: Path, stored: dict[str, Any], wanted: dict[str, Any]) -> None:
     """Raises if the recipe that `out` has stored differs in any of the `wanted` keys."""
     if changed := [key for key in wanted if stored.get(key) != wanted[key]]:
-        cause = "an earlier release" if "importer" in changed else f"a different {' and '.join(changed)}"
+        is_earlier = "importer" in changed or ("chat_template" in stored and "chat_encoding" not in stored)
+        cause = "an earlier release" if is_earlier else f"a different {' and '.join(changed)}"
         raise DataError(f"{out} holds a corpus made with {cause}. Choose another `out`, or delete it.")
 
 

@@ -10,12 +10,14 @@ from pathlib import Path
 
 import pytest
 from ranks import run_ranks
-from runs import column, commands, same_weights
+from runs import SMALL, column, commands, same_weights
 
 from tnl.artifacts.checkpoint.folder import latest_manifest
 from tnl.common.errors import RunError
 from tnl.configs.load import from_values
 from tnl.data.cache import open_corpus
+from tnl.data.errors import DataError
+from tnl.data.ingest.prepare import prepare
 from tnl.data.store.shards import TARGET
 from tnl.training.huggingface.pretrained import load_pretrained
 from tnl.training.start.earlier_targets import names_same_data
@@ -74,13 +76,34 @@ def test_a_copy_of_the_project_names_the_same_data_while_the_original_exists(pro
 
 def test_a_run_that_split_its_long_conversations_goes_on_splitting_them(tmp_path):
     project = shutil.copytree(STORED.with_name("long_chat_project"), tmp_path / "project")
-    run_ranks(1, commands, project, ["run.dir=run", "run.stop_at_step=4"], ["run.dir=run"])
+    [said] = run_ranks(1, commands, project, ["run.dir=run", "run.stop_at_step=4"], ["run.dir=run"])
+    assert all("keeps the targets" in words for words in said)
     assert column(project / "run", "loss") == pytest.approx(LONG_LOSSES, abs=1e-4)
 
 
 def test_a_new_run_does_not_get_the_cached_targets(project):
     first = next(open_corpus(str(project / "chats.jsonl")).documents())
     assert (first[first >= TARGET] - TARGET).tolist() == [*b"blue", 256]
+
+
+def test_a_new_run_refuses_that_releases_folder_and_accepts_it_prepared_again(project):
+    earlier = shutil.copytree(project / "cache" / "corpora" / "earlier", project / "earlier")
+    with pytest.raises(DataError, match="made with an earlier release"):
+        prepare(str(project / "chats.jsonl"), earlier)
+    prepare(str(project / "chats.jsonl"), project / "again")
+    (project / "text.txt").write_text("Plain text. " * 99)
+    new = [*SMALL, "train.seq_len=128", "train.steps=2", "run.dir=new"]
+    refused = [
+        [*new, "data.path=earlier"],
+        [*new, "data.sources.chats.path=earlier", "data.sources.text.path=text.txt"],
+        [*new, "data.path=text.txt", "data.validation_path=earlier"],
+        ["run.branch_from=run", "run.dir=new", "data.path=earlier"],
+    ]
+    branch = ["run.branch_from=run", "run.dir=branch", "data.path=again"]
+    [[*refusals, _]] = run_ranks(1, commands, project, *refused, branch)
+    assert ["Prepare chats.jsonl again into a new folder" in said for said in refusals] == [True] * 4
+    assert not (project / "new").exists()
+    assert column(project / "branch", "step")[-2:] == [3, 4]
 
 
 def test_an_export_with_checksums_opens_and_is_verified(tmp_path):

@@ -129,8 +129,6 @@ def check_dataset(config: Config, dataset: TrainingDataset) -> None:
     if dataset.has_chat and train.length_warmup:
         raise ConfigError("Conversations are packed for one length. Set train.length_warmup=[].")
     for name, packed in dataset.packed.items():
-        if "stop_ids" not in (packed.corpus.chat or {}):
-            log.warning("%s has an earlier release's targets. For a new run, prepare it again.", packed.corpus.path)
         if packed.num_too_long:
             _report_too_long(packed, f"the source {name}" if config.data.sources else "the data", train.seq_len)
 

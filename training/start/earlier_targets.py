@@ -1,4 +1,4 @@
-"""Resumes runs that an earlier release began on raw data, which this release may turn into other tokens or targets."""
+"""Lets a run resume on the data that an earlier release prepared, and keeps new runs off its wrong chat targets."""
 
 import logging
 import os
@@ -9,8 +9,10 @@ from ...artifacts.run_files import TOKENIZER
 from ...common.paths import user_path
 from ...configs.load import settings_in
 from ...configs.schema import Config
+from ...data.errors import DataError
+from ...data.sampling.mixture import Mixture
 from ...data.store.shards import is_prepared
-from ..feeding.text import sources_of
+from ..feeding.text import Text, sources_of
 from .finding import Start
 from .inheriting import is_path, with_paths_found
 
@@ -42,17 +44,28 @@ def has_earlier_targets(start: Start, config: Config) -> bool:
     return not all(path and is_prepared(user_path(path, "data.path")) for path in paths)
 
 
-def warn_of_earlier_targets(start: Start, config: Config, fingerprint: str) -> None:
-    """Says which targets such a run resumes on, given the fingerprint of the text that it has opened."""
-    if not has_earlier_targets(start, config):
-        return
-    if start.manifest.corpus == fingerprint:
-        log.warning("This run keeps the targets that an earlier release found. A branch gets the corrected ones.")
-    else:
-        log.warning(
-            "The corpus that an earlier release prepared for this run is not in the cache. The run goes on with "
-            "corrected targets, in another order."
+def check_targets(text: Text, config: Config, resumed: Start | None) -> None:
+    """Refuses an earlier release's chat targets for a new run or branch, and tells a resumed run which ones it gets.
+
+    They cannot be corrected from the stored ids, which lack the messages' weights and some tool calls and stop tokens.
+    """
+    training = text.mixture.corpora.values() if isinstance(text.mixture, Mixture) else ()
+    corpora = [*training, *text.held_out.values(), *text.sets.values()]
+    outdated = next((corpus for corpus in corpora if corpus.chat and "stop_ids" not in corpus.chat), None)
+    if outdated and not resumed:
+        raise DataError(
+            f"An earlier release prepared {outdated.path}, and its targets can miss tool calls, stop tokens and an "
+            f"opening <think>, and ignore `weight: 0`. Prepare {outdated.manifest['source']} again into a new folder "
+            "with `tnl prepare`, and name that instead. Only a run that began on the old folder can resume on it."
         )
+    if resumed and resumed.manifest.corpus != text.mixture.fingerprint:
+        if has_earlier_targets(resumed, config):
+            log.warning(
+                "The corpus that an earlier release prepared for this run is not in the cache. The run goes on with "
+                "corrected targets, in another order."
+            )
+    elif outdated:
+        log.warning("This run keeps the targets that an earlier release found. A branch needs the corrected ones.")
 
 
 def _deciding_settings(data: dict[str, Any]) -> dict[str, Any]:
