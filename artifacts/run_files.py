@@ -27,6 +27,11 @@ class Branch(NamedTuple):
     origin: dict[str, Any]
 
 
+def is_run_folder(path: Path) -> bool:
+    """Tells a run's folder from a model's, which has a config.json."""
+    return not (path / "config.json").is_file() and ((path / CONFIG).is_file() or (path / "checkpoints").is_dir())
+
+
 def write_branch(run: Path, branch: Branch) -> None:
     write_record(run / BRANCH, branch._asdict())
 

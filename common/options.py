@@ -56,6 +56,7 @@ class OnResume(Enum):
     FREE = "free"
     WARNS = "warns"  # it alters the result, so perhaps an argument was forgotten
     SAME_TOKENS = "same tokens"  # free, as long as the tokens that it leads to are the same
+    IN_BRANCH = "refused, but free in a branch"  # the weights and the optimizer's state would still fit
     REFUSED = "refused"  # the checkpoint would not fit, or would mean something else
 
 

@@ -5,13 +5,14 @@ from itertools import pairwise
 
 from ..common.errors import ConfigError
 from ..common.options import check_values
-from .schema import Config, Data, Optimizer, Parallel, Train, Validation
+from .schema import Config, Data, Optimizer, Parallel, Schedule, Train, Validation
 
 
 def check(config: Config, ranks: int) -> None:
     """Raises a `ConfigError` that names the first invalid setting and its fix."""
     check_values(config)
     _check_optimizer(config.optimizer)
+    _check_restart(config.schedule, config.train)
     _check_sources(config.data, config.validation)
     _check_parallel(config.parallel, config.train, ranks)
     _check_lengths(config.train, split=config.parallel.sequence)
@@ -23,6 +24,14 @@ def check(config: Config, ranks: int) -> None:
 def _check_optimizer(optimizer: Optimizer) -> None:
     if len(optimizer.betas) != 2:
         raise ConfigError(f"optimizer.betas must be two numbers, such as [0.9,0.95], not {optimizer.betas}.")
+
+
+def _check_restart(schedule: Schedule, train: Train) -> None:
+    if schedule.restart_step is not None and schedule.restart_step >= train.steps:
+        raise ConfigError(
+            f"The schedule restarts after step {schedule.restart_step}, and train.steps={train.steps} leaves it no "
+            "step. Raise train.steps or train.tokens, which in a branch include the parent's."
+        )
 
 
 def _check_sources(data: Data, validation: Validation) -> None:

@@ -65,5 +65,6 @@ def with_counts(config: Config, step: int = 0, tokens: int = 0) -> Config:
     if schedule.warmup_fraction is not None:
         schedule = replace(schedule, warmup_steps=round(schedule.warmup_fraction * train.steps))
     if schedule.decay_steps is not None:
-        schedule = replace(schedule, decay_fraction=min(1.0, schedule.decay_steps / train.steps))
+        scheduled_steps = max(1, train.steps - (schedule.restart_step or 0))
+        schedule = replace(schedule, decay_fraction=min(1.0, schedule.decay_steps / scheduled_steps))
     return replace(config, train=train, schedule=schedule)

@@ -78,7 +78,7 @@ def given_keys(composed: DictConfig, job: Any) -> set[str]:
     names_a_model = any(word.startswith("model=") and not word.startswith("model={") for word in overrides)
     if names_a_model or job.runtime.choices.get("model") != DEFAULT_MODEL:
         # A model preset defines the whole architecture, including the options that it leaves at their defaults.
-        defining = (name for name, key in RUN_KEYS.items() if key.option.on_resume is OnResume.REFUSED)
+        defining = (name for name, key in RUN_KEYS.items() if key.option.on_resume is not OnResume.FREE)
         given.update(name for name in defining if name.startswith("model."))
     return given
 

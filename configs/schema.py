@@ -15,9 +15,10 @@ RECOMPUTE_LEVELS = ("none", "elementwise", "mlp", "full")  # These go from the f
 STANDARD_LIBRARY = "stdlib:"  # As a path, this names the source code of Python's standard library.
 SINGLE_SOURCE = "train"  # This is the name of the only source when `data.path` is used.
 
-# A resumed run may change a plain `option` freely. Changing one of these warns, is refused, or must keep the tokens.
+# A resumed run may change a plain `option` freely. The others warn, are refused, need a branch, or keep the tokens.
 warned = partial(option, on_resume=OnResume.WARNS)
 fixed = partial(option, on_resume=OnResume.REFUSED)
+of_branch = partial(option, on_resume=OnResume.IN_BRANCH)
 of_corpus = partial(option, on_resume=OnResume.SAME_TOKENS)
 
 # Some keys take effect only under one of these conditions. A run warns if such a key is set without it.
@@ -33,6 +34,8 @@ NEXT_TOKEN = Allowed("objective.kind=next_token", lambda config: config.objectiv
 LONGER_ROWS = Allowed("a longer train.seq_len", lambda config: config.train.seq_len > config.train.segment_len)
 SCORING = Allowed("validation.tasks", lambda config: bool(config.validation.tasks))
 BRANCHING = Allowed("run.branch_from", lambda config: config.run.branch_from is not None)
+RESTARTING = Allowed("run.branch_from", lambda config: config.schedule.restart_step is not None)
+INITIALISING = Allowed("run.init_from", lambda config: config.run.init_from is not None)
 LATER_END = Allowed("as many train.steps", lambda config: config.train.steps >= config.run.stop_at_step)
 
 
@@ -67,13 +70,15 @@ class Data:
         needs=HOLDING_OUT,
     )
     reset_documents: bool = warned(True, "Reset the state, and mask attention, between packed documents")
-    shuffle_rows: int = fixed(
+    shuffle_rows: int = of_branch(
         0, "Shuffle windows of this many sequences, for documents as long as a batch. 0 is off", NOT_NEGATIVE
     )
-    recall_pairs: int | None = fixed(
+    recall_pairs: int | None = of_branch(
         None, "Train on associative recall instead of text, with this many key-value pairs per sequence", POSITIVE
     )
-    recall_vocabulary: int = fixed(8192, "The number of recall keys plus values", between(6, 2**18), needs=RECALLING)
+    recall_vocabulary: int = of_branch(
+        8192, "The number of recall keys plus values", between(6, 2**18), needs=RECALLING
+    )
     end_token: str | None = of_corpus(None, "The token that ends a document, for a tokenizer that names none")
     chat_template: str | None = of_corpus(None, "A Jinja file for raw conversations. By default the tokenizer's own")
 
@@ -181,6 +186,15 @@ class Schedule:
     decay_steps: int | None = option(
         None, "The steps that wsd decays over, instead of decay_fraction", NOT_NEGATIVE, needs=WSD
     )
+    rewarmup_steps: int | None = warned(
+        None,
+        "Restart the schedule where a branch begins: warm up for this many steps, and decay over the rest",
+        NOT_NEGATIVE,
+        needs=RESTARTING,
+    )
+    restart_step: int | None = warned(
+        None, "The step after which the schedule restarts. By default where rewarmup_steps was set", POSITIVE
+    )
 
 
 @dataclass
@@ -265,7 +279,10 @@ class Run:
     dir: str | None = option(None, "The run folder. An existing run resumes. By default a new folder in runs/")
     seed: int = fixed(0, "The seed of the initial weights and the data order", NOT_NEGATIVE)
     init_from: str | None = option(
-        None, "An export, which supplies the architecture, the tokenizer and the initial weights"
+        None, "An export or a run, which supplies the architecture, the tokenizer and the initial weights"
+    )
+    init_step: int | None = option(
+        None, "The step of the run in run.init_from. By default its newest checkpoint", POSITIVE, needs=INITIALISING
     )
     dry: bool = option(False, "Describe the run, and do not train")
     max_hours: float | None = option(None, "Save and exit after this process has run for so long", POSITIVE)

@@ -8,6 +8,8 @@ from ..common.options import NOT_NEGATIVE, POSITIVE, Allowed, OnResume, between,
 
 # Most options define the function that the weights belong to. The others only choose how it is computed.
 defining = partial(option, on_resume=OnResume.REFUSED)
+# These set how far attention reaches, and change no weight's shape or role. A branch or a fine-tune may change them.
+of_context = partial(option, on_resume=OnResume.IN_BRANCH)
 LAYERS = Allowed("positive and at most 4,096", lambda x: 0 < x <= 4096)
 SIZE = between(1, 4096)
 TAPS = Allowed("0, or from 2 to 8", lambda x: x == 0 or 2 <= x <= 8)
@@ -63,12 +65,12 @@ class Architecture:
     # Softmax attention
     softmax_head_size: int | None = defining(None, "A softmax head's size. By default the width over the heads", SIZE)
     queries_per_key: int = defining(1, "The query heads of a softmax layer that share a key and a value", POSITIVE)
-    window: int | None = defining(
+    window: int | None = of_context(
         None, "The tokens that a softmax layer sees, its own among them. By default all", between(2, 2**20)
     )
     qk_norm: bool = defining(False, "Normalise each head of q and k in the softmax layers, with a learned gain")
     softmax_gate: bool = defining(False, "Multiply softmax attention's output by sigmoid(x W)")
-    rope_base: float = defining(10000.0, "The base of softmax attention's rotary embeddings", POSITIVE)
+    rope_base: float = of_context(10000.0, "The base of softmax attention's rotary embeddings", POSITIVE)
     rotary_fraction: float = defining(1.0, "The fraction of each head's channels that rotary embeddings rotate", SHARE)
 
     # The states of Gated DeltaNet, GLA and the Mambas

@@ -96,7 +96,7 @@ def open_trainer(
         if start:
             _restore(engine, start, config)
         parent = start.run if start and start.is_parent else None
-        lineage = inherited_lineage(config.run.init_from, start.manifest if start else None, parent)
+        lineage = inherited_lineage(config.run, start.manifest if start else None, parent)
         checkpoints = stack.enter_context(closing(Checkpoints(path, config, asked, dataset, lineage, world)))
 
         def start_folder() -> None:

@@ -9,11 +9,13 @@ from typing import Any
 
 from transformers import GenerationConfig
 
-from ...artifacts.checkpoint.folder import Manifest
+from ...artifacts.checkpoint.folder import Manifest, read_manifest
+from ...artifacts.checkpoint.reading import find_checkpoint
 from ...artifacts.export.record import read_record
 from ...artifacts.export.weights import read_config
-from ...artifacts.run_files import TOKENIZER
+from ...artifacts.run_files import TOKENIZER, is_run_folder
 from ...common.errors import RunError
+from ...configs.schema import Run
 from ...data.chat import probe_ids
 from ...data.errors import DataError
 from ...data.tokenizer import load_tokenizer
@@ -32,10 +34,12 @@ class Lineage:
     probe_ids: list[int] | None = None  # the template's prompt for a fixed conversation
 
 
-def inherited_lineage(init_from: str | None, saved: Manifest | None, parent: Path | None) -> dict[str, Any]:
+def inherited_lineage(run: Run, saved: Manifest | None, parent: Path | None) -> dict[str, Any]:
     """Returns the `lineage` for a run's checkpoints. The run continues from `saved`, its own or `parent`'s."""
+    if saved is None and run.init_from and is_run_folder(origin := Path(run.init_from)):
+        return asdict(trained_tokenizer(origin, read_manifest(find_checkpoint(origin, run.init_step)))[1])
     if saved is None:
-        return asdict(_of_folder(Path(init_from)) if init_from else Lineage())
+        return asdict(_of_folder(Path(run.init_from)) if run.init_from else Lineage())
     return asdict(trained_tokenizer(parent, saved)[1] if parent and saved.chat else _of_checkpoint(saved))
 
 

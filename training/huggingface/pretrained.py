@@ -15,7 +15,7 @@ from ...artifacts.checkpoint.folder import read_manifest
 from ...artifacts.checkpoint.reading import find_checkpoint
 from ...artifacts.export.record import COPY_AGAIN, RECORD, check_settings_files, read_record
 from ...artifacts.export.weights import EMBEDDING, FolderWeights, read_config, verify_folder
-from ...artifacts.run_files import CONFIG, TOKENIZER
+from ...artifacts.run_files import TOKENIZER, is_run_folder
 from ...common.errors import ConfigError, RunError, one_line
 from ...common.paths import user_path
 from ...data.released_tokenizer import is_transnormer_folder
@@ -62,8 +62,7 @@ def load_pretrained(source: str, step: int | None = None, dtype: str = "auto", d
     target = find_device(device)
     path = user_path(source, "model")
     transformers_logging.disable_progress_bar()
-    is_run = not (path / "config.json").is_file() and ((path / CONFIG).is_file() or (path / "checkpoints").is_dir())
-    if is_run:
+    if is_run_folder(path):
         loaded = _load_run(path, step, DTYPES.get(dtype))
     elif step is not None:
         raise ConfigError(f"step={step} chooses among a run's checkpoints, and {source} is no run folder. Remove it.")

@@ -64,6 +64,8 @@ def planned_tokens(config: Config, start: Start | None) -> int:
 def _initial_weights(config: Config, start: Start | None) -> str:
     if start:
         return f"step {start.manifest.step:,} of {start.run}"
+    if config.run.init_from and config.run.init_step:
+        return f"the weights of step {config.run.init_step:,} of {config.run.init_from}"
     return f"the weights of {config.run.init_from}" if config.run.init_from else "random weights"
 
 

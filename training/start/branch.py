@@ -8,7 +8,7 @@ from ...artifacts.checkpoint.folder import Manifest
 from ...artifacts.run_files import TOKENIZER
 from ...common.errors import ConfigError, RunError
 from ...configs.load import from_values
-from ...configs.schema import Config
+from ...configs.schema import Config, Schedule
 from ...data.errors import DataError
 from ..feeding.dataset import DataOffset, TrainingDataset, splits_long_conversations
 from ..feeding.text import TokenSource, open_text
@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 
 def with_parent(config: Config, start: Start | None) -> Config:
-    """Completes a branch's config with the parent's absolute path, the branching step and the tokenizer."""
+    """Completes a branch's config with the parent's absolute path, the branching step, tokenizer and restart."""
     if start is None:
         return config
     run, data = config.run, config.data
@@ -34,7 +34,19 @@ def with_parent(config: Config, start: Start | None) -> Config:
             raise RunError(f"{start.run} holds another run, which branched at step {step}. Set a new run.dir.")
     if data.tokenizer is None and not data.recall_pairs:
         data = replace(data, tokenizer=str(start.run / TOKENIZER))
-    return replace(config, data=data, run=replace(run, branch_from=parent, branch_step=step))
+    run = replace(run, branch_from=parent, branch_step=step)
+    return replace(config, data=data, schedule=_with_restart(config, start, step), run=run)
+
+
+def _with_restart(config: Config, start: Start, branch_step: int) -> Schedule:
+    """Restarts the schedule at the branch whose command sets a rewarmup. Its own branches keep that restart."""
+    schedule, stored = config.schedule, start.manifest.config["schedule"]["restart_step"]
+    is_asked_anew = start.is_parent and config.was_given("schedule.rewarmup_steps")
+    if config.was_given("schedule.restart_step") or (schedule.restart_step and not is_asked_anew):
+        return schedule
+    if schedule.rewarmup_steps is None:
+        return replace(schedule, restart_step=None)
+    return replace(schedule, restart_step=branch_step if is_asked_anew else stored or branch_step)
 
 
 def open_dataset(config: Config, mixture: TokenSource, start: Start | None) -> TrainingDataset:

@@ -24,7 +24,8 @@ log = logging.getLogger(__name__)
 
 OF_ONE_PROCESS = {"run.dir", "run.dry", "run.max_hours", "run.stop_at_step", "train.profile", "train.profile_step"}
 OF_ONE_RANK_COUNT = {"train.micro_batch_size", "parallel.sequence"}
-BEGINNING = {"run.init_from", "run.branch_from", "run.branch_step"}  # `resolve` reads these from the checkpoint.
+# `resolve` reads these from the checkpoint.
+BEGINNING = {"run.init_from", "run.init_step", "run.branch_from", "run.branch_step"}
 CHOSEN_BY_DEFAULT = {"train.micro_batch_size", "train.recompute", "train.compile", "train.cuda_graph"}
 SOURCE_OPTIONS = ("subset", "split", "max_tokens")  # These describe one path, and mean nothing for another.
 PATH_NAMES = ("path", "validation_path", "tokenizer", "chat_template", "tasks")
@@ -124,7 +125,7 @@ def _of_unsaved_run(folder: str | None, given: Collection[str]) -> Settings:
     unsaved = Start(run.absolute(), Manifest(0, 0, 1, values, corpus="", tokenizer="", files={}, cwd=cwd))
     settings = dict(settings_in(with_paths_found(nested(_as_asked(values)), unsaved)))
     settings |= {f"run.{key}": unsaved.began_from(key, None) for key in ("init_from", "branch_from")}
-    return _without(settings, {"checkpoint.enabled"})
+    return _without(settings, {"checkpoint.enabled", *(["run.init_step"] if "run.init_from" in given else [])})
 
 
 def _read_config(run: Path) -> Values:
@@ -141,7 +142,8 @@ def _read_config(run: Path) -> Values:
 def _as_asked(resolved: Values) -> Settings:
     """Removes from a resolved config what the run probably chose by itself."""
     settings = _without(dict(settings_in(resolved)), CHOSEN_BY_DEFAULT)
-    suppliers = (settings.get("run.init_from"), f"{settings.get('run.branch_from')}/{TOKENIZER}")
+    origin, parent = settings.get("run.init_from"), settings.get("run.branch_from")
+    suppliers = (origin, f"{origin}/{TOKENIZER}", f"{parent}/{TOKENIZER}")
     if settings.get("data.tokenizer") in suppliers:  # The export or the parent may be gone.
         settings.pop("data.tokenizer", None)
     return settings

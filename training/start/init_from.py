@@ -1,4 +1,4 @@
-"""Implements `run.init_from`, which takes the architecture, tokenizer and initial weights from a model's folder."""
+"""Implements `run.init_from`, which takes the architecture, tokenizer and initial weights from an export or a run."""
 
 from collections.abc import Mapping
 from dataclasses import fields, replace
@@ -7,42 +7,62 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from ...artifacts.checkpoint.folder import read_manifest
+from ...artifacts.checkpoint.reading import find_checkpoint
 from ...artifacts.export.record import check_settings_files, read_record
+from ...artifacts.export.user_code import check_user_code, refuse_named_code
 from ...artifacts.export.weights import FolderWeights, folder_architecture
-from ...artifacts.run_files import TOKENIZER
-from ...common.errors import ConfigError
+from ...artifacts.run_files import LAYER_CODE, TOKENIZER, is_run_folder
+from ...common.errors import ConfigError, RunError
+from ...common.options import OnResume, keys_of
 from ...common.paths import user_path
 from ...configs.load import DEFAULT_MODEL
 from ...configs.schema import Config
 from ...data.store.shards import is_prepared
 from ...data.tokenizer import Encoder
-from ...model.architecture import KERNEL_OPTIONS, Architecture
+from ...model.architecture import Architecture
 from ..feeding.text import TokenSource
 from ..huggingface.conversion import run_architecture
 from .finding import Start
+from .run_weights import RunWeights
 
-FREE_OPTIONS = (*KERNEL_OPTIONS, "rope_base", "window")  # A longer context may need another RoPE base and window.
+FREE_OPTIONS = [key.name for key in keys_of(Architecture) if key.option.on_resume is not OnResume.REFUSED]
 OF_RANDOM_WEIGHTS = ("initializer_range", "embedding_std", "output_std")  # These do not affect loaded weights.
 
 
 def with_export(config: Config, start: Start | None = None) -> Config:
-    """Gives a config the export's architecture and tokenizer. Once there is a checkpoint, they come from that."""
+    """Gives a config the architecture and tokenizer of `run.init_from`, or of its own checkpoint once it has one."""
     source = start.began_from("init_from", config.run.init_from) if start else config.run.init_from
     if source is None:
         return config
-    export = user_path(source, "run.init_from").absolute()
+    folder = user_path(source, "run.init_from").absolute()
+    step = config.run.init_step
+    if start:
+        architecture, tokenizer = run_architecture(start.manifest), start.run / TOKENIZER
+        stored = start.manifest.config["run"]["init_step"]
+        if step not in (None, stored):
+            raise RunError(f"{start.run} holds another run: run.init_step was {stored}. Set a new run.dir.")
+        step = stored
+    elif is_run_folder(folder):
+        manifest = read_manifest(find_checkpoint(folder, step))
+        refuse_named_code(manifest.config["model"], folder)
+        check_user_code(manifest.config["model"], folder / LAYER_CODE)
+        architecture, tokenizer, step = run_architecture(manifest), folder / TOKENIZER, manifest.step
+    elif step is not None:
+        raise ConfigError(f"run.init_step chooses among a run's checkpoints, and {folder} is no run folder. Remove it.")
+    else:
+        architecture, tokenizer = _architecture(folder), folder
     data = config.data
     brings_its_tokenizer = data.tokenizer or (data.path and is_prepared(user_path(data.path, "data.path")))
     if not brings_its_tokenizer:
-        data = replace(data, tokenizer=str(start.run / TOKENIZER if start else export))
-    name = export.name if config.run.name == DEFAULT_MODEL else config.run.name
-    architecture = run_architecture(start.manifest) if start else _architecture(export)
-    run = replace(config.run, init_from=str(export), name=name)
+        data = replace(data, tokenizer=str(tokenizer))
+    name = folder.name if config.run.name == DEFAULT_MODEL else config.run.name
+    run = replace(config.run, init_from=str(folder), init_step=step, name=name)
     return replace(config, model=_with_given_options(architecture, config), data=data, run=run)
 
 
 def _with_given_options(theirs: Architecture, config: Config) -> Architecture:
-    """Applies the model options that the user set to the export's architecture, or refuses those that cannot change."""
+    """Applies the model options that the user set to a trained architecture, or refuses those that cannot change."""
     defaults = Architecture()
     options = {}
     for name in (field.name for field in fields(Architecture)):
@@ -52,33 +72,37 @@ def _with_given_options(theirs: Architecture, config: Config) -> Architecture:
             continue
         if name not in FREE_OPTIONS and value != getattr(theirs, name):
             raise ConfigError(
-                f"model.{name} is {value}, but the export in run.init_from has {getattr(theirs, name)}. "
-                "Leave out model= and its keys: the export supplies the architecture."
+                f"model.{name} is {value}, but the model in run.init_from has {getattr(theirs, name)}. "
+                "Leave out model= and its keys: that model supplies the architecture."
             )
         options[name] = value
     return replace(theirs, **options)
 
 
 def initial_weights(config: Config, mixture: TokenSource) -> Mapping[str, Tensor] | None:
-    """Returns the export's weights under our names, or None for a run that starts from random ones.
+    """Returns the weights of `run.init_from` under our names, or None for a run that starts from random ones.
 
-    All checks are made here. Each weight is read from disk, in fp32, when it is asked for.
+    Each weight is read from disk, in fp32, when it is asked for.
     """
-    if (export := config.run.init_from) is None:
+    if config.run.init_from is None:
         return None
-    if Encoder(export).fingerprint != mixture.tokenizer_fingerprint:
+    folder = user_path(config.run.init_from, "run.init_from")
+    checkpoint = find_checkpoint(folder, config.run.init_step) if is_run_folder(folder) else None
+    fingerprint = read_manifest(checkpoint).tokenizer if checkpoint else Encoder(str(folder)).fingerprint
+    if fingerprint != mixture.tokenizer_fingerprint:
         raise ConfigError(
-            f"The data's tokenizer is not that of run.init_from={export}. Leave data.tokenizer out for raw text, "
-            f"or prepare the text again with tokenizer={export}."
+            f"The data's tokenizer is not that of run.init_from={folder}. Leave data.tokenizer out for raw text, "
+            f"or prepare the text again with tokenizer={folder / TOKENIZER if checkpoint else folder}."
         )
-    folder = user_path(export, "run.init_from")
+    if checkpoint:
+        return RunWeights(checkpoint)
     check_settings_files(folder)
     return FolderWeights(folder, torch.float32)
 
 
 def _architecture(export: Path) -> Architecture:
     if not (export / "config.json").is_file():
-        raise ConfigError(f"run.init_from={export} has no config.json. Name a folder that `tnl export` wrote.")
+        raise ConfigError(f"run.init_from={export} has no config.json. Name a run, or what `tnl export` wrote.")
     read_record(export)
     try:
         return folder_architecture(export)

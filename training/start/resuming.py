@@ -41,7 +41,7 @@ def verified_start(run: Path, found: Start | None, config: Config, mixture: Toke
     if world.on_main(lambda: files.saved_steps(run, kind="weights")):
         raise RunError(
             f"The checkpoints in {run} hold only weights, so the run cannot resume. "
-            "Set a new run.dir. To keep the weights, export them and start from that export with run.init_from."
+            "Set a new run.dir. To keep the weights, name this folder in run.init_from."
         )
     if found and (damage := _find_damage(found.folder, world)):
         raise RunError(f"The parent's checkpoint is damaged: {damage}. Restore it, or set another run.branch_step.")

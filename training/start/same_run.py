@@ -16,7 +16,7 @@ from .finding import Start
 
 def check_same_run(run: Path, saved: Manifest, config: Config, mixture: TokenSource) -> None:
     """Refuses a checkpoint whose model, optimizer or data is not this config's."""
-    keys = _keys_that(OnResume.REFUSED)
+    keys = _keys_that(OnResume.REFUSED, OnResume.IN_BRANCH)
     if config.data.shuffle_rows or saved.chat is not None:  # Shuffled or packed rows depend on the length.
         keys.append("train.seq_len")
     changes = _incompatibilities(saved, config, mixture, keys)
@@ -26,24 +26,25 @@ def check_same_run(run: Path, saved: Manifest, config: Config, mixture: TokenSou
         key = "sources" if data["sources"] else "path"
         changes.append(f"the corpus has other tokens or weights (data.{key} was {data[key] or 'not set'})")
     if changes:
+        can_branch = not _incompatibilities(saved, config, mixture, _keys_that(OnResume.REFUSED))
         raise RunError(
             f"{run} holds another run: {'; '.join(changes)}. Restore those settings to resume it, or set a new run.dir."
+            + (f" With run.branch_from={run}, the new run continues this one." if can_branch else "")
         )
 
 
 def check_branch(parent: Path, saved: Manifest, config: Config, mixture: TokenSource) -> None:
     """Refuses a branch that does not fit the checkpoint. It may use any data that has the same tokenizer."""
-    keys = [key for key in _keys_that(OnResume.REFUSED) if not key.startswith("data.")]
-    if changes := _incompatibilities(saved, config, mixture, keys):
+    if changes := _incompatibilities(saved, config, mixture, _keys_that(OnResume.REFUSED)):
         raise RunError(
             f"This cannot be a branch of {parent}: {'; '.join(changes)}. Leave those settings out. "
-            "To keep only the weights, export them and start from that with run.init_from."
+            "To keep only the weights, start from them with run.init_from."
         )
 
 
 def changed_settings(saved: Manifest, config: Config) -> list[str]:
-    """Describes the changed settings that a resumed run accepts, but that alter its result."""
-    return _changes(saved, config, _keys_that(OnResume.WARNS))
+    """Describes the changed settings that a resumed run or a branch has accepted, but that alter its result."""
+    return _changes(saved, config, _keys_that(OnResume.WARNS, OnResume.IN_BRANCH))
 
 
 def _incompatibilities(saved: Manifest, config: Config, mixture: TokenSource, keys: list[str]) -> list[str]:
@@ -57,8 +58,8 @@ def _incompatibilities(saved: Manifest, config: Config, mixture: TokenSource, ke
     return changes
 
 
-def _keys_that(on_resume: OnResume) -> list[str]:
-    return [name for name, key in RUN_KEYS.items() if key.option.on_resume is on_resume]
+def _keys_that(*on_resume: OnResume) -> list[str]:
+    return [name for name, key in RUN_KEYS.items() if key.option.on_resume in on_resume]
 
 
 def _changes(saved: Manifest, config: Config, keys: list[str]) -> list[str]:

@@ -164,7 +164,7 @@ def test_options_at_their_defaults_replace_those_of_the_export(project):
 
 @pytest.mark.parametrize("name", ["other_width", "other_family"])
 def test_an_architecture_at_its_defaults_that_the_export_lacks_is_refused(project, name):
-    assert "the export supplies the architecture" in project[1][name].splitlines()[-1]
+    assert "that model supplies the architecture" in project[1][name].splitlines()[-1]
 
 
 @pytest.mark.parametrize("name", ["tuned_on_nothing", "pretrained_on_nothing", "emptied", "unsaved_single:tuned"])

@@ -52,7 +52,7 @@ def test_the_export_supplies_the_architecture_but_for_kernels_and_rope():
     start = f"run.init_from={exported('llama').folder}"
     model = with_export(compose([start, "model.rope_base=500000", "model.backend=torch"])).model
     assert (model.hidden_size, model.mixers, model.rope_base, model.backend) == (32, ["softmax"], 500000, "torch")
-    with pytest.raises(ConfigError, match=r"model\.hidden_size is 1024, but the export.*has 32"):
+    with pytest.raises(ConfigError, match=r"model\.hidden_size is 1024, but the model.*has 32"):
         with_export(compose([start, "model=llama_0.4b"]))
 
 
@@ -107,7 +107,7 @@ def test_another_tokenizer_is_refused(tmp_path, text):
 
 def test_a_folder_that_cannot_be_trained_is_refused(tmp_path):
     with pytest.raises(ConfigError, match="tnl export"):
-        with_export(compose([f"run.init_from={exported().run}"]))
+        with_export(compose([f"run.init_from={tmp_path}"]))
     config = json.loads(Path(exported("llama").folder, "config.json").read_text())
     (tmp_path / "config.json").write_text(json.dumps(config | {"attention_bias": True}))
     with pytest.raises(ConfigError, match="attention_bias"):
