@@ -1,6 +1,6 @@
 """Converts a SentencePiece BPE model into a tokenizer of the `tokenizers` library.
 
-transformers' own converter gives other ids in version 5.17, which ignores the model's prefix and white space settings.
+transformers' own converter can give other ids, because it ignores the model's prefix and white space settings.
 """
 
 from pathlib import Path

@@ -12,9 +12,10 @@ from safetensors import safe_open
 from torch import Tensor
 
 from ...common.errors import RunError, one_line
-from ...model.convert.sources import Shapes
 
 NAMES = ("model.safetensors", "pytorch_model.bin")  # Either may be an index of several files. The first wins.
+
+Shapes = dict[str, tuple[int, ...]]  # This maps the names of tensors to their shapes.
 
 
 class WeightFiles:

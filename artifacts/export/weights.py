@@ -14,24 +14,21 @@ from ...common.errors import RunError
 from ...model.architecture import Architecture
 from ...model.configuration import TnlConfig
 from ...model.convert.foreign import IDLE_LAYERS, ForeignModel, idle_prefix
-from ...model.convert.links import linked_sources
-from ...model.convert.llama import llama_architecture, llama_sources
+from ...model.convert.links import EMBEDDING, HEAD, Link, renamed, their_weights
+from ...model.convert.llama import llama_architecture, llama_links
 from ...model.convert.native import FOREIGN_MODELS, of_model_type
-from ...model.convert.sources import Shapes, Source, own_sources
 from ...model.convert.transnormer import MODEL_TYPE as TRANSNORMER
-from ...model.convert.transnormer import transnormer_architecture, transnormer_sources
+from ...model.convert.transnormer import transnormer_architecture, transnormer_links
 from ...model.modeling import TnlForCausalLM
 from ...model.stack import check_architecture
 from .record import verify_export
 from .user_code import check_user_code, refuse_named_code
-from .weight_files import WeightFiles
+from .weight_files import Shapes, WeightFiles
 
 log = logging.getLogger(__name__)
 
 LLAMA = "llama"
 BODY = "model."
-EMBEDDING = "model.embed_tokens.weight"
-HEAD = "lm_head.weight"
 
 
 def read_config(folder: Path | str) -> dict[str, Any]:
@@ -84,10 +81,10 @@ class FolderWeights(Mapping[str, Tensor]):
             self._stored_names = _language_model(self._stored_names, foreign)
         if config.get(IDLE_LAYERS):
             self._drop_idle_layer()
-        self._sources = _sources(kind, self.architecture)
-        needed = {name: shape for source in self._sources.values() for name, shape in source.parts.items()}
+        links, needed = _links_and_shapes(kind, self.architecture)
+        self._links = {name: link for link in links for name in link.ours}
         if self.architecture.tie_word_embeddings:
-            self._sources[HEAD] = self._sources[EMBEDDING]
+            self._links[HEAD] = renamed(HEAD, EMBEDDING)
             if HEAD not in self._stored_names:
                 del needed[HEAD]
         self._check_shapes(needed)
@@ -98,18 +95,18 @@ class FolderWeights(Mapping[str, Tensor]):
         verify_folder(folder)
 
     def __getitem__(self, name: str) -> Tensor:
-        source = self._sources[name]
-        x = source.convert(*map(self._read, source.parts))
+        link = self._links[name]
+        x = link.to_ours(*map(self._read, link.theirs))[link.ours.index(name)]
         return x.to(self._dtype) if self._dtype and x.is_floating_point() else x
 
     def __contains__(self, name: object) -> bool:
-        return name in self._sources  # the base class would read the tensor
+        return name in self._links  # The base class would read the tensor.
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._sources)
+        return iter(self._links)
 
     def __len__(self) -> int:
-        return len(self._sources)
+        return len(self._links)
 
     def _read(self, name: str) -> Tensor:
         return self._files.read(self._stored_names[name])
@@ -143,15 +140,17 @@ class FolderWeights(Mapping[str, Tensor]):
         return RunError(f"The weights of {self._folder} do not fit its config: {fault}. Copy or export it again.")
 
 
-def _sources(kind: str, architecture: Architecture) -> dict[str, Source]:
+def _links_and_shapes(kind: str, architecture: Architecture) -> tuple[list[Link], Shapes]:
+    """Returns the links between our layout and that of a `model_type`, and the shapes that its files must hold."""
     with torch.device("meta"):
-        model = TnlForCausalLM(TnlConfig(**asdict(architecture)))
-    shapes = {name: tuple(x.shape) for name, x in model.state_dict().items()}
-    if kind == TRANSNORMER:
-        return transnormer_sources(shapes, heads=architecture.num_attention_heads)
+        ours = TnlForCausalLM(TnlConfig(**asdict(architecture))).state_dict()
     if foreign := of_model_type(kind):
-        return linked_sources(foreign.links(architecture), shapes)
-    return llama_sources(shapes) if kind == LLAMA else own_sources(shapes)
+        links = foreign.links(architecture)
+    elif kind == TRANSNORMER:
+        links = transnormer_links(architecture, ours)
+    else:
+        links = llama_links(architecture.num_hidden_layers) if kind == LLAMA else [renamed(name, name) for name in ours]
+    return links, {name: tuple(x.shape) for name, x in their_weights(links, ours).items()}
 
 
 def _with_body_prefix(stored: Shapes) -> dict[str, str]:

@@ -1,9 +1,6 @@
-"""Converts a model to and from other libraries' layouts, and generates the standalone code of an export.
+"""Converts models to and from other libraries' layouts, and generates the standalone code of an export.
 
-native.py                  which of transformers' classes a model is saved as
-foreign.py, links.py       what such a class tells us, and how its tensors and ours are made from each other
-qwen.py, granite.py        those for Gated DeltaNet and for Mamba-2
-llama.py, transnormer.py   LLaMA, and the released TransNormerLLM
-sources.py                 how one of our tensors is read from another layout
-standalone.py              the code that an export carries
+`links.py` maps tensors between two layouts. `llama.py`, `qwen.py`, `granite.py` and `transnormer.py` use it to describe
+one model each. `foreign.py` has what Qwen3.5 and Granite share, and `native.py` chooses the class for `format=native`.
+`standalone.py` writes the code that any other export carries.
 """

@@ -7,41 +7,42 @@ from transformers import PreTrainedConfig
 from ..architecture import Architecture
 from .links import Link, model_links, renamed
 
-# Options that have the same name in their configs.
+# These options have the same name in our config and in those of transformers.
 SHARED_OPTIONS = ("vocab_size", "hidden_size", "num_attention_heads", "tie_word_embeddings", "initializer_range")
-LINEAR = "linear_attention"  # their types of layer
-SOFTMAX = "full_attention"
-IDLE_LAYERS = "tnl_idle_layers"  # our key in their config
+LINEAR, SOFTMAX = "linear_attention", "full_attention"  # These are the values of a config's `layer_types`.
+IDLE_LAYERS = "tnl_idle_layers"  # tnl adds this key to the config, to count the layers of `idle_layers`.
 
 
 class ForeignModel:
-    """Describes a transformers class. All methods but `obstacles` expect an architecture to be a native one."""
+    """Describes a transformers class. Every method but `obstacles` takes only a result of `native_architecture`."""
 
     title: ClassVar[str]
-    class_name: ClassVar[str]  # in transformers
-    model_types: ClassVar[tuple[str, ...]]  # of the configs that it reads
-    mixers: ClassVar[tuple[str, ...]]  # of ours, that it has. A model must use the first to be saved as this class
+    class_name: ClassVar[str]  # transformers exports the class under this name.
+    model_types: ClassVar[tuple[str, ...]]  # The class reads configs with these values of `model_type`.
+    mixers: ClassVar[
+        tuple[str, ...]
+    ]  # The class has these mixers of ours. A model must use the first to be saved as it.
 
     def obstacles(self, architecture: Architecture) -> list[str]:
-        """Returns a clause for each option of its mixers that it cannot express."""
+        """Returns a clause of an error message for each mixer option that the class cannot express."""
         raise NotImplementedError
 
     def config(self, architecture: Architecture) -> PreTrainedConfig:
         raise NotImplementedError
 
     def architecture(self, config: dict[str, Any]) -> Architecture:
-        """Inverts `config`. Raises a `ValueError` with the cause if our classes cannot be that model."""
+        """Returns our architecture for a config of the class, or raises a `ValueError` if we cannot compute it."""
         raise NotImplementedError
 
     def block_links(self, architecture: Architecture, mixer: str) -> list[Link]:
-        """Returns the links of one block's two layers, by their names within the block."""
+        """Returns the links of a block's mixer and feed-forward layer, with names relative to the block."""
         raise NotImplementedError
 
     def norm_link(self, ours: str, theirs: str) -> Link:
         return renamed(ours, theirs)
 
     def text_name(self, stored: str) -> str | None:
-        """Returns the name that a stored tensor has in the language model alone, or None if it is no part of that."""
+        """Returns a stored tensor's name in the text-only model, or None if it belongs to another part."""
         return stored
 
     def links(self, architecture: Architecture) -> list[Link]:
@@ -50,7 +51,7 @@ class ForeignModel:
 
 
 def idle_layers(architecture: Architecture) -> int:
-    """Returns how many softmax layers of zeros to put after a model's own. They change nothing, and get no gradient.
+    """Returns how many idle layers to append. These softmax layers of zeros change nothing, and get no gradient.
 
     Both transformers' cache and llama.cpp fail on these classes if no layer is softmax.
     """
@@ -82,7 +83,7 @@ def own_layer_types(theirs: PreTrainedConfig) -> list[str]:
 
 
 def block_options(theirs: PreTrainedConfig) -> dict[str, Any]:
-    """Inverts `shared_options`, for everything but the mixers and the feed-forward width."""
+    """Returns our options for a transformers config, except those of the mixers and the feed-forward width."""
     return {name: getattr(theirs, name) for name in SHARED_OPTIONS} | {
         "num_hidden_layers": len(own_layer_types(theirs)),
         "norm": "rms",
@@ -94,7 +95,7 @@ def block_options(theirs: PreTrainedConfig) -> dict[str, Any]:
 
 
 def require(title: str, found: dict[str, Any], needed: dict[str, Any]) -> None:
-    """Refuses a config that has another value than our classes compute."""
+    """Raises a `ValueError` unless the settings `found` in a config have the values that our classes need."""
     for name, value in needed.items():
         if found[name] != value:
             raise ValueError(f"our {title} has {name}={value}, and this one has {found[name]}")

@@ -23,7 +23,7 @@ FIXED = {
     "mamba_conv_bias": True,
     "mamba_proj_bias": False,
 }
-MAMBA_LAYER_TYPES = {"mamba", LINEAR}  # transformers has used both names
+MAMBA_LAYER_TYPES = {"mamba", LINEAR}  # transformers has used both names.
 
 
 class Granite(ForeignModel):
@@ -69,7 +69,7 @@ class Granite(ForeignModel):
         )
 
     def block_links(self, architecture: Architecture, mixer: str) -> list[Link]:
-        """Granite orders its channels v, k, q, and we q, k, v. One of its matrices also has the gate and controls."""
+        """Links a Mamba-2 block. Granite's `in_proj` stacks the gate, v, k, q and the controls, in that order."""
         heads = Mamba2.heads_of(architecture)
 
         def as_theirs(qkv: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Maps tnl's tensors to those of another layout, and back."""
+"""Maps tnl's tensors ("ours") to those of another library's layout ("theirs"), and back."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
@@ -6,15 +6,19 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .sources import Shapes, Source
+EMBEDDING = "model.embed_tokens.weight"
+HEAD = "lm_head.weight"
 
 
 class Link(NamedTuple):
-    """Some tensors of ours, and those of theirs that hold the same numbers."""
+    """Pairs some of our tensors with those of theirs that hold the same weights.
+
+    Each function takes one side's tensors in the order of their names, and returns the other side's.
+    """
 
     ours: Sequence[str]
     theirs: Sequence[str]
-    to_theirs: Callable[..., Sequence[Tensor]]  # takes ours, in their order
+    to_theirs: Callable[..., Sequence[Tensor]]
     to_ours: Callable[..., Sequence[Tensor]]
 
     def within(self, prefix: str) -> "Link":
@@ -26,7 +30,7 @@ def renamed(ours: str, theirs: str) -> Link:
 
 
 def halves(ours: str, first: str, second: str) -> Link:
-    """Links one tensor of ours to two of theirs, whose rows it stacks."""
+    """Links one of our tensors to two of theirs, which are its upper and its lower half."""
     return Link([ours], [first, second], to_theirs=lambda x: x.chunk(2), to_ours=lambda *both: [torch.cat(both)])
 
 
@@ -37,8 +41,8 @@ SWIGLU_LINKS = [
 
 
 def model_links(blocks: Sequence[Sequence[Link]], norm_link: Callable[[str, str], Link] = renamed) -> list[Link]:
-    """Returns the links of a whole model in transformers' usual layout, from those of each block's two layers."""
-    links = [renamed(name, name) for name in ("model.embed_tokens.weight", "lm_head.weight")]
+    """Returns the links of a whole model in transformers' usual layout, given the links of each block's sublayers."""
+    links = [renamed(name, name) for name in (EMBEDDING, HEAD)]
     links.append(norm_link("model.norm.weight", "model.norm.weight"))
     norms = [
         norm_link("mixer_norm.weight", "input_layernorm.weight"),
@@ -50,11 +54,12 @@ def model_links(blocks: Sequence[Sequence[Link]], norm_link: Callable[[str, str]
 
 
 def conv1d_weight(taps: Tensor) -> Tensor:
-    """Converts our `[taps, channels]`, with the newest token first, to the weight of an `nn.Conv1d`."""
+    """Converts our filter `[taps, channels]`, whose first tap is the newest token's, to an `nn.Conv1d` weight."""
     return taps.flip(0).T[:, None]
 
 
 def conv1d_taps(weight: Tensor) -> Tensor:
+    """Converts the weight of a depthwise `nn.Conv1d` to our filter `[taps, channels]`."""
     return weight[:, 0].T.flip(0).contiguous()
 
 
@@ -75,18 +80,3 @@ def our_weights(links: list[Link], weights: Mapping[str, Tensor]) -> dict[str, T
         for link in links
         for name, x in zip(link.ours, link.to_ours(*(weights[part] for part in link.theirs)), strict=True)
     }
-
-
-def linked_sources(links: list[Link], shapes: Shapes) -> dict[str, Source]:
-    """Returns where their files hold each of our tensors."""
-    theirs = their_weights(links, {name: torch.empty(shape, device="meta") for name, shape in shapes.items()})
-    sources = {}
-    for link in links:
-        parts = {name: tuple(theirs[name].shape) for name in link.theirs}
-        for index, name in enumerate(link.ours):
-            sources[name] = Source(parts, _one_result(link.to_ours, index))
-    return sources
-
-
-def _one_result(function: Callable[..., Sequence[Tensor]], index: int) -> Callable[..., Tensor]:
-    return lambda *tensors: function(*tensors)[index]

@@ -1,7 +1,5 @@
 """Maps the LLaMA presets to transformers' `LlamaForCausalLM`."""
 
-from collections.abc import Iterable
-
 import torch
 from torch import Tensor
 from transformers import LlamaConfig
@@ -10,12 +8,10 @@ from ..architecture import Architecture
 from ..mixers.softmax import SoftmaxAttention
 from ..stack import mixers_of
 from .foreign import SHARED_OPTIONS, require
-from .links import SWIGLU_LINKS, Link, linked_sources, model_links, our_weights, renamed, their_weights
-from .sources import Shapes, Source
+from .links import HEAD, SWIGLU_LINKS, Link, model_links, our_weights, renamed, their_weights
 
-HEAD = "lm_head.weight"
 SAME_NAMES = (*SHARED_OPTIONS, "num_hidden_layers", "intermediate_size")
-# Our options that LLaMA cannot express, unless they have their defaults.
+# LLaMA can express these options of ours only at their defaults.
 LACKING_OPTIONS = (
     "feed_forward", "short_conv", "window", "qk_norm", "softmax_gate", "rotary_fraction", "softmax_head_size",
 )  # fmt: skip
@@ -41,7 +37,7 @@ def llama_config(architecture: Architecture) -> LlamaConfig:
 
 
 def llama_architecture(config: LlamaConfig) -> Architecture:
-    """Inverts `llama_config`."""
+    """Returns our architecture for a LLaMA's config, or raises a `ValueError` if our classes cannot compute it."""
     fixed = {
         "head_dim": config.hidden_size // config.num_attention_heads,
         "hidden_act": "silu",
@@ -66,30 +62,22 @@ def llama_architecture(config: LlamaConfig) -> Architecture:
 
 
 def to_llama_weights(weights: dict[str, Tensor]) -> dict[str, Tensor]:
-    return their_weights(_links(_layer_count(weights)), weights)
+    layers = sum(name.endswith("mixer.qkv.weight") for name in weights)
+    return their_weights(llama_links(layers), weights)
 
 
 def from_llama_weights(weights: dict[str, Tensor], layers: int) -> dict[str, Tensor]:
     """Converts a LLaMA's tensors into ours. A head that is tied to the embedding may be absent, and then stays so."""
-    return our_weights([link for link in _links(layers) if link.theirs != [HEAD] or HEAD in weights], weights)
+    return our_weights([link for link in llama_links(layers) if link.theirs != [HEAD] or HEAD in weights], weights)
 
 
-def llama_sources(shapes: Shapes) -> dict[str, Source]:
-    """Returns where a LLaMA's files hold each of our tensors."""
-    return linked_sources(_links(_layer_count(shapes)), shapes)
-
-
-def _links(layers: int) -> list[Link]:
+def llama_links(layers: int) -> list[Link]:
     projections = [f"self_attn.{part}_proj.weight" for part in "qkv"]
     qkv = Link(["mixer.qkv.weight"], projections, to_theirs=_split_qkv, to_ours=lambda *parts: [torch.cat(parts)])
     return model_links([[qkv, renamed("mixer.out.weight", "self_attn.o_proj.weight"), *SWIGLU_LINKS]] * layers)
 
 
 def _split_qkv(qkv: Tensor) -> list[Tensor]:
-    """Splits our matrix into q, k and v. That of q is square, and grouped queries leave k and v fewer rows."""
+    """Splits our fused projection into q, k and v. The q part is square, and k and v have equal sizes."""
     q, kv = qkv.tensor_split([qkv.shape[1]])
     return [q, *kv.chunk(2)]
-
-
-def _layer_count(names: Iterable[str]) -> int:
-    return sum(name.endswith("mixer.qkv.weight") for name in names)

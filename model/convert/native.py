@@ -9,11 +9,11 @@ from ...common.errors import ConfigError
 from ..architecture import Architecture
 from .foreign import ForeignModel
 from .granite import Granite
+from .links import EMBEDDING
 from .llama import LACKING_OPTIONS
 from .qwen import Qwen35
 
 FOREIGN_MODELS = (Qwen35(), Granite())
-EMBEDDING = "model.embed_tokens.weight"
 
 
 def of_model_type(model_type: str | None) -> ForeignModel | None:
@@ -21,14 +21,14 @@ def of_model_type(model_type: str | None) -> ForeignModel | None:
 
 
 def of_architecture(architecture: Architecture) -> ForeignModel | None:
-    """Returns the class that has this model's linear layers."""
+    """Returns the transformers class that has this model's recurrent mixer, if there is one."""
     return next((foreign for foreign in FOREIGN_MODELS if foreign.mixers[0] in architecture.layer_mixers), None)
 
 
 def native_architecture(architecture: Architecture, max_length: int) -> Architecture:
     """Returns an architecture that transformers has, and that computes the same up to `max_length`.
 
-    Raises a `ConfigError` with all that stands in the way, if there is none.
+    If there is none, it raises a `ConfigError` that lists every obstacle.
     """
     plain = replace(
         architecture,

@@ -14,7 +14,7 @@ from .foreign import LINEAR, SOFTMAX, ForeignModel, block_options, own_layer_typ
 from .links import SWIGLU_LINKS, Link, conv1d_taps, conv1d_weight, halves, renamed
 
 MIXERS = {LINEAR: "delta", SOFTMAX: "softmax"}
-OTHER_PARTS = ("model.visual.", "mtp.")  # of a released model: its vision tower, and its head for further tokens
+OTHER_PARTS = ("model.visual.", "mtp.")  # Releases also have a vision tower and a multi-token prediction head.
 
 
 class Qwen35(ForeignModel):
@@ -39,7 +39,7 @@ class Qwen35(ForeignModel):
             "rope_theta": architecture.rope_base,
             "partial_rotary_factor": architecture.rotary_fraction,
             "mrope_interleaved": True,
-            "mrope_section": [(pairs + 2) // 3, (pairs + 1) // 3, pairs // 3],  # for text all three turn alike
+            "mrope_section": [(pairs + 2) // 3, (pairs + 1) // 3, pairs // 3],  # For text, any split is the same.
         }
         config = Qwen3_5TextConfig(
             **shared_options(architecture),
@@ -53,11 +53,11 @@ class Qwen35(ForeignModel):
             linear_value_head_dim=heads.value_size,
         )
         if (interval := _softmax_interval(config.layer_types)) is not None:
-            config.full_attention_interval = interval  # which SGLang and llama.cpp read in place of the layer types
+            config.full_attention_interval = interval  # SGLang and llama.cpp read this instead of `layer_types`.
         return config
 
     def architecture(self, config: dict[str, Any]) -> Architecture:
-        tied = {key: config[key] for key in config.keys() & {"tie_word_embeddings"}}  # beside a `text_config`, it wins
+        tied = {key: config[key] for key in config.keys() & {"tie_word_embeddings"}}  # This overrides `text_config`.
         theirs = Qwen3_5TextConfig.from_dict(config.get("text_config", config) | tied)
         rope = theirs.rope_parameters
         fixed = {"hidden_act": "silu", "attention_bias": False, "linear_conv_kernel_dim": TAPS, "rope_type": "default"}

@@ -18,7 +18,7 @@ from ...common.files import write_text
 from ..registry import built_in, find_feed_forward, find_mixer
 
 ROOT = Path(__file__).parents[2]
-FOLDERS = ("model", "kernels", "common")  # of tnl, which an export may carry files from
+FOLDERS = ("model", "kernels", "common")  # An export may carry files from these folders of tnl.
 ENTRY_POINTS = {"model.modeling": "modeling_tnl", "model.configuration": "configuration_tnl"}
 REGISTRY = "tnl.model.registry"
 AUTO_MAP = {
@@ -51,11 +51,11 @@ find_feed_forward = find_mixer
 
 
 class CannotCarry(UserError, ImportError):
-    """An import that cannot be made flat."""
+    """A layer's code has an import that cannot be rewritten to import a sibling file."""
 
 
 def add_code(model: Any, folder: Path) -> None:
-    """Writes a model's code into the folder that it will be saved in, and points its config at that."""
+    """Writes a model's code into the folder that it will be saved in, and names that code in its config."""
     model.config.auto_map = AUTO_MAP
     for name, source in standalone_files(mixers=model.config.mixers, feed_forward=model.config.feed_forward).items():
         write_text(folder / name, source)
@@ -161,7 +161,7 @@ def _check_carried(node: ast.Import | ast.ImportFrom, target: str, sources: _Sou
 
 
 def _guard(node: ast.Import | ast.ImportFrom, packages: set[str], lines: list[str]) -> None:
-    """Puts an import of other packages inside a `try`. The other entries of `lines` keep their places."""
+    """Puts an import of other packages inside a `try`. It keeps the length of `lines`, so line numbers stay valid."""
     guard = GUARD.format(statement=ast.unparse(node), package=" ".join(sorted(packages)))
     first, last = node.lineno - 1, node.end_lineno or node.lineno
     lines[first:last] = [""] * (last - first)

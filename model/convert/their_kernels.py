@@ -8,9 +8,9 @@ from contextlib import contextmanager
 
 @contextmanager
 def without_gpu_kernels(model_class: type) -> Iterator[None]:
-    """Makes the class use the PyTorch functions of its own module.
+    """Makes a transformers class use the plain PyTorch functions of its own module.
 
-    transformers 5.17 wraps them in the kernels of `fla`, `mamba_ssm` and `causal_conv1d`, and calls those anywhere.
+    transformers 5.17 replaces them with any installed kernels of `fla`, `mamba_ssm` and `causal_conv1d`, even on a CPU.
     """
     names = vars(sys.modules[model_class.__module__])
     own = {name: x for name, x in names.items() if inspect.isfunction(x) and x.__module__ == model_class.__module__}

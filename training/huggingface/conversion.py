@@ -12,13 +12,12 @@ from transformers import GenerationConfig
 from ...artifacts.checkpoint.folder import Manifest, read_manifest
 from ...artifacts.checkpoint.reading import read_mean_weights
 from ...artifacts.export.user_code import check_user_code, refuse_named_code
-from ...artifacts.export.weights import HEAD
 from ...artifacts.run_files import LAYER_CODE
 from ...common.errors import RunError
 from ...model.architecture import KERNEL_OPTIONS, Architecture
 from ...model.configuration import TnlConfig
 from ...model.convert.foreign import idle_prefix
-from ...model.convert.links import their_weights
+from ...model.convert.links import HEAD, their_weights
 from ...model.convert.llama import is_llama, llama_config, to_llama_weights
 from ...model.convert.native import native_architecture, native_weights, of_architecture
 from ...model.decoding.padding import ban_padding
