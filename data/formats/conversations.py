@@ -6,7 +6,7 @@ from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from ..errors import DataError
-from .text_files import broken_at, check_length
+from .text_files import check_text
 
 Message = dict[str, Any]
 
@@ -73,7 +73,7 @@ def make_conversation(
     for tool in tools:
         if isinstance(function := tool.get("function"), dict) and isinstance(function.get("parameters"), str):
             function["parameters"] = _parsed(function["parameters"], dict, "a tool's parameters", place)
-    _check_text([tools, options], place)
+    check_text(json.dumps([tools, options], ensure_ascii=False, default=str), place)
     return Conversation(normalise_messages(messages, place), place, tools or None, options)
 
 
@@ -86,7 +86,7 @@ def normalise_messages(messages: Any, place: str) -> list[Message]:
     if not isinstance(messages, list):
         raise DataError(f"{place}: expected a list of messages, found {repr(messages)[:60]}. Store it as one.")
     normal = [one for message in messages for one in _normalise(_parsed(message, dict, "a message", place), place)]
-    _check_text(normal, place)
+    check_text(json.dumps(normal, ensure_ascii=False, default=str), place)
     return normal
 
 
@@ -226,10 +226,3 @@ def _parsed(value: Any, kind: Any, what: str, place: str) -> Any:
         wanted = "list" if kind is list else "object"
         raise DataError(f"{place}: expected a JSON {wanted} as {what}, found {repr(value)[:60]}. Repair or remove it.")
     return parsed
-
-
-def _check_text(value: Any, place: str) -> None:
-    text = json.dumps(value, ensure_ascii=False, default=str)
-    check_length(len(text), place)
-    if broken_at(text) is not None:
-        raise DataError(f"{place}: the text has half of a surrogate pair, such as \\ud83d. Repair or remove it.")

@@ -41,5 +41,5 @@ def bad_byte(path: Path, line: int, byte: int) -> DataError:
         description_of(path)
         or f"{path}, line {line}: the byte {byte:#04x} is not UTF-8 text. If the file has another encoding, save it as "
         "UTF-8 (for example, iconv -f cp1252 -t utf-8). If it is cut short, copy it again. If only that byte is wrong, "
-        "delete it. If the file is not text, give it the suffix of its format, or leave it out."
+        "delete it. If the file is compressed or is not text, give it the suffix of its format, or leave it out."
     )

@@ -45,7 +45,9 @@ def read_file(path: Path, text_column: str | None) -> Iterator[Record]:
     except UnicodeError as error:
         raise DataError(f"{path} is not valid Unicode ({error}). Save it as UTF-8.") from error
     except (OSError, *CORRUPT) as error:
-        raise DataError(f"Cannot read {path}: {error}. Check that it is readable, or copy it again.") from error
+        raise DataError(
+            f"Cannot read {path}: {error}. Check that it is readable and that its suffix is right, or copy it again."
+        ) from error
 
 
 def kind_in_file(path: Path, text_column: str | None) -> type | None:

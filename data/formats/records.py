@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from ..errors import DataError, MissingColumn
 from .conversations import Conversation, conversation_columns, read_conversation, without_nulls
-from .text_files import broken_at, check_length
+from .text_files import check_text
 from .token_ids import LOSS_MASK, Ids, ids_in_row
 
 TEXT_COLUMNS = ("content", "contents", "raw_content", "body", "document", "article", "story", "code")  # after "text"
@@ -108,9 +108,7 @@ def as_text(text: Any, place: str) -> str:
             f"{place}: expected a text, found the {type(text).__name__} {repr(text)[:60]}. "
             "Store each document as one string, or set data.text_column to a column of strings."
         )
-    check_length(len(text), place)
-    if broken_at(text) is not None:
-        raise DataError(f"{place}: the text has half of a surrogate pair, such as \\ud83d. Repair or remove it.")
+    check_text(text, place)
     return text
 
 

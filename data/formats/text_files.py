@@ -59,7 +59,14 @@ def check_length(length: int, place: str) -> None:
         )
 
 
-def broken_at(text: str) -> int | None:
+def check_text(text: str, place: str) -> None:
+    """Refuses a parsed text that is too long, or that a JSON escape has left with half of a surrogate pair."""
+    check_length(len(text), place)
+    if _broken_at(text) is not None:
+        raise DataError(f"{place}: the text has half of a surrogate pair, such as \\ud83d. Repair or remove it.")
+
+
+def _broken_at(text: str) -> int | None:
     """Returns the index of the first lone surrogate, which is also what an undecodable byte has become."""
     try:
         if not text.isascii():
@@ -71,7 +78,7 @@ def broken_at(text: str) -> int | None:
 
 def _decoded(text: str, path: Path, first_line: int) -> str:
     check_length(len(text), f"{path}, line {first_line}")
-    index = text.index("\0") if "\0" in text else broken_at(text)
+    index = text.index("\0") if "\0" in text else _broken_at(text)
     if index is not None:
         raise bad_byte(path, line=first_line + text.count("\n", 0, index), byte=ord(text[index]) & 0xFF)
     return text

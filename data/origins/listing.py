@@ -12,7 +12,7 @@ from pathlib import Path
 
 from ...common.errors import one_line
 from ..errors import DataError
-from ..formats.compression import COMPRESSED_SUFFIXES, format_suffix
+from ..formats.compression import DECOMPRESSORS, format_suffix
 from ..formats.not_text import description_of
 from ..formats.readers import TABLE_READERS
 from ..formats.side_files import TOKEN_SUFFIXES, is_megatron_cache, token_files
@@ -120,7 +120,7 @@ def _refuse_copies(files: list[Path]) -> None:
     folders = {folder: folder.resolve() for folder in {path.parent for path in files}}
     seen: dict[tuple[Path, str], Path] = {}
     for path in files:
-        name = path.stem if path.suffix.lower() in COMPRESSED_SUFFIXES else path.name
+        name = path.stem if path.suffix.lower() in DECOMPRESSORS else path.name
         name = Path(name).stem if format_suffix(path) in TABLE_READERS else name
         if (first := seen.setdefault((folders[path.parent], name), path)) != path:
             raise DataError(

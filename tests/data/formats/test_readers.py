@@ -26,7 +26,10 @@ def table(delimiter, header=("id", "text")):
 
 
 def zstd(data):
-    return pytest.importorskip("zstandard").compress(data)
+    """Compresses as `zstd --long=31` does from a pipe, with a window that decompressors refuse by default."""
+    library = pytest.importorskip("compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd")
+    compressor = library.ZstdCompressor(options={library.CompressionParameter.window_log: 31})
+    return compressor.compress(data) + compressor.flush()
 
 
 def json_lines(records):
@@ -56,7 +59,7 @@ SAVERS = {
     ".gz": lambda text: (
         gzip.compress(text.encode("utf-16")[:99]) + gzip.compress(text.encode("utf-16")[99:]) + bytes(9)
     ),
-    ".zst": lambda text: zstd(text[:9].encode()) + bytes(5) + zstd(text[9:].encode()),
+    ".zst": lambda text: zstd(text[:9].encode()) + zstd(text[9:].encode()),
     ".bz2": lambda text: bz2.compress(text.encode()),
     ".xz": lambda text: lzma.compress(text.encode(), preset=0),
 }
@@ -118,6 +121,8 @@ FAULTS = [
     ("open-quote.csv", b'id,text\n1,"a\n2,b\n', "line 2: unexpected end of data"),
     ("cut.jsonl.gz", gzip.compress(json_lines(RECORDS).encode())[:-9], "copy it again"),
     ("flipped.txt.gz", gzip.compress(b"abc")[:-8] + bytes(8), "CRC check failed"),
+    ("unpacked.txt.gz", b"It was late.", "Not a gzipped file.*suffix"),
+    ("packed.jsonl", gzip.compress(b'"It was late."'), "If the file is compressed.*suffix"),
     ("one-name.csv", b"text\n1,a\n2,b", "line 2: 2 fields, but the header has 1"),
     ("labels.csv", b"id,kind\n1,text\n2,image", "line 1: no column 'text'"),
     ("tab-inside.tsv", b'id\ttext\n1\t5" disk\n2\ta\tb', "line 3: 3 fields.*no tab inside"),
@@ -133,17 +138,13 @@ def test_a_fault_names_its_file_line_and_fix(tmp_path, name, content, message):
         list(read_file(tmp_path / name, None))
 
 
-def test_a_zstd_file_that_is_cut_short_is_refused(tmp_path):
+def test_a_zstd_file_that_is_cut_short_or_misnamed_is_refused(tmp_path):
     (tmp_path / "a.jsonl.zst").write_bytes(zstd(json_lines(RECORDS).encode())[:-9])
-    with pytest.raises(DataError, match="ends early"):
+    with pytest.raises(DataError, match="ended before the end"):
         list(read_file(tmp_path / "a.jsonl.zst", None))
-
-
-def test_a_zstd_file_names_the_package_that_it_needs(tmp_path, monkeypatch):
-    monkeypatch.setitem(sys.modules, "zstandard", None)
-    (tmp_path / "a.txt.zst").write_bytes(b"\x28\xb5\x2f\xfd")
-    with pytest.raises(DataError, match="pip install zstandard"):
-        list(read_file(tmp_path / "a.txt.zst", None))
+    (tmp_path / "a.jsonl.zst").write_text(json_lines(RECORDS))
+    with pytest.raises(DataError, match=r"Unknown frame.*suffix"):
+        list(read_file(tmp_path / "a.jsonl.zst", None))
 
 
 @pytest.mark.parametrize("indent", [None, 2])
