@@ -11,11 +11,11 @@ from torch import Tensor
 
 FEWEST_RUNS = 3
 MOST_RUNS = 20
-ENOUGH_MS = 100  # between those numbers, the runs end once they add up to this
-STEADY_MS = 400  # of calls, for a wall-clock time
+ENOUGH_MS = 100  # After `FEWEST_RUNS`, timing ends once the runs add up to this.
+STEADY_MS = 400  # A wall-clock time is the mean over calls that last this long in all.
 COPY_SCALE = 4  # a copy of this many times a tensor is long enough to reach the full bandwidth
 FILLER_BYTES = 2**30  # This is larger than any GPU's cache.
-FILLER_WRITES = 12  # they last while Python queues the passes, so that only the GPU's time is counted
+FILLER_WRITES = 12  # This many writes keep the GPU busy while Python queues the passes, which hides CPU overhead.
 
 Passes = Sequence[Callable[[], Any]]
 
@@ -29,7 +29,7 @@ class Timing(NamedTuple):
 
 
 def forward_and_backward(forward: Callable[[], Tensor], inputs: Sequence[Tensor], grad: Tensor) -> Passes:
-    outputs: list[Tensor] = []  # carries the output from the forward pass to the backward pass
+    outputs: list[Tensor] = []  # This carries the output from the forward pass to the backward pass.
     return [lambda: outputs.append(forward()), lambda: torch.autograd.grad(outputs.pop(), inputs, grad)]
 
 

@@ -1,1 +1,1 @@
-"""What every other folder may use: errors, declared options and whole-file writes. Standard library only."""
+"""Holds what every other folder may use, such as errors, declared options and atomic file writes."""

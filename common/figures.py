@@ -21,10 +21,10 @@ COLOURS = ("#0072B2", "#E69F00", "#D55E00", "#009E73", "#CC79A7", "#56B4E9", "#0
 MARKERS = "os^Dv<>P"
 DPI = 170
 TICK_RATIO = 1.9  # ticks that are closer than this factor would overlap
-LABEL_WIDTH = 60  # characters in a line
+LABEL_WIDTH = 60  # A label is wrapped after this many characters.
 CAPTION_WIDTH = 110
 LEAST_AXES_INCHES = 3.0
-NO_LABEL = re.compile(r"|_nolegend_|_(child|container)\d+")  # what matplotlib calls a part that was given none
+NO_LABEL = re.compile(r"|_nolegend_|_(child|container)\d+")  # matplotlib gives these labels to unlabelled parts.
 STYLE = {
     "font.size": 10,
     "axes.spines.top": False,

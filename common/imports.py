@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def without_garbage_collection() -> Iterator[None]:
-    """A context for a command's first import of torch and transformers.
+    """Speeds up a command's first import of torch and transformers.
 
     They create millions of objects that live as long as the process. The garbage collector would search those for
     seconds, both during the import and at exit, so this pauses it and then freezes all objects that exist.

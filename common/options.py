@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 from .errors import ConfigError
 
 REQUIRED: Any = dataclasses.MISSING  # the default of an option that has none
-LARGEST_INTEGER = 2**63 - 1  # that PyTorch and NumPy take
+LARGEST_INTEGER = 2**63 - 1  # PyTorch and NumPy take no larger integer.
 
 
 class Allowed(NamedTuple):
@@ -29,7 +29,7 @@ class Allowed(NamedTuple):
 
     wording: str
     holds: Callable[[Any], bool]
-    choices: tuple[str | int, ...] = ()  # if they can be listed
+    choices: tuple[str | int, ...] = ()  # the allowed values, if they can be listed
 
 
 POSITIVE = Allowed("positive", lambda x: 0 < x < math.inf)
@@ -54,18 +54,18 @@ class OnResume(Enum):
     """What happens when a run is resumed with another value of an option."""
 
     FREE = "free"
-    WARNS = "warns"  # it alters the result, so perhaps an argument was forgotten
-    SAME_TOKENS = "same tokens"  # free, as long as the tokens that it leads to are the same
+    WARNS = "warns"  # The run warns, because the result changes and an argument may have been forgotten.
+    SAME_TOKENS = "same tokens"  # The value may change, as long as the training tokens do not.
     IN_BRANCH = "refused, but free in a branch"  # the weights and the optimizer's state would still fit
     REFUSED = "refused"  # the checkpoint would not fit, or would mean something else
 
 
 class Option(NamedTuple):
     help: str = ""
-    allowed: Allowed | None = None  # of the value or, in a list, of each item. None is always allowed
+    allowed: Allowed | None = None  # the rule for the value, or for each item of a list. None always passes
     on_resume: OnResume = OnResume.FREE
-    example: str | None = None  # of a list, as it is typed
-    needs: Allowed | None = None  # of the whole config, for the option to have an effect
+    example: str | None = None  # an example of a list, as it is typed
+    needs: Allowed | None = None  # what the whole config must satisfy for the option to have an effect
 
 
 def option(
@@ -87,7 +87,7 @@ def option(
 class Key(NamedTuple):
     """An option's declaration, together with the name, type and default of its field."""
 
-    name: str  # as it is typed, such as train.steps
+    name: str  # the name as it is typed, such as train.steps
     type: Any
     default: Any
     option: Option

@@ -19,7 +19,7 @@ from .errors import ConfigError, RunError
 T = TypeVar("T")
 
 IMPORTS_TNL = re.compile(rb"^\s*(from|import)\s+tnl\b", re.MULTILINE)
-SAVED_FILES = {"config.json", "manifest.json", ".lock"}  # of an export, a checkpoint and a run folder
+SAVED_FILES = {"config.json", "manifest.json", ".lock"}  # These mark an export, a checkpoint and a run folder.
 
 
 def import_class(path: str, base: type[T], key: str) -> type[T]:

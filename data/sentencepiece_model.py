@@ -8,7 +8,7 @@ from typing import Any
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers
 
-SPACE = "▁"  # as SentencePiece spells it
+SPACE = "▁"  # SentencePiece spells a space as this character.
 
 
 def read_sentencepiece(path: Path) -> Tokenizer:

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 END_OF_TEXT = "<|endoftext|>"
-PADDING_TOKEN = "<|tnl_padding_{}|>"  # in a native export, the name of an id that only pads the vocabulary
+PADDING_TOKEN = "<|tnl_padding_{}|>"  # A native export gives this name to an id that only pads the vocabulary.
 PIECE_CHARS = 1 << 15  # a tokenizer needs over 100 bytes a character, so long documents go through it in pieces
 UNCUT_CHARS = 1 << 17  # a piece that is still longer goes through it in overlapping windows
 CUT_CONTEXT = 128
@@ -94,14 +94,14 @@ def downloaded_fingerprint(name: str, end_token: str | None = None) -> str | Non
     """Returns the fingerprint of a hub's tokenizer, if all of it is in the hub's local cache."""
     from huggingface_hub import try_to_load_from_cache
 
-    with suppress(ValueError):  # no valid name, or a DataError for a download that is incomplete
+    with suppress(ValueError):  # The name may be invalid, or the download incomplete.
         if isinstance(settings := try_to_load_from_cache(name, "tokenizer_config.json"), str):
             return Encoder(os.path.dirname(settings), end_token).fingerprint
     return None
 
 
 def _byte_vocabulary() -> dict[str, int]:
-    """ByteLevel spells a printable byte as itself, and the others, in order, as the characters from U+0100 on."""
+    """Maps ByteLevel's characters to bytes. It spells a printable byte as itself, and the others from U+0100 on."""
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     stand_ins = (char for char in alphabet if ord(char) > 255)
     return {chr(byte) if chr(byte) in alphabet else next(stand_ins): byte for byte in range(256)}
@@ -128,7 +128,7 @@ class Encoder:
 
         self.backend: Tokenizer | None = None
         merges = []
-        if tokenizer.is_fast:  # a private copy, so that the tokenizer is saved as it came
+        if tokenizer.is_fast:  # The backend is a copy, so that the tokenizer is saved unchanged.
             spec = json.loads(tokenizer.backend_tokenizer.to_str()) | {"truncation": None, "padding": None}
             if spec["model"]["type"] == "BPE":
                 spec["model"]["dropout"] = None
@@ -180,7 +180,8 @@ class Encoder:
 
     def _arrays(self, texts: list[str]) -> list[np.ndarray]:
         """Returns the ids of short texts, with no special token among them."""
-        arrays = [np.array(array("I", ids), self.dtype) for ids in self._ids(texts)]  # faster than from a list
+        # NumPy is slower to convert a list than an `array`.
+        arrays = [np.array(array("I", ids), self.dtype) for ids in self._ids(texts)]
         return [self._spell_out(text) if self._is_reserved[ids].any() else ids for text, ids in zip(texts, arrays)]
 
     def _piece_array(self, piece: str) -> np.ndarray:
@@ -195,7 +196,7 @@ class Encoder:
             return encode_in_windows(self.backend, text, self.dtype)
 
     def _spell_out(self, text: str) -> np.ndarray:
-        """Unigram models find special tokens in plain text too. Cutting the text inside each spelling stops that."""
+        """Encodes a text cut inside each special token's spelling, which a Unigram model would otherwise match."""
         ids = np.concatenate([self._in_bounded_memory(piece) for piece in self._inside_special.split(text)])
         if self.eos_token_id in ids:
             raise DataError(

@@ -15,7 +15,7 @@ from .errors import DataError
 WINDOW_CHARS = 1 << 15
 OVERLAP_CHARS = 1 << 12  # This is several times the longest tokens, which are runs of spaces.
 MAX_WINDOW_CHARS = 1 << 21  # windows that cannot be joined are doubled, up to this
-SHIFTS = 32  # starts to try for the next window: in "aaaa...", a space that the tokenizer prepends shifts every token
+SHIFTS = 32  # The next window is tried at this many starts, since in "aaaa..." a prepended space shifts every token.
 
 
 class _CannotJoin(Exception):
@@ -78,6 +78,7 @@ def _following(backend: Tokenizer, text: str, window: _Window) -> _Window:
 
 
 def _encode(backend: Tokenizer, text: str, start: int, size: int) -> _Window:
-    [encoding] = backend.encode_batch([text[start : start + size]], add_special_tokens=False)  # frees the GIL
+    # A batch call frees the GIL.
+    [encoding] = backend.encode_batch([text[start : start + size]], add_special_tokens=False)
     positions = start + np.array([first for first, _ in encoding.offsets], np.int64)
     return _Window(start, start + size, np.array(encoding.ids, np.int64), positions)

@@ -1,4 +1,4 @@
-"""`tnl batch`."""
+"""Implements `tnl batch`, which shows the text of a run's step."""
 
 from ..common.imports import without_garbage_collection
 from ..common.paths import user_path

@@ -1,4 +1,4 @@
-"""`tnl bench`."""
+"""Implements `tnl bench`, which runs one of the benchmarks."""
 
 import importlib
 import os
@@ -18,11 +18,12 @@ BENCHMARKS = {
     "serving": "the server under load, and a second question about a long document",
     "data": "tokenising and loading",
 }
-TRAINING = ("tgs", "scaling")  # which also take keys of the training config
+TRAINING = ("tgs", "scaling")  # These benchmarks also take keys of the training config.
 
 
 def main(words: list[str]) -> None:
-    name, *words = [word for word in words if not word.startswith("--local_rank=")] or [""]  # DeepSpeed adds that
+    # DeepSpeed's launcher adds --local_rank.
+    name, *words = [word for word in words if not word.startswith("--local_rank=")] or [""]
     listing = "".join(f"\n  {key:10}{purpose}" for key, purpose in BENCHMARKS.items())
     usage = f"usage: tnl bench NAME out=DIR\n{listing}"
     if name in ("-h", "--help"):

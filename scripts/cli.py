@@ -23,7 +23,7 @@ VERBS = {
 
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # as standard error does, on a terminal without Unicode
+        sys.stdout.reconfigure(errors="backslashreplace")  # The terminal may lack Unicode.
     verb, *words = sys.argv[1:] or ["--help"]
     with plain_errors():
         _run(verb, words)

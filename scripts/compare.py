@@ -1,4 +1,4 @@
-"""`tnl compare`."""
+"""Implements `tnl compare`, which draws the losses of several runs."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""`tnl eval`."""
+"""Implements `tnl eval`, which scores a model."""
 
 import time
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""`tnl export`."""
+"""Implements `tnl export`, which saves a checkpoint as a HuggingFace model."""
 
 from ..common.imports import without_garbage_collection
 from ..common.paths import output_folder, user_path

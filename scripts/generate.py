@@ -1,4 +1,4 @@
-"""`tnl generate`."""
+"""Implements `tnl generate`, which continues prompts, or chats."""
 
 from ..common.imports import without_garbage_collection
 from ..inference.options import GenerateOptions as Options

@@ -1,4 +1,4 @@
-"""`tnl plan`."""
+"""Implements `tnl plan`, which forecasts a run's steps, memory, time and disk."""
 
 import json
 from dataclasses import asdict

@@ -1,4 +1,4 @@
-"""`tnl prepare`."""
+"""Implements `tnl prepare`, which writes a source as token shards."""
 
 import shlex
 from dataclasses import dataclass, replace

@@ -1,4 +1,4 @@
-"""`tnl serve`."""
+"""Implements `tnl serve`, which answers requests in OpenAI's format."""
 
 from ..common.imports import without_garbage_collection
 from ..inference.options import ServeOptions as Options

@@ -33,7 +33,7 @@ class Manifest:
     step: int
     tokens: int
     ranks: int
-    config: dict[str, Any]  # with every `auto` resolved
+    config: dict[str, Any]  # the run's config, with every `auto` resolved
     corpus: str  # the fingerprint of the training data
     tokenizer: str  # the fingerprint of the tokenizer
     files: dict[str, FileEntry]

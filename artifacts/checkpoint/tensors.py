@@ -34,7 +34,7 @@ class Shard(NamedTuple):
     """One rank's part of a flattened weight or buffer: the element indices `values`, their data and optimizer state."""
 
     name: str
-    shape: tuple[int, ...]  # of the whole weight
+    shape: tuple[int, ...]  # the shape of the whole weight
     values: range
     weights: Tensor
     state: OptimizerState
@@ -44,7 +44,7 @@ class Snapshot(NamedTuple):
     """One rank's part of a checkpoint. Writing it needs no other rank."""
 
     files: dict[str, dict[str, Tensor]]  # the tensors of each file
-    entries: Index  # for the checkpoint's index
+    entries: Index  # this rank's entries in the checkpoint's index
 
 
 def snapshot_of(shards: Iterable[Shard], rank: int) -> Snapshot:

@@ -27,8 +27,8 @@ from . import Options
 from .report import report
 
 REPEATS = 2  # A run on the source itself is short, so the best of this many counts.
-BATCH_DOCUMENTS = 1000  # a batch of the bare tokenizer ends at this many documents,
-BATCH_CHARS = 1 << 27  # or at this many characters
+BATCH_DOCUMENTS = 1000  # A batch of the bare tokenizer has at most this many documents.
+BATCH_CHARS = 1 << 27  # It also ends once it has this many characters.
 ROWS, SEQ_LEN = 8, 2048  # the shape of the loader's batches
 CPU = torch.device("cpu")
 
@@ -80,7 +80,7 @@ def _prepare(preparation: Preparation, folder: Path, repeats: int) -> Result:
     seconds, cpu_seconds = min(times)
     return {
         "documents": corpus.num_documents,
-        "tokens": corpus.num_tokens - corpus.num_documents,  # without end-of-text, as the bare tokenizer counts
+        "tokens": corpus.num_tokens - corpus.num_documents,  # The bare tokenizer adds no end-of-text token.
         "seconds": seconds,
         "cpu_seconds": cpu_seconds,
         "peak_memory_mib": 1024 * take_peak_memory_gib(CPU),
@@ -97,7 +97,7 @@ def _tokenise_bare(preparation: Preparation) -> Result:
         result["seconds"] += time.perf_counter() - wall
         result["cpu_seconds"] += time.process_time() - cpu
         result["tokens"] += sum(map(len, encodings))
-        del encodings  # before the clock starts again
+        del encodings  # Freeing them must not be timed.
     return result
 
 

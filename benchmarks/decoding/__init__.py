@@ -1,4 +1,4 @@
-"""`tnl bench decoding`."""
+"""Declares the options of `tnl bench decoding`."""
 
 from dataclasses import dataclass
 
@@ -12,6 +12,6 @@ class Options:
 
     out: str = option(REQUIRED, "the folder for decoding.json and decoding.md")
     models: list[str] = option([], "presets; by default tnl_0.4b and llama_0.4b, or tiny on a CPU")
-    lengths: list[int] = option([], "by default 100 and 100,000, or 256 and 4,096 on a CPU", LENGTH)
-    tokens: int = option(64, "timed after each prompt", between(2, 100_000))
-    batches: list[int] = option([], "by default 1 and 64, or 1 and 8 on a CPU", BATCH)
+    lengths: list[int] = option([], "prompt lengths; by default 100 and 100,000, or 256 and 4,096 on a CPU", LENGTH)
+    tokens: int = option(64, "how many tokens to time after each prompt", between(2, 100_000))
+    batches: list[int] = option([], "batch sizes; by default 1 and 64, or 1 and 8 on a CPU", BATCH)

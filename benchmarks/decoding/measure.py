@@ -28,7 +28,7 @@ from . import Options
 GPU_DEFAULTS = ["tnl_0.4b", "llama_0.4b"], [100, 100_000], [1, 64]
 CPU_DEFAULTS = ["tnl_tiny", "llama_tiny"], [256, 4096], [1, 8]
 HEADER = ["Model", "Prompt", "Batch", "ms per token", "Quartiles", "Floor ms", "Tokens/s", "Time ratio", "State MiB"]
-WARM_UP = 4  # tokens after each prompt that are not timed
+WARM_UP = 4  # This many tokens after each prompt are not timed.
 BANDWIDTH_BYTES = {"cuda": 2**30, "cpu": 2**27}  # This is far larger than any cache.
 
 
@@ -132,7 +132,7 @@ def _least_bytes(model: TnlForCausalLM, state: TextState, rows: int) -> int:
 def _bytes_per_second(device: torch.device) -> float:
     """Measures memory bandwidth as the best of a few sums over a large tensor."""
     x = torch.ones(BANDWIDTH_BYTES[device.type] // 4, device=device)
-    repeats = 8 if device.type == "cuda" else 1  # so that a launch and the wait for it do not count
+    repeats = 8 if device.type == "cuda" else 1  # Repeats hide the latency of a launch and a sync.
     seconds = []
     for _ in range(4):
         start = time.perf_counter()

@@ -1,4 +1,4 @@
-"""`tnl bench kernels`."""
+"""Declares the options of `tnl bench kernels`."""
 
 from dataclasses import dataclass
 
@@ -14,6 +14,6 @@ class Options:
 
     out: str = option(REQUIRED, "the folder for kernels.json, kernels.md and the figures")
     studies: list[str] = option(STUDIES, "delta, gla and mamba time those ops; chunks needs a GPU", one_of(*STUDIES))
-    lengths: list[int] = option([], "of the study of lengths; by default 1K to 128K", LENGTH)
-    heads: int = option(8, "of the attention", between(1, 4096))
-    head_size: int = option(128, "of queries, keys and values", between(1, 4096))
+    lengths: list[int] = option([], "sequence lengths for the study `lengths`; by default 1K to 128K", LENGTH)
+    heads: int = option(8, "the number of attention heads", between(1, 4096))
+    head_size: int = option(128, "the size of each query, key and value", between(1, 4096))

@@ -14,7 +14,7 @@ from .studies import Bench
 
 
 class Sizes(NamedTuple):
-    cases: list[tuple[int, int]]  # rows and length
+    cases: list[tuple[int, int]]  # the batch size and the sequence length of each case
     lengths: list[int]
     chunks: int | None  # the length of the study of chunks, which needs a GPU
     accuracy: int

@@ -29,13 +29,13 @@ OURS = "Lightning Attention-2"
 DELTA = "Gated delta rule"
 GLA = "Decay per channel"
 SELECTIVE = "Selective scan"
-PEERS = ("fla-core", "FlashAttention-2", "cuDNN attention")  # each refuses some shapes
+PEERS = ("fla-core", "FlashAttention-2", "cuDNN attention")  # Each of these refuses some shapes.
 REFUSALS = (RuntimeError, AssertionError)
-FLOOR_TENSORS = 4, 7  # that the forward and the backward pass must read or write
+FLOOR_TENSORS = 4, 7  # The forward and the backward pass must read or write this many tensors.
 # Chunk: value tile, warps and stages. Larger chunks leave shared memory for fewer stages.
 CHUNKS = {16: (128, 8, 4), 32: (128, 8, 4), 64: (128, 8, 3), 128: (64, 8, 2), 256: (32, 8, 1)}
-ACCURACY_SLOPES = (0.0, 2.0**-9, 2.0**-2)  # a head each
-ACCURACY_TOKENS = 512  # an error is taken over this many, before each power of two from twice as many on
+ACCURACY_SLOPES = (0.0, 2.0**-9, 2.0**-2)  # The study of accuracy has one head for each slope.
+ACCURACY_TOKENS = 512  # Each error is measured over this many tokens, which end at a power of two.
 
 Attend = Callable[..., Tensor]
 

@@ -84,7 +84,8 @@ def _measure(config: Config, world: World, steps: int) -> float:
 
 def _predict(config: Config, ranks: int, tgs: float, network: Network) -> dict[str, Any]:
     """Predicts the TGS on a number of ranks from that of one GPU."""
-    precision = "bf16" if config.train.precision in ("auto", "fp8") else config.train.precision  # FP8 sends the same
+    # An FP8 run sends as many bytes as a bf16 one.
+    precision = "bf16" if config.train.precision in ("auto", "fp8") else config.train.precision
     rows = choose_micro_batch(config.train, config.parallel, ranks)
     config = replace(config, train=replace(config.train, precision=precision, micro_batch_size=rows))
     collectives, passes = step_collectives(config, meta_model(config.model), ranks), micro_batches(config, ranks)

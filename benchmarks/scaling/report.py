@@ -25,8 +25,8 @@ class Predicted(TypedDict):
 
 
 class Prediction(TypedDict):
-    tgs: float  # of one GPU
-    is_stated: bool  # by the user, and not measured
+    tgs: float  # the speed of one GPU
+    is_stated: bool  # whether the user stated that speed instead of measuring it
     network: dict[str, float]
     points: list[Predicted]
 

@@ -1,4 +1,4 @@
-"""`tnl bench scan`."""
+"""Declares the options of `tnl bench scan`."""
 
 from dataclasses import dataclass
 

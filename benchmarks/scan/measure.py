@@ -14,7 +14,8 @@ from ...training.world import World
 from ..timing import forward_and_backward, move_ms, time_passes
 from . import Options
 
-TENSORS = {"forward": 3, "backward": 5, "total": 8}  # that must be moved: a, b, h; then a, h, dh, da, db
+# The forward pass moves a, b and h, and the backward pass a, h, dh, da and db.
+TENSORS = {"forward": 3, "backward": 5, "total": 8}
 GPU_SHAPES = [(8, 8192, 1024), (1, 65536, 1024)]
 CPU_SHAPES = [(8, 512, 64), (1, 4096, 64)]
 GPU_PATHS = [(torch.bfloat16, "auto"), (torch.float32, "auto"), (torch.float32, "torch")]

@@ -9,7 +9,7 @@ from contextlib import closing
 from typing import NamedTuple
 
 PROMPT_TOKENS = 32
-ROUNDS = 4  # requests of each client
+ROUNDS = 4  # Each client sends this many requests.
 
 
 class Answer(NamedTuple):

@@ -20,7 +20,7 @@ from ..decoding.measure import benchmark_device, ms_per_token, read_random_promp
 from . import Options
 from . import clients as load
 
-REPEATS = 5  # of the clients' load, which lasts only seconds
+REPEATS = 5  # The clients' load lasts only seconds, so it is measured this many times.
 HEADER = [
     "Model", "Clients", "Decoder tokens/s", "Served tokens/s", "Share", "Range",
     "Document", "First question ms", "Second ms",
@@ -33,7 +33,7 @@ def run(options: Options, out: Path) -> None:
     name = options.preset or ("tnl_0.4b" if device.type == "cuda" else "tnl_tiny")
     clients, tokens, document = options.clients, options.tokens, options.document
     model, tokenizer = untrained(preset_config(name).model, device, dtype), load_tokenizer("bytes")
-    vocab_size = tokenizer.eos_token_id  # of the prompts. Every id costs the same
+    vocab_size = tokenizer.eos_token_id  # The prompts need only some ids, since each costs the same.
     settings = Settings((name,), api_key=None, body_bytes=2**30, sequences=2 * clients)
     cache_bytes = int(ServeOptions.cache_gib * 2**30)
 

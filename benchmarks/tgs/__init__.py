@@ -1,4 +1,4 @@
-"""`tnl bench tgs`."""
+"""Declares the options of `tnl bench tgs`."""
 
 from dataclasses import dataclass
 
@@ -18,9 +18,9 @@ class Options:
         [], "presets, with any of +lightning1, +cudnn and +fp8; by default the paper's nine, and six in FP8"
     )
     lengths: list[int] = option([], "by default the paper's nine, 1,024 to 94,208", LENGTH)
-    tokens: int | None = option(None, "per step and GPU; by default 94,208, or 4,096 on a CPU", LENGTH)
+    tokens: int | None = option(None, "tokens per step and GPU; by default 94,208, or 4,096 on a CPU", LENGTH)
     steps: int = option(2, "time at least this many steps at each point", at_least(2))
-    seconds: float = option(1.5, "and for at least this long", NOT_NEGATIVE)
+    seconds: float = option(1.5, "time each point for at least this long", NOT_NEGATIVE)
 
     def rows(self, length: int) -> int:
         """Returns how many sequences of that length a GPU has in a step."""

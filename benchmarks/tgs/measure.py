@@ -46,7 +46,7 @@ KERNELS = {
 }
 FORMAT_VERSION = 1
 LEARNING_RATE = 1e-6  # Any learning rate takes the same work, and this one cannot diverge.
-WARM_STEPS = 2  # of each new model: compilation, the optimizer's state, the allocator
+WARM_STEPS = 2  # A new model takes this many untimed steps, which compile and allocate.
 AGREEMENT = 0.01  # a length's first step is warm-up too, unless it is this close to the second
 
 Point = dict[str, Any]

@@ -30,7 +30,7 @@ FAMILIES = {
     "tnn": "TNN",
 }
 
-Point = dict[str, Any]  # one that ran out of memory has no "tgs"
+Point = dict[str, Any]  # A point that ran out of memory has no "tgs".
 Panel = dict[str, list[Point]]  # one size's points, by family and in the order of their lengths
 
 
@@ -111,7 +111,7 @@ def _draw_size(axis: Any, size: str, panel: Panel, families: list[str]) -> None:
         axis.plot(list(speeds), list(speeds.values()), label=_label(family), **style)
         if failed := [point["length"] for point in points if "tgs" not in point]:
             axis.plot(failed, [0] * len(failed), "x", color=style["color"], clip_on=False)
-    for precision, side in (("", 0.92), (FP8, 1.0)):  # each against the LLaMA of its own precision
+    for precision, side in (("", 0.92), (FP8, 1.0)):  # TNL is compared with the LLaMA of its precision.
         ours, theirs = (_series(panel.get(family + precision, []), "tgs") for family in ("tnl", "llama"))
         _mark_ratio(axis, ours, theirs, side)
     length_axis(axis, [point["length"] for points in panel.values() for point in points])

@@ -12,13 +12,13 @@ from .template import ANSWER, MARK, QUESTION, Template, example_call
 
 EXAMPLE = Conversation([QUESTION], "a question and its answer")
 INLINE_THOUGHT = re.compile(r"\s*(?:<think>)?(.*?)</think>\s*(.*)", re.DOTALL)
-MIN_SKIPPED = 8  # messages. Leaving fewer out of a prompt saves less than its second rendering costs.
+MIN_SKIPPED = 8  # Leaving fewer messages out of a prompt saves less than its second rendering costs.
 
 
 class Turn(NamedTuple):
     """An answer, and its prompt as a change to the prompt of the turn before."""
 
-    kept: int  # characters at the start of that prompt
+    kept: int  # how many characters at the start of the previous prompt stay
     added: str
     answer: str
     message: Message

@@ -19,7 +19,7 @@ from .template import ANSWER, QUESTION, Template, example_call, prompt_ids, temp
 
 log = logging.getLogger(__name__)
 
-RULE = 2  # part of a corpus's recipe. Raise it when the same input gives other targets, so that caches are not reused.
+RULE = 2  # Increase this when the same input gives other targets, so that no cached corpus is reused.
 # Corpora store this prompt's ids for the export to check, so it never changes.
 PROBE = Conversation(
     [

@@ -14,7 +14,7 @@ from ..formats.conversations import REASONING_KEYS, Conversation, Message
 from .escaping import escape_character, escaped, special_spellings
 from .sources import TOOLS_AS_TEXT
 
-MARK = "Xq7Mark"  # stands for a text in the examples, and passes through any filter unchanged
+MARK = "Xq7Mark"  # This stands for a text in the examples, and passes through any Jinja filter unchanged.
 QUESTION = {"role": "user", "content": "Hello"}
 ANSWER = {"role": "assistant", "content": MARK}
 STANDARD_ROLES = ("system", "user", "assistant", "tool")
@@ -68,7 +68,7 @@ class Template:
         self._special = special_spellings(tokenizer)
         self._reserved = {"messages", *inspect.signature(tokenizer.apply_chat_template).parameters} - {"documents"}
         self._shown_roles: dict[tuple[str, bool], bool] = {}
-        self._wants_parts = False  # as the templates of vision models do
+        self._wants_parts = False  # The templates of vision models take content only as a list of parts.
         self._wants_parts = MARK not in self._try([QUESTION, ANSWER]) and MARK in self._try(
             _as_parts([QUESTION, ANSWER])
         )
@@ -167,7 +167,8 @@ class Template:
         if (role, is_first) not in self._shown_roles:
             earlier = [] if is_first else [QUESTION, ANSWER | {"content": "Hi"}]
             text = self._try([*earlier, {"role": role, "content": MARK}, QUESTION])
-            self._shown_roles[role, is_first] = not text or MARK in text  # one that raises gives its own reason later
+            # A template that raises here gives its own reason later.
+            self._shown_roles[role, is_first] = not text or MARK in text
         return self._shown_roles[role, is_first]
 
     def _one_call_at_a_time(self, messages: list[Message], place: str) -> list[Message]:

@@ -26,12 +26,12 @@ ROLES = {
     "ai": "assistant", "function_call": "assistant", "function": "tool", "observation": "tool",
     "function_response": "tool",
 }  # fmt: skip
-WEIGHT_KEYS = ("weight", "train", "training", "loss")  # as OpenAI, Axolotl and ms-swift mark an answer to leave out
+WEIGHT_KEYS = ("weight", "train", "training", "loss")  # OpenAI, Axolotl and ms-swift mask an answer with these keys.
 TEXT_PARTS = ("text", "input_text", "output_text")
 
 
 class Conversation(NamedTuple):
-    messages: list[Message]  # as `normalise_messages` returns them
+    messages: list[Message]  # the result of `normalise_messages`
     place: str  # the file and line, for an error
     tools: list[dict[str, Any]] | None = None
     options: Mapping[str, Any] = MappingProxyType({})  # variables for the template, such as enable_thinking
@@ -92,7 +92,8 @@ def normalise_messages(messages: Any, place: str) -> list[Message]:
 
 def without_nulls(value: Any, keep: tuple[str, ...] = ()) -> Any:
     """Removes the nulls that Arrow puts into a struct for the keys that only other rows have."""
-    if isinstance(value, list) and value and all(isinstance(item, tuple) for item in value):  # an Arrow map
+    # Arrow gives a map as a list of pairs.
+    if isinstance(value, list) and value and all(isinstance(item, tuple) for item in value):
         value = dict(value)
     if isinstance(value, dict):
         return {key: without_nulls(inner, keep) for key, inner in value.items() if inner is not None or key in keep}
@@ -119,7 +120,8 @@ def _pair(row: dict[str, Any], place: str) -> list[Any]:
     if not isinstance(answer, list):
         reasoning = {key: row[key] for key in REASONING_KEYS if isinstance(row.get(key), str)}
         answer = [{"role": "assistant", "content": _cell(answer, place), **reasoning}]
-    rejected = {"weight": 0} if row.get("label") is False else {}  # as in TRL's unpaired preferences
+    # TRL's unpaired preferences mark a rejected answer so.
+    rejected = {"weight": 0} if row.get("label") is False else {}
     return [*messages, *(message | rejected for message in normalise_messages(answer, place))]
 
 
@@ -138,7 +140,7 @@ def _cell(value: Any, place: str) -> str:
 
 def _normalise(raw: dict[str, Any], place: str) -> list[Message]:
     """Returns one message, after the tool results that Anthropic's style puts inside it."""
-    message = {key: value for key, value in raw.items() if value is not None and value == value}  # nor NaN
+    message = {key: value for key, value in raw.items() if value is not None and value == value}  # NaN is a null too.
     speaker = message.pop("role", None) or message.pop("from", None)
     has_content = raw.keys() & {"content", "value", "text", "tool_calls", "function_call", "refusal", *REASONING_KEYS}
     if not isinstance(speaker, str) or not (has_content or raw.keys() <= {"role", "from", *WEIGHT_KEYS}):

@@ -23,7 +23,7 @@ QUOTED_CELL = re.compile(r'(?<![^\t\n])"((?:[^"]++|"")*+)"(?![^\t\n])')
 QUOTE_IT = 'Put double quotes round a text that holds the delimiter, a line break or a quote, and write its " as "".'
 UNQUOTED_TSV = "Keep each row on one line, with no tab inside a text, or name the file .csv if it quotes its texts."
 
-Row = tuple[int, list[str], str]  # the line at which it starts, its cells, and the advice if it has too many or too few
+Row = tuple[int, list[str], str]  # A row has its line number, its cells and the advice for a wrong width.
 
 
 def read_delimited(path: Path, text_column: str | None) -> Iterator[str]:
@@ -53,7 +53,7 @@ def _rows(path: Path, text_column: str | None) -> Iterator[Row]:
     delimiters = "\t,;|" if is_tsv else ",;\t|"
     lines = read_lines(path)
     start, first = next_filled(lines)
-    if hint := re.fullmatch(r"sep=(.)\n", first):  # Excel's way to name the delimiter
+    if hint := re.fullmatch(r"sep=(.)\n", first):  # Excel names the delimiter in this way.
         delimiters = hint[1]
         start, first = next_filled(lines)
     if not first:
@@ -90,7 +90,7 @@ def _find_header(lines: list[str], delimiters: str, text_column: str | None) -> 
     dialects = [_dialect(line, delimiters) for line in lines]
     rows = list(map(_cells, lines, dialects))
     widths = [sum(map(bool, cells)) for cells in rows]
-    is_prose = [dialect["skipinitialspace"] for dialect in dialects]  # as in the title "Stories, second edition"
+    is_prose = [dialect["skipinitialspace"] for dialect in dialects]  # A title has a space after each comma.
 
     def is_below_titles(index: int) -> bool:
         if index == 0 or widths[index - 1] == 0:
@@ -149,7 +149,8 @@ def _tsv_rows(lines: Lines, path: Path, dialect: dict[str, Any]) -> Iterator[Row
         while size < SAMPLE_CHARS and (numbered := next(lines, None)):
             sample.append(numbered[1])
             size += len(numbered[1])
-        is_quoted = width is None or _is_quoted(sample, width, f"{path}, line {number}")  # None: the header has quotes
+        # Without a width yet, the quotes are in the header.
+        is_quoted = width is None or _is_quoted(sample, width, f"{path}, line {number}")
         yield from _parse(chain(enumerate(sample, number), lines), path, dialect if is_quoted else unquoted)
 
 
@@ -158,13 +159,14 @@ def _is_quoted(sample: list[str], width: int, place: str) -> bool:
     text = "".join(sample)
     quoted = QUOTED_CELL.findall(text)
     outside = QUOTED_CELL.sub("", text)
-    if any('""' in cell or not cell for cell in quoted):  # a doubled quote, or an empty text
+    if any('""' in cell or not cell for cell in quoted):  # Only quoting writes a doubled quote or an empty pair.
         return True
     if _lines_that_fit(sample, width, csv.QUOTE_MINIMAL) > _lines_that_fit(sample, width, csv.QUOTE_NONE):
         return True
-    if '"' in outside:  # no program that quotes leaves one there
+    if '"' in outside:  # A program that quotes leaves no quote outside the quoted cells.
         return False
-    if "," not in outside and all("," in cell and "\n" not in cell for cell in quoted):  # Excel quotes only these
+    # Excel quotes only the cells that have a comma.
+    if "," not in outside and all("," in cell and "\n" not in cell for cell in quoted):
         return True
     if any("\n" in cell or "\t" in cell for cell in quoted) or len(quoted) >= max(
         sum(line != "\n" for line in sample), 3

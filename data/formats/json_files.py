@@ -79,17 +79,18 @@ def _rows_of(value: Any, text_column: str | None) -> list[Any]:
     match value:
         case list():
             return value
-        case {"columns": list(names), "data": list(rows)} if all(isinstance(row, list) for row in rows):  # "split"
+        # This is pandas' orient="split".
+        case {"columns": list(names), "data": list(rows)} if all(isinstance(row, list) for row in rows):
             return [dict(zip(map(str, names), row)) for row in rows]
-        case {"schema": dict(), "data": list(rows)}:  # "table"
+        case {"schema": dict(), "data": list(rows)}:  # This is orient="table".
             return rows
         case dict() if value and all(isinstance(inner, dict) for inner in value.values()):
             labels = next(iter(value.values())).keys()
-            if matching_columns(list(labels), text_column):  # "index"
+            if matching_columns(list(labels), text_column):  # This is orient="index".
                 return list(value.values())
-            if all(column.keys() == labels for column in value.values()):  # "columns", its default
+            if all(column.keys() == labels for column in value.values()):  # This is orient="columns", the default.
                 return [{name: column[label] for name, column in value.items()} for label in labels]
-        case dict() if value and all(label.isdigit() for label in value):  # a Series
+        case dict() if value and all(label.isdigit() for label in value):  # This is a pandas Series.
             return list(value.values())
     return [value]
 

@@ -7,7 +7,7 @@ from ..errors import DataError
 from .compression import format_suffix
 
 SAVE_AS_IDS = "Token ids are read from an uncompressed .bin, .npy or .ds, or from a column input_ids."
-KINDS = {  # by suffix
+KINDS = {  # This maps suffixes to the rest of a sentence that starts "The file is".
     (".zip", ".tar", ".tgz", ".7z", ".rar", ".lz4"): "a {} archive. Unpack it, and name the folder.",
     (".xlsx", ".xls", ".ods"): "a spreadsheet. Save its table as .csv, and name that.",
     (".pdf", ".docx", ".doc", ".odt", ".epub"): "a {} document. Save its text as .txt, and name that.",

@@ -9,7 +9,8 @@ from .conversations import Conversation, conversation_columns, read_conversation
 from .text_files import check_text
 from .token_ids import LOSS_MASK, Ids, ids_in_row
 
-TEXT_COLUMNS = ("content", "contents", "raw_content", "body", "document", "article", "story", "code")  # after "text"
+# Without a column "text", the one with any of these names is used.
+TEXT_COLUMNS = ("content", "contents", "raw_content", "body", "document", "article", "story", "code")
 
 Record = str | Ids | Conversation
 R = TypeVar("R", bound=Record)

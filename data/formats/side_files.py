@@ -24,7 +24,7 @@ IDS_WORD = re.compile(r"(?<![a-z])(input_ids|token_ids|inputs|tokens|ids|text)(?
 
 class TokenFile(NamedTuple):
     path: Path
-    index_path: Path | None  # says where the documents end: Megatron's .idx, datatrove's .ds.index or Dolma's .csv.gz
+    index_path: Path | None  # the document boundaries: Megatron's .idx, datatrove's .ds.index or Dolma's .csv.gz
     columns: dict[str, Path]  # arrays with a value for each id, such as a loss mask
     descriptions: list[Path]
 

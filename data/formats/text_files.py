@@ -12,8 +12,8 @@ from .compression import open_unpacked
 from .not_text import bad_byte
 
 MAX_DOCUMENT_CHARS = 1 << 27
-MAX_BLANK_LINES = 1 << 21  # twice a spreadsheet's rows. A few kilobytes can unpack to a billion, which take minutes
-BLANKS_PER_LINE = 100  # allowed on top of that, for each line that is not blank
+MAX_BLANK_LINES = 1 << 21  # A few kilobytes can unpack to a billion blank lines, which take minutes to read.
+BLANKS_PER_LINE = 100  # Each line with text raises the limit on blank lines by this many.
 READ_BYTES = 1 << 18  # Reads are large, since each one then waits for the GIL behind the tokenising threads.
 BYTE_ORDER_MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",  # This begins with UTF-16's mark, so it is tried first.

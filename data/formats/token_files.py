@@ -20,21 +20,21 @@ from .token_ids import Ids, with_columns
 
 BLOCK_TOKENS = 1 << 20
 LONGEST_DOCUMENT = 1 << 27
-INDEX_DOCUMENTS = 1 << 14  # entries of an index that are read at a time
+INDEX_DOCUMENTS = 1 << 14  # An index is read this many entries at a time.
 
 MEGATRON_HEADER = struct.Struct("<9sQBQQ")  # magic, version, dtype, number of sequences, number of document edges
 MEGATRON_MAGIC = b"MMIDIDX\0\0"
 MEGATRON_DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 LLMC_HEADER = struct.Struct("<iii1012x")  # magic, version, number of tokens
-LLMC_DTYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}  # by magic and version
-LLMC_MAGICS = range(20240101, 20250101)  # its models, tokenizers and evaluation sets also start with a date
+LLMC_DTYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}  # The keys are magic and version.
+LLMC_MAGICS = range(20240101, 20250101)  # llm.c's models, tokenizers and evaluation sets also start with a date.
 
 
 class TokenSettings(NamedTuple):
     """What a file of ids may not say about itself."""
 
     dtype: str | None  # uint16 or uint32
-    tokenizer: Callable[[], Any]  # a function, because a tokenizer takes seconds to load
+    tokenizer: Callable[[], Any]  # This is a function, because a tokenizer takes seconds to load.
 
 
 class Separators(NamedTuple):

@@ -63,7 +63,7 @@ def with_columns(ids: Ids, columns: Mapping[str, Column | None]) -> Ids:
     if not columns:
         return ids
     per_token = {}
-    starts = np.zeros(len(ids.values) + 1, bool)  # marks the first token of each document, and the end of the last
+    starts = np.zeros(len(ids.values) + 1, bool)  # This marks each document's start, and the end of the last.
     starts[ids.ends] = True
     for name, column in columns.items():
         fits = column is not None and np.array_equal(column[1], ids.ends)

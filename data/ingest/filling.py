@@ -30,7 +30,7 @@ class Filling:
         self.recipe = recipe
         self.out = out
         self.job = job
-        self.commit: str | None = None  # of a hub data set
+        self.commit: str | None = None  # the commit that a hub data set is pinned to
 
     def run(self) -> list[int]:
         """Does the job, and returns those still missing. During each wait, another job may complete the folder."""

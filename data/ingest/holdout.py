@@ -10,7 +10,7 @@ from ..errors import DataError
 from ..store.shards import Shard, ShardWriter
 from .recipe import Recipe
 
-FLOAT_BITS = 53  # as many as a float holds exactly
+FLOAT_BITS = 53  # A float holds this many bits exactly.
 
 
 def draw(document: np.ndarray) -> float:

@@ -15,8 +15,8 @@ from ..store.shards import CHAT_DTYPE, TARGET
 from ..tokenizer import Encoder
 from .cursor import Cursor, records_after
 
-SEARCHED_TOKENS = 1 << 28  # how far `find_mask` looks
-PADDING_RUN = 8  # no text ends with so many of the id 0
+SEARCHED_TOKENS = 1 << 28  # `find_mask` looks at this many tokens at most.
+PADDING_RUN = 8  # No text starts or ends with this many zeros, so they are padding.
 
 
 class Importer:

@@ -18,7 +18,7 @@ from ..tokenizer import Encoder
 from .cursor import Cursor, records_after
 
 TASK_CHARS = 1 << 17
-TASKS_PER_WORKER = 4  # enough to keep the workers busy while the caller writes
+TASKS_PER_WORKER = 4  # This many queued tasks keep a worker busy while the caller writes.
 TEXT_OVERHEAD_CHARS = 64  # an empty text takes memory too
 
 
@@ -38,7 +38,7 @@ def encode_parts(
             *documents, last = encoded
             whole += documents
             if cursor is None:
-                pieces.append(last[:-1])  # without its end-of-text token
+                pieces.append(last[:-1])  # The text goes on, so its end-of-text token is dropped.
                 continue
             yield cursor, [*whole, np.concatenate([*pieces, last])]
             whole = []
@@ -80,7 +80,7 @@ def _in_parallel(
                 if len(pending) > TASKS_PER_WORKER * workers:
                     cursor, future = pending[0]
                     yield cursor, future.result()
-                    pending.popleft()  # comes last, so that a failed task fails again below, before any later one
+                    pending.popleft()  # A failed task stays queued, so its error comes before any later task's.
         except DataError as error:  # the budget may be met before the fault, however far ahead the reader is
             fault = error
         for cursor, future in pending:

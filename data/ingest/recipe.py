@@ -87,4 +87,4 @@ class Recipe:
         if self.max_tokens is None:
             return None
         own = job.own_range(self.max_tokens)
-        return own.stop - own.start  # `len` overflows
+        return own.stop - own.start  # `len` would overflow for a huge range.

@@ -97,7 +97,8 @@ def _refuse_unread(folder: Path, texts: list[Path], unread: list[Path]) -> None:
     unread = [
         path
         for path in unread
-        if not (mimetypes.guess_type(path)[0] or "").startswith(MEDIA) or path.suffix == ".ts"  # also TypeScript
+        # `mimetypes` takes TypeScript for video.
+        if not (mimetypes.guess_type(path)[0] or "").startswith(MEDIA) or path.suffix == ".ts"
         if not ABOUT_THE_DATA.fullmatch(path.name) and os.path.isfile(path)
     ]
     size, unread_size = (

@@ -20,7 +20,7 @@ INDENT = re.compile(r"^(?: {4})+", re.MULTILINE)
 
 class Package(NamedTuple):
     folder: Path
-    files: list[Path]  # in the order of their paths
+    files: list[Path]  # the package's source files, sorted by path
 
     def read(self) -> Iterator[str]:
         """Yields one document, in which each file follows a comment with its path."""

@@ -29,10 +29,10 @@ PEEKED_PARTS = 100
 class Part(NamedTuple):
     """A file, a package or a hub data set. `kind` tells the type of its records, if it can without the network."""
 
-    identity: str  # changes when the contents do, and is cheap to get
+    identity: str  # This changes when the contents do, and is cheap to get.
     read: Callable[..., Iterator[Record]]  # for a hub data set, it also takes a job and a commit
     kind: Callable[[], type | None] = lambda: str
-    name: str = "The source"  # for an error
+    name: str = "The source"  # the name that error messages use
     files: Sequence[Path] = ()
 
     def texts(self) -> Iterator[str]:

@@ -16,15 +16,16 @@ ALIASES = {
     "testing": "test",
 }
 MARKUP = (".md", ".markdown", ".rst")  # in a manual, training.md and testing.md are chapters
-AT_END = r"(?:^|[-_./])({})(?:[-_.]?\d[^/]*|(?:\.\w+)*)(?:/|$)"  # train.csv, c4-train.00001.json.gz, test/a.txt
-ANYWHERE = r"(?:^|[-_./])({})(?=[-_.])"  # test_sft-00000.parquet, pile_val_text_document.bin
+# This finds the split in train.csv, c4-train.00001.json.gz or test/a.txt.
+AT_END = r"(?:^|[-_./])({})(?:[-_.]?\d[^/]*|(?:\.\w+)*)(?:/|$)"
+ANYWHERE = r"(?:^|[-_./])({})(?=[-_.])"  # This finds it in test_sft-00000.parquet or pile_val_text_document.bin.
 
 
 class _Name(NamedTuple):
     """What a name such as c4-train.00001.json.gz says."""
 
-    split: str  # "train"
-    title: str  # "c4": the rest of the name, without its numbers and suffixes
+    split: str  # the split, here "train"
+    title: str  # the rest of the name without its numbers and suffixes, here "c4"
     is_clear: bool  # False if other words follow the split
 
 

@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 
 BLOCK_BYTES = 1 << 16
 CRC = np.dtype("<u4")
-MAPPED_FILES = 384  # each holds a file descriptor, and a process may have as few as 1,024
+MAPPED_FILES = 384  # Each mapped file holds a descriptor, and a process may have as few as 1,024.
 HASHING_THREADS = 8
 
 
@@ -114,7 +114,7 @@ class CheckedArray:
             return
         data = _mapped(self, self.path, self.dtype)[block * self._per_block : (block + 1) * self._per_block].data
         if self._table is None or self._crc(data) != _mapped(self, self._table, CRC)[block]:
-            self.verify()  # passes if only the table is missing or damaged
+            self.verify()  # This passes if only the table is missing or damaged.
         self._is_checked[block] = True
 
     def _crc(self, block: bytes | memoryview) -> int:

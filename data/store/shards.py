@@ -124,7 +124,7 @@ class ShardWriter:
             hashed.update(data)
 
     def _close(self) -> None:
-        with ExitStack() as stack:  # closes both files, even if a full disk fails the first
+        with ExitStack() as stack:  # This closes both files, even if closing the first fails on a full disk.
             while self._files:
                 stack.push(self._files.pop()[0])
 

@@ -12,10 +12,10 @@ from .errors import Refusal
 
 
 class Settings(NamedTuple):
-    names: tuple[str, ...]  # that the model answers to. Replies give the first
+    names: tuple[str, ...]  # the names that the model answers to, of which replies give the first
     api_key: str | None
     body_bytes: int
-    sequences: int  # running and waiting
+    sequences: int  # the most sequences that may be running or waiting
     hosts: tuple[str, ...] = ()  # names that clients may use beyond the machine's own, in lower case
     is_loopback: bool = True  # whether the server listens on a loopback address
     share_cache: bool = False

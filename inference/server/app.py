@@ -22,7 +22,7 @@ from .errors import Refusal
 from .replies import ChatReply, CompletionReply, Reply
 from .worker import Ticket, Worker
 
-LARGE_BODY = 2**16  # bytes. Larger bodies are tokenised one at a time, which bounds the memory and spares the threads
+LARGE_BODY = 2**16  # Bodies of more bytes are tokenised one at a time, which bounds the memory and spares the threads.
 
 
 class Service:
@@ -73,7 +73,7 @@ class Service:
         async with self._large_bodies if len(raw) > LARGE_BODY else nullcontext():
             body = body_class.read(raw)
             self._check_name(body.model)
-            self._check_room(client, body.sequences())  # before the work of tokenising, and again after it
+            self._check_room(client, body.sequences())  # A full queue is refused before the work of tokenising, too.
             jobs = await run_in_threadpool(body.jobs, self._engine, self._settings.share_cache)
         self._check_room(client, len(jobs))
         ticket = Ticket(jobs, client)

@@ -14,12 +14,12 @@ from ..requests import MOST_ALTERNATIVES, Sampling, TooLong
 from .errors import Refusal
 
 MOST_STOPS = 16
-LONGEST_STOP = 256  # characters
+LONGEST_STOP = 256  # A stop string may have this many characters.
 MOST_BIASES = 1024
 MOST_MESSAGES = 4096
-MOST_PROMPT_TOKENS = 2**23  # of one request, over all its sequences
-MOST_SPELT_TOKENS = 2**18  # of one request, that the reply echoes or gives log-probabilities for
-CHAT_TOKENS = 4096  # of an answer for which the client sets no limit
+MOST_PROMPT_TOKENS = 2**23  # This limits one request, over all of its sequences.
+MOST_SPELT_TOKENS = 2**18  # A reply may echo, or give log-probabilities for, this many tokens.
+CHAT_TOKENS = 4096  # An answer has at most this many tokens, unless the client sets a limit.
 
 # Clients send these fields routinely, and no value of theirs changes the answer.
 IGNORED_FIELDS = {
@@ -41,7 +41,7 @@ NEUTRAL_VALUES: dict[str, list[Any]] = {
 Stop = Annotated[str, Field(min_length=1, max_length=LONGEST_STOP)]
 Alternatives = Annotated[int, Field(ge=0, le=MOST_ALTERNATIVES)]
 Count = Annotated[int, Field(ge=0)]
-FAIL_FAST = Field(fail_fast=True)  # or a long list of the wrong type would give an error for each of its items
+FAIL_FAST = Field(fail_fast=True)  # Without this, a long list of the wrong type would give an error for each item.
 Ids = Annotated[list[int], FAIL_FAST]
 
 
@@ -196,7 +196,7 @@ class ChatMessage(_Strict):
 class ChatBody(Body):
     messages: list[ChatMessage] = Field(min_length=1, max_length=MOST_MESSAGES, fail_fast=True)
     max_completion_tokens: Count | None = None
-    max_tokens: Count | None = None  # its older name
+    max_tokens: Count | None = None  # This is the older name of `max_completion_tokens`.
     echo: Literal[False] = False
     logprobs: bool = False
     top_logprobs: Alternatives = 0

@@ -33,7 +33,7 @@ class Reply:
     """Writes what is new in each choice since the last call, so a whole reply is a stream of one chunk."""
 
     ID: ClassVar[str]
-    OBJECTS: ClassVar[tuple[str, str]]  # of a whole reply, and of a chunk
+    OBJECTS: ClassVar[tuple[str, str]]  # the `object` field of a whole reply, and that of a chunk
 
     def __init__(self, body: Body, jobs: list[Job], model: str, vocabulary: Vocabulary) -> None:
         self._body = body

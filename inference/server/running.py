@@ -23,7 +23,7 @@ from .app import Service
 
 log = logging.getLogger(__name__)
 
-SHUTDOWN_SECONDS = 10  # for the requests that are under way
+SHUTDOWN_SECONDS = 10  # Requests that are under way get this long to finish.
 
 
 def serve(options: ServeOptions) -> None:

@@ -16,7 +16,7 @@ from ..job import Job
 
 log = logging.getLogger(__name__)
 
-STREAM_SECONDS = 0.03  # between two chunks of a stream. A chunk for each token would keep the event loop busy
+STREAM_SECONDS = 0.03  # A stream's chunks are this far apart, since one for each token would keep the event loop busy.
 
 
 class Progress(NamedTuple):
@@ -25,7 +25,7 @@ class Progress(NamedTuple):
     choice: int
     characters: int
     tokens: int
-    finish_reason: str | None  # a `Completion`'s, or "failed"
+    finish_reason: str | None  # the `Completion`'s finish reason, or "failed"
 
 
 class Ticket:
@@ -33,7 +33,7 @@ class Ticket:
 
     def __init__(self, jobs: list[Job], client: str) -> None:
         self.jobs = jobs
-        self.client = client  # its network address
+        self.client = client  # the client's network address
         self.unfinished = len(jobs)
         self.inbox: asyncio.Queue[Progress] = asyncio.Queue()
 
@@ -54,7 +54,7 @@ class Worker:
     """Runs the scheduler on its own thread. The public methods are for the event loop."""
 
     def __init__(self, engine: Engine) -> None:
-        self.tickets: set[Ticket] = set()  # those with unfinished jobs
+        self.tickets: set[Ticket] = set()  # the tickets that have unfinished jobs
         self._scheduler = engine.scheduler
         self._commands: queue.SimpleQueue[Callable[[], list[Job]] | None] = queue.SimpleQueue()
         self._recipients: dict[Job, _Recipient] = {}
@@ -92,7 +92,7 @@ class Worker:
                 self._report(command())
             try:
                 self._report(self._scheduler.step())
-            except Exception:  # such as running out of memory. Later requests may well succeed
+            except Exception:  # After a failure such as running out of memory, later requests may succeed.
                 log.exception("The engine failed, and so did the requests that it had.")
                 self._scheduler.abandon()
                 self._report(self._end(list(self._recipients), "failed"))

@@ -98,7 +98,8 @@ def export(
             write_text(folder / CARD, model_card(out.name, facts, own_code))
             write_record(folder, facts)
     except (OSError, SafetensorError) as error:
-        cause = error.__cause__ if isinstance(error, WriteError) else None  # its own message names the hidden folder
+        # A `WriteError` would name the hidden folder.
+        cause = error.__cause__ if isinstance(error, WriteError) else None
         raise RunError(
             f"Cannot write {out}: {one_line(cause or error)}. Free some space, or set another out."
         ) from None

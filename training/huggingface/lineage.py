@@ -30,7 +30,7 @@ class Lineage:
     stop_ids: list[int] = field(default_factory=list)
     is_chat: bool = False  # whether the model was fine-tuned on conversations
     chat_template: str | dict[str, str] | None = None
-    bos_token: str | None = None  # as the template writes it
+    bos_token: str | None = None  # the BOS token that the template writes
     probe_ids: list[int] | None = None  # the template's prompt for a fixed conversation
 
 

@@ -29,10 +29,10 @@ class ExportOptions:
     out: str = option(REQUIRED, "a new or empty folder")
     step: int | list[int] | None = option(None, "by default the latest; [20,40,60] averages them", NOT_NEGATIVE)
     dtype: str = option("auto", "by default the run's precision", one_of("auto", "fp32", "bf16", "fp16"))
-    shard_size: str = option("5GB", "of a weight file", SIZE)
+    shard_size: str = option("5GB", "the largest size of a weight file", SIZE)
     max_length: int | None = option(None, "the context that the config names; by default the longest so far", POSITIVE)
     overwrite: bool = option(False, "replace an earlier export, here and on the hub")
-    push_to: str | None = option(None, "a hub repository", REPOSITORY)
+    push_to: str | None = option(None, "a hub repository to upload to", REPOSITORY)
     private: bool = option(True, "refuse to upload to a public repository")
     format: str = option(
         "tnl", "native needs no code of ours: it saves as Qwen3.5, Granite 4.0 or LLaMA", one_of("tnl", "native")

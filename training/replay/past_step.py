@@ -29,7 +29,7 @@ class Passage(NamedTuple):
     row: int
     columns: slice
     source: str
-    document: int | None  # its number in the source's corpus
+    document: int | None  # the document's number in the source's corpus
 
 
 class PastStep:
@@ -102,5 +102,5 @@ def _settings_of(run: Path, step: int) -> tuple[Config, files.Manifest | None]:
     saved = files.read_manifest(files.folder_of(run, following)) if following else files.latest_manifest(run)
     values = saved.config if saved and following else with_defaults(yaml.safe_load((run / CONFIG).read_bytes()))
     config = from_values(with_paths_found(values, Start(run.absolute(), saved)) if saved else values)
-    config.data.tokenizer = str((run / TOKENIZER).absolute())  # which needs no hub
+    config.data.tokenizer = str((run / TOKENIZER).absolute())  # The run's own copy needs no hub.
     return config, saved
