@@ -14,6 +14,7 @@ from .selective.chunked import backward as torch_backward
 from .selective.chunked import forward as torch_forward
 
 MAX_STATES = 256  # N, for Triton
+CHUNKS = {"torch": CHUNK, "triton": 128}  # tokens between the states that the backward pass gets
 
 
 def selective_scan(
@@ -61,9 +62,11 @@ def selective_scan(
     return y.view(rows, T, d), final
 
 
-def _empty_results(u: Tensor, step: Tensor, A: Tensor, B: Any, C: Any, initial: Any, bounds: Tensor, _: str) -> tuple:
+def _empty_results(
+    u: Tensor, step: Tensor, A: Tensor, B: Any, C: Any, initial: Any, bounds: Tensor, backend: str
+) -> tuple:
     documents = bounds.shape[0] - 1
-    chunks = most_chunks(u.shape[0], documents, CHUNK)
+    chunks = most_chunks(u.shape[0], documents, CHUNKS[backend])
     return u.new_empty(u.shape), A.new_empty(documents, *A.shape), A.new_empty(chunks, *A.shape)
 
 
@@ -75,7 +78,7 @@ def _forward(
     check_values(None, cu_seqlens, total=len(u))
     u, step, A, B, C = (x.contiguous() for x in (u, step, A, B, C))
     initial = None if initial is None else initial.contiguous()
-    chunks = Chunks.of(cu_seqlens, len(u), CHUNK)
+    chunks = Chunks.of(cu_seqlens, len(u), CHUNKS[backend])
     if backend == "triton":
         from .selective.scan_triton import forward
 
@@ -103,7 +106,7 @@ def _gradients(
 ) -> list[Tensor]:
     u, step, A, B, C, dy = (x.contiguous() for x in (u, step, A, B, C, dy))
     d_final = None if d_final is None else d_final.contiguous()
-    chunks = Chunks.of(cu_seqlens, len(u), CHUNK)
+    chunks = Chunks.of(cu_seqlens, len(u), CHUNKS[backend])
     if backend == "triton":
         from .selective.scan_triton import backward
 

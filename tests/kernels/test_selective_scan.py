@@ -5,9 +5,20 @@ from interpreter import compute_bf16_rightly
 from launches import launches_of
 
 from tnl.kernels.selective.reference import recurrent_selective_scan
-from tnl.kernels.selective_scan import _forward, selective_scan
+from tnl.kernels.selective_scan import CHUNKS, _forward, selective_scan
 
 BACKENDS = pytest.mark.parametrize("backend", ["torch", "triton"])
+
+
+@pytest.fixture(autouse=True)
+def short_chunks_in_the_interpreter(monkeypatch, request):
+    if DEVICE.type == "cpu" and not {"whole_chunks"} & set(request.fixturenames):
+        monkeypatch.setitem(CHUNKS, "triton", 32)
+
+
+@pytest.fixture
+def whole_chunks():
+    """Keeps the chunks that a GPU has."""
 
 
 def inputs(rows, T, d, N, dtype=torch.float32, slope=0.3):
@@ -46,6 +57,12 @@ def test_partial_chunks_match_the_loop(backend, dtype, T):
 @pytest.mark.parametrize(("backend", "dtype"), PATHS)
 def test_states_carry_over_chunks_at_every_decay(backend, dtype, slope):
     check(backend, dtype, T=70 if DEVICE.type == "cpu" else 2048, slope=slope)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("T", "slope"), [(127, 0.0), (128, 8.0), (129, 200.0), (257, 1e-4), (257, 1.0)])
+def test_the_running_sum_of_the_steps_gradient_stays_exact_over_whole_chunks(whole_chunks, T, slope):
+    check("triton", torch.float32, T=T, slope=slope)
 
 
 @BACKENDS
@@ -131,7 +148,7 @@ def test_every_length_launches_the_same_kernels_under_the_device_of_its_inputs()
     assert others == [first] * 3
 
 
-def test_both_passes_allocate_under_six_tensors_beside_the_gradients(monkeypatch):
+def test_both_passes_allocate_under_six_tensors_beside_the_gradients(monkeypatch, whole_chunks):
     """It counts all that is ever allocated, which no peak can exceed."""
     monkeypatch.setattr("tnl.kernels.backend.triton_obstacle", lambda *_: None)
     tensors = {
