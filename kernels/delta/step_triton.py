@@ -9,6 +9,7 @@ from torch import Tensor
 from ..backend import on_device_of
 from ..gpu import next_power_of_2, tile_count
 from ..lightning.step_triton import TILE, load_vector
+from ..overlap_triton import overlapped, start_next, wait_for_earlier
 from .prepare_triton import EPS
 
 
@@ -16,9 +17,11 @@ from .prepare_triton import EPS
 def delta_step_kernel(
     Q, K, V, DECAY_MINUS_1, BETAS, STATE, O, NEXT, q_row, q_head, k_row, k_head, v_row, v_head, scale,
     H: tl.constexpr, G: tl.constexpr, DK: tl.constexpr, DV: tl.constexpr, BK: tl.constexpr, BV: tl.constexpr,
-    NORMALIZE: tl.constexpr,
+    NORMALIZE: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """Computes `S' = a S + beta k^T (v - a k S)` and `o = scale q S'`, for BV columns of one head's state."""
+    start_next(OVERLAP)
+    wait_for_earlier(OVERLAP)
     head = tl.program_id(0).to(tl.int64)
     b, h = head // H, head % H
     rows = tl.arange(0, BK)
@@ -65,6 +68,6 @@ def launch(
             K=k, k_row=k.stride(0), k_head=k.stride(2),
             V=v, v_row=v.stride(0), v_head=v.stride(2),
             DECAY_MINUS_1=decay_minus_1.contiguous(), BETAS=beta.contiguous(), STATE=state, O=o, NEXT=next_state,
-            scale=scale, H=H, G=k.shape[2], DK=K, DV=V, BK=key_tile, BV=value_tile, NORMALIZE=normalize,
+            scale=scale, H=H, G=k.shape[2], DK=K, DV=V, BK=key_tile, BV=value_tile, NORMALIZE=normalize, **overlapped(),
         )  # fmt: skip
     return o, next_state

@@ -4,6 +4,8 @@
 Launch overhead dominates the time of such a step. Up to `MOST_ROWS`, one launch does all of that for three
 matrices. With more rows tensor cores pay off: up to `ROW_TILE`, one launch does the norm and three matmuls on them.
 Otherwise one launch prepares the rows, and cuBLAS multiplies them.
+
+The launches overlap, as `overlap_triton.py` describes. No kernel that is still running may write the matrices.
 """
 
 from typing import Any
@@ -15,15 +17,16 @@ from torch import Tensor
 
 from ..backend import on_device_of
 from ..gpu import HOPPER_SHARED_BYTES, gpu_of, next_power_of_2, tile_count
+from ..overlap_triton import overlapped, prefetch, start_next, wait_for_earlier
 from ..tiles_triton import load_tile, store_tile
 from .few_rows import Rows
 
 MOST_ROWS = 4
 MATRICES = 3  # in a launch
-OUTPUTS = 2  # of a program: so few that a matrix of 1,024 rows fills the GPU
+PROGRAM_WEIGHTS = 8192
 INPUT_TILE = 1024
 ROW_TILE = 64
-DOT_TILE = {"BN": 64, "BK": 128, "num_warps": 8, "num_stages": 4}
+DOT_TILE = {"BN": 64, "BK": 128, "num_warps": 8, "num_stages": 4, "PREFETCH": False}
 
 
 @triton.jit
@@ -46,9 +49,11 @@ def load_gated(X, WEIGHT, GATE, at, K: tl.constexpr, ACTIVATION: tl.constexpr):
 @triton.jit
 def prepare_rows_kernel(
     X, WEIGHT, GATE, Y, x_row, gate_row,
-    K: tl.constexpr, BK: tl.constexpr, EPS: tl.constexpr, ACTIVATION: tl.constexpr,
+    K: tl.constexpr, BK: tl.constexpr, EPS: tl.constexpr, ACTIVATION: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """Computes `y = x * weight * activation(gate) / rms(x)` for one row."""
+    start_next(OVERLAP)
+    wait_for_earlier(OVERLAP)
     row = tl.program_id(0)
     at = tl.arange(0, BK)
     if GATE is not None:
@@ -76,43 +81,55 @@ def locate(tile, W0, W1, W2, Y0, Y1, Y2, N0: tl.constexpr, N1: tl.constexpr, N2:
 def row_matmuls_kernel(
     X, WEIGHT, GATE, W0, W1, W2, Y0, Y1, Y2, x_row, gate_row,
     N0: tl.constexpr, N1: tl.constexpr, N2: tl.constexpr, K: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
-    EPS: tl.constexpr, ACTIVATION: tl.constexpr, ADD: tl.constexpr,
+    EPS: tl.constexpr, ACTIVATION: tl.constexpr, ADD: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """Computes BN values of `y = (x * weight * activation(gate)) W^T / rms(x)` for one row. ADD adds them to y.
 
-    A tile's rows are neighbours, so that L2 serves all but one.
+    It loads its weights while earlier kernels run. A tile's rows are neighbours, so that L2 serves all but one.
     """
+    start_next(OVERLAP)
     row = tl.program_id(0)
     tile = tl.program_id(1) + tl.program_id(2) * tl.num_programs(1)
     W, Y, N, outputs = locate(tile, W0, W1, W2, Y0, Y1, Y2, N0, N1, N2, BN)
+    X, Y = X + row * x_row, Y + row * N + outputs
     if GATE is not None:
         GATE += row * gate_row
-
-    sums = tl.zeros((BN, BK), tl.float32)
-    all_squares = tl.zeros((BK,), tl.float32)
+    channels = tl.arange(0, BK)[None, :]
+    W += outputs[:, None].to(tl.int64) * K
+    weights = ()  # type: tuple
     for start in tl.static_range(0, K, BK):
-        at = start + tl.arange(0, BK)
-        inside = (outputs[:, None] < N) & (at[None, :] < K)
-        w = tl.load(W + outputs[:, None].to(tl.int64) * K + at[None, :], inside, 0.0)
-        x, squares = load_gated(X + row * x_row, WEIGHT, GATE, at, K, ACTIVATION)
-        sums += w.to(tl.float32) * x[None, :]
+        w = tl.load(W + start + channels, (outputs[:, None] < N) & (start + channels < K), 0.0)
+        weights = weights + (w,)  # noqa: RUF005  (Triton cannot unpack a tuple)
+        if WEIGHT is not None:
+            prefetch(WEIGHT + tl.minimum(start + tl.arange(0, (BK + 15) // 16) * 16, K - 1), OVERLAP)
+
+    wait_for_earlier(OVERLAP)
+    before = tl.load(Y, outputs < N, 0.0).to(tl.float32) if ADD else 0.0
+    x, all_squares = load_gated(X, WEIGHT, GATE, channels, K, ACTIVATION)
+    sums = weights[0].to(tl.float32) * x
+    for start in tl.static_range(BK, K, BK):
+        x, squares = load_gated(X, WEIGHT, GATE, start + channels, K, ACTIVATION)
+        sums += weights[start // BK].to(tl.float32) * x
         all_squares += squares
     y = tl.sum(sums, 1)
     if EPS is not None:
-        y *= tl.rsqrt(tl.sum(all_squares) / K + EPS)
-    if ADD:
-        y += tl.load(Y + row * N + outputs, outputs < N, 0.0).to(tl.float32)
-    tl.store(Y + row * N + outputs, y.to(Y.dtype.element_ty), outputs < N)
+        y *= tl.rsqrt(tl.sum(all_squares, 1) / K + EPS)
+    tl.store(Y, (before + y).to(Y.dtype.element_ty), outputs < N)
 
 
 @triton.jit(do_not_specialize=["count"])
 def tile_matmuls_kernel(
     X, WEIGHT, W0, W1, W2, Y0, Y1, Y2, x_row, count,
     N0: tl.constexpr, N1: tl.constexpr, N2: tl.constexpr, K: tl.constexpr,
-    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, EPS: tl.constexpr,
+    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, EPS: tl.constexpr, OVERLAP: tl.constexpr, PREFETCH: tl.constexpr,
 ):  # fmt: skip
     """Computes BN columns of `y = (x * weight) W^T / rms(x)` for all `count` rows, which are at most BM."""
+    start_next(OVERLAP)
     W, Y, N, outputs = locate(tl.program_id(0), W0, W1, W2, Y0, Y1, Y2, N0, N1, N2, BN)
+    for start in range(0, K, 4 * BK):
+        lines = tl.minimum(start + tl.arange(0, BK // 8) * 32, K - 1)  # one value in each 64 bytes
+        prefetch(W + tl.minimum(outputs, N - 1).to(tl.int64)[:, None] * K + lines[None, :], OVERLAP and PREFETCH)
+    wait_for_earlier(OVERLAP)
     rows = tl.arange(0, BM)
     y = tl.zeros((BM, BN), tl.float32)
     squares = tl.zeros((BM, BK), tl.float32)
@@ -167,18 +184,27 @@ def _prepared(rows: Rows, dtype: torch.dtype) -> Tensor:
     y = rows.x.new_empty(B, K, dtype=dtype)
     tile = next_power_of_2(K)
     with on_device_of(y):
-        prepare_rows_kernel[(B,)](**_arguments(rows), Y=y, BK=tile, num_warps=min(max(tile // 256, 1), 16))
+        warps = min(max(tile // 256, 1), 16)
+        prepare_rows_kernel[(B,)](**_arguments(rows), Y=y, BK=tile, num_warps=warps, **overlapped())
     return y
 
 
 def _multiply(rows: Rows, matrices: list[Tensor], results: list[Tensor], add: bool) -> None:
     arguments = _arguments(rows) | _matrix_arguments(matrices, results)
-    tiles = sum(tile_count(len(matrix), OUTPUTS) for matrix in matrices)
+    setting = _row_setting(arguments["K"], sum(map(len, matrices)))
+    tiles = sum(tile_count(len(matrix), setting["BN"]) for matrix in matrices)
     layers = tile_count(tiles, 2**16 - 1)  # a grid's second axis ends there, and a large vocabulary does not
-    input_tile = min(next_power_of_2(arguments["K"]), INPUT_TILE)
     with on_device_of(rows.x):
         grid = (len(rows.x), tile_count(tiles, layers), layers)
-        row_matmuls_kernel[grid](**arguments, BN=OUTPUTS, BK=input_tile, ADD=add)
+        row_matmuls_kernel[grid](**arguments, **setting, ADD=add, **overlapped())
+
+
+def _row_setting(K: int, N: int) -> dict[str, int]:
+    """Returns the tile of `row_matmuls_kernel`, whose weights all fit in its registers."""
+    width = next_power_of_2(K)
+    if width <= 256:
+        return {"BN": 4, "BK": width, "num_warps": 1}
+    return {"BN": max(1, PROGRAM_WEIGHTS // width), "BK": min(width, INPUT_TILE), "num_warps": 4}
 
 
 def _multiply_tile(rows: Rows, matrices: list[Tensor], results: list[Tensor]) -> None:
@@ -187,7 +213,7 @@ def _multiply_tile(rows: Rows, matrices: list[Tensor], results: list[Tensor]) ->
     with on_device_of(x):
         tile_matmuls_kernel[(tiles,)](
             X=x, x_row=x.stride(0), count=len(x), K=x.shape[1], WEIGHT=rows.weight, EPS=rows.eps,
-            **_matrix_arguments(matrices, results), BM=ROW_TILE, **DOT_TILE,
+            **_matrix_arguments(matrices, results), BM=ROW_TILE, **DOT_TILE, **overlapped(),
         )  # fmt: skip
 
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..backend import on_device_of
 from ..gpu import gpu_of, next_power_of_2, tile_count
+from ..overlap_triton import overlapped, start_next, wait_for_earlier
 
 KEY_TILE = 32
 MOST_PARTS = 64
@@ -23,8 +24,11 @@ HIDDEN = tl.constexpr(-1e30)  # a score that has no weight beside any other, and
 def ring_parts_kernel(
     Q, RING, POSITIONS, SUMS, MAXIMA, TOTALS, q_row, q_head, size, scale,
     H: tl.constexpr, G: tl.constexpr, D: tl.constexpr, BD: tl.constexpr, BT: tl.constexpr, PARTS: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """Computes `m = max s`, `sum exp(s - m)` and `sum exp(s - m) v` for one part of a head's earlier keys."""
+    start_next(OVERLAP)
+    wait_for_earlier(OVERLAP)
     head, part = tl.program_id(0).to(tl.int64), tl.program_id(1)
     b, h = head // H, head % H
     channels = tl.arange(0, BD)
@@ -61,9 +65,11 @@ def ring_parts_kernel(
 @triton.jit
 def ring_merge_kernel(
     Q, K, V, RING, POSITIONS, SUMS, MAXIMA, TOTALS, O, q_row, q_head, k_row, k_head, v_row, v_head, size, scale,
-    H: tl.constexpr, G: tl.constexpr, D: tl.constexpr, BD: tl.constexpr, PARTS: tl.constexpr,
+    H: tl.constexpr, G: tl.constexpr, D: tl.constexpr, BD: tl.constexpr, PARTS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """Merges the parts into one head's output. The first head of each group stores the new key and value."""
+    start_next(OVERLAP)
+    wait_for_earlier(OVERLAP)
     head = tl.program_id(0).to(tl.int64)
     b, h = head // H, head % H
     g = h // (H // G)
@@ -103,6 +109,7 @@ def launch(q: Tensor, k: Tensor, v: Tensor, ring: Tensor, positions: Tensor) -> 
     }  # fmt: skip
     o = q.new_empty(q.shape)
     with on_device_of(q):
+        shared |= overlapped()
         ring_parts_kernel[(B * H, parts)](**shared, BT=KEY_TILE)
         ring_merge_kernel[(B * H,)](
             **shared, K=k, k_row=k.stride(0), k_head=k.stride(1), V=v, v_row=v.stride(0), v_head=v.stride(1), O=o

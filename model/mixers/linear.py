@@ -135,7 +135,12 @@ class LinearAttention(FusedMixer):
         projected, *steps, narrow_gate = sublayer.project(*self._first_layers())
         qkv = self._as_heads(projected)[:, None]  # one row for each document
         kernel_applies_silu = self.lrpe is None
-        q, k, v = qkv.chunk(3, 2) if kernel_applies_silu else self._split(qkv, layout, activated=False)
+        if kernel_applies_silu:
+            q, k, v = qkv.chunk(3, 2)
+        elif layout.in_slots and not torch.compiler.is_compiling():  # LRPE is then one launch
+            q, k, v = self._split(F.silu(qkv), layout, activated=True)
+        else:
+            q, k, v = self._split(qkv, layout, activated=False)
         # The step takes a fixed decay as it is stored, which saves a launch in each layer.
         log_decay = self.decay.given(steps[0], projected.dtype) if steps else self.decay.given(None, torch.float64)
         o, following = self._attend_once(q, k, v, log_decay, layout, state, silu=kernel_applies_silu)
@@ -194,7 +199,7 @@ class LinearAttention(FusedMixer):
     def _gate(self, sublayer: Sublayer, o: Tensor, gate: Tensor) -> Tensor:
         """Computes `(norm(o) * sigmoid(gate Wup)) Wo`."""
         y = o.view(-1, self.heads * self.head_size)
-        return sublayer.gated_output(y, self.gate_up(gate), self.norm, self.out)
+        return sublayer.gated_output(y, sublayer.inner(gate, self.gate_up), self.norm, self.out)
 
     def empty_state(self, documents: int, device: torch.device) -> State:
         return (torch.zeros(documents, self.heads, self.key_size, self.head_size, device=device),)

@@ -55,12 +55,10 @@ class DecodingSublayer(Sublayer):
         self._backend = backend
 
     def project(self, *layers: nn.Linear, silu: bool = False) -> list[Tensor]:
-        if self._can_fuse(*layers):
-            from ...kernels.dense.few_rows_triton import matmuls
+        return self._apply(self._rows, *layers)
 
-            return matmuls(self._rows, [layer.weight for layer in layers])
-        x = self._rows.computed()
-        return [layer(x) for layer in layers]
+    def inner(self, y: Tensor, layer: nn.Linear) -> Tensor:
+        return self._apply(Rows(y), layer)[0]
 
     def output(self, y: Tensor, layer: nn.Linear) -> Tensor:
         return self._add(Rows(y), layer)
@@ -71,6 +69,14 @@ class DecodingSublayer(Sublayer):
     def glu(self, up: nn.Linear, down: nn.Linear, silu: bool, backend: str = "auto") -> Tensor:
         gate, values = self.project(up)[0].chunk(2, -1)
         return self._add(Rows(values, gate=gate, activation="silu" if silu else "none"), down)
+
+    def _apply(self, rows: Rows, *layers: nn.Linear) -> list[Tensor]:
+        if self._can_fuse(*layers):
+            from ...kernels.dense.few_rows_triton import matmuls
+
+            return matmuls(rows, [layer.weight for layer in layers])
+        x = rows.computed()
+        return [layer(x) for layer in layers]
 
     def _add(self, rows: Rows, layer: nn.Linear) -> Tensor:
         """Computes `residual + layer(rows)`, in place if it can."""

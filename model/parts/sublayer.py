@@ -30,6 +30,10 @@ class Sublayer:
         self._dtype = results[0].dtype  # under autocast, this is not the dtype of x
         return results
 
+    def inner(self, y: Tensor, layer: nn.Linear) -> Tensor:
+        """Computes `layer(y)` for a small layer between `project` and an output method."""
+        return layer(y)
+
     def output(self, y: Tensor, layer: nn.Linear) -> Tensor:
         """Computes `layer(y)`."""
         return layer(y)
