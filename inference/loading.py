@@ -24,12 +24,14 @@ def load_checked(name: str, step: int | None, dtype: str, device: str) -> Pretra
             check_token(loaded, name, int(inputs[0].max()))
 
     def check_output(_module: Any, _inputs: Any, output: Any) -> None:
-        if not output.logits.amax(-1).isfinite().all():  # a single logit may be -inf
+        if output.logits is not None and not output.logits.amax(-1).isfinite().all():  # a single logit may be -inf
             raise RunError(f"The logits of {name} are not finite. Try dtype=fp32, or an earlier checkpoint.")
 
     special = {token for token, added in tokenizer.added_tokens_decoder.items() if added.special}
-    check_token(loaded, name, max(set(tokenizer.get_vocab().values()) - special))
-    embedding.register_forward_pre_hook(check_input)
+    tokens = set(tokenizer.get_vocab().values())
+    check_token(loaded, name, max(tokens - special))
+    if max(tokens) >= len(embedding.weight):  # The check makes the CPU wait for the GPU in each pass.
+        embedding.register_forward_pre_hook(check_input)
     loaded.model.register_forward_hook(check_output)
     return loaded
 

@@ -22,7 +22,7 @@ from triton.runtime import jit
 
 from tnl.kernels import gpu
 from tnl.kernels.baselines import quadratic_triton
-from tnl.kernels.dense import few_rows_triton
+from tnl.kernels.dense import few_rows_triton, target_scores_triton
 from tnl.kernels.dense.few_rows import Rows
 from tnl.kernels.fp8 import launcher as fp8_launcher
 from tnl.kernels.fp8.matrix import E4M3, E5M2, empty
@@ -184,6 +184,11 @@ def windowed_shapes(d=1024, fp8=True):
     heads_triton.backward(q, q, q, waves, gain, 1e-6)
 
 
+def scoring_shapes():
+    x = torch.empty(64, 1024, dtype=torch.bfloat16)
+    target_scores_triton.launch(x, x.new_empty(4224, 1024), torch.zeros(64, dtype=torch.int64))
+
+
 def decoding_shapes():
     for count in (1, 64):
         x, matrix = torch.empty(count, 2816, dtype=torch.bfloat16), torch.empty(1024, 2816, dtype=torch.bfloat16)
@@ -196,7 +201,7 @@ def decoding_shapes():
 # By capability. 8.9 has the memory and the settings of 8.6, and adds FP8. What takes little compiles for one card.
 LAUNCHES = {
     80: [largest_shapes],
-    86: [largest_shapes, channel_decay_shapes],
+    86: [largest_shapes, channel_decay_shapes, scoring_shapes],
     89: [largest_fp8_shapes],
     90: [largest_shapes, largest_fp8_shapes, channel_decay_shapes, selective_shapes, windowed_shapes, decoding_shapes],
 }

@@ -6,20 +6,21 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from lm_eval.models.huggingface import HFLM
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
+from tqdm import tqdm
 
 from ...data.errors import DataError
 from ...inference.engine import Engine, Generator
 from ...inference.generators import generator_for
 from ...inference.requests import Sampling
-from .perplexity import CHUNK, predictions
+from ...model.modeling import TnlForCausalLM
+from .likelihood import CHUNK, Text, score_texts
 
 
 class Scorer(HFLM):
-    """Records which items had a prompt truncated, and scores long requests in bounded memory."""
+    """Records which items had a prompt truncated, and scores requests in bounded memory."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -45,10 +46,13 @@ class Scorer(HFLM):
 
     def _loglikelihood_tokens(self, requests: list[Any], **options: Any) -> list[tuple[float, bool]]:
         fitted = [self._within_window(*request) for request in requests]
-        is_short = [len(prompt) + len(answer) <= CHUNK + 1 for _, prompt, answer in fitted]
-        short = [request for request, own in zip(fitted, is_short) if own]
-        batched = iter(super()._loglikelihood_tokens(short, **options) if short else ())
-        return [next(batched) if own else self._score_in_chunks(*x[1:]) for x, own in zip(fitted, is_short)]
+        # The harness holds all logits of a padded batch, so it gets only the short requests of other people's models.
+        is_foreign = not isinstance(self.model, TnlForCausalLM)
+        is_theirs = [is_foreign and len(prompt) + len(answer) <= CHUNK + 1 for _, prompt, answer in fitted]
+        for_them, for_us = ([x for x, flag in zip(fitted, is_theirs) if flag is wanted] for wanted in (True, False))
+        theirs = iter(super()._loglikelihood_tokens(for_them, **options) if for_them else ())
+        ours = iter(self._score(for_us, hide_progress=options.get("disable_tqdm", False)))
+        return [next(theirs if flag else ours) for flag in is_theirs]
 
     def _within_window(self, texts: Any, prompt: list[int], answer: list[int]) -> tuple[Any, list[int], list[int]]:
         room = self.max_length + 1 - len(answer)
@@ -58,14 +62,24 @@ class Scorer(HFLM):
             self._truncated_prompts.add(texts[0])
         return texts, prompt[-room:], answer
 
-    @torch.no_grad()
-    def _score_in_chunks(self, prompt: list[int], answer: list[int]) -> tuple[float, bool]:
-        """Returns the answer's log-likelihood, and whether it is the greedy one. The harness would hold all logits."""
-        total, is_greedy = 0.0, True
-        for _, logits, targets in predictions(self.model, np.array(prompt + answer), context_only=len(prompt) - 1):
-            total -= float(F.cross_entropy(logits, targets, reduction="sum"))
-            is_greedy &= torch.equal(logits.argmax(-1), targets)
-        return total, is_greedy
+    def _score(self, requests: list[Any], hide_progress: bool) -> list[tuple[float, bool]]:
+        """Returns each answer's log-likelihood, and whether it is the greedy one.
+
+        Requests that differ only in their last token share their inputs, as the letters of a multiple choice do.
+        """
+        groups: dict[tuple[bytes, int], list[int]] = {}
+        for index, (_, prompt, answer) in enumerate(requests):
+            groups.setdefault((np.array(prompt + answer[:-1]).tobytes(), len(answer)), []).append(index)
+        longest_first = sorted(groups.items(), key=lambda group: -len(group[0][0]))
+        texts = (
+            Text(np.frombuffer(inputs, np.int64), np.array([requests[index][2] for index in members], np.int64))
+            for (inputs, _), members in longest_first
+        )
+        scores = tqdm(score_texts(self.model, texts), "Scoring", len(groups), disable=hide_progress or not groups)
+        results = {}
+        for (logprobs, is_greedy), (_, members) in zip(scores, longest_first):
+            results.update(zip(members, zip(logprobs.sum(1).tolist(), is_greedy.all(1).tolist())))
+        return [results[index] for index in range(len(requests))]
 
 
 class DecodingScorer(Scorer):

@@ -10,13 +10,12 @@ from statistics import mean
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
-import torch.nn.functional as F
 
 from ...common.errors import ConfigError
 from ...common.progress import progress_bar
 from ...training.huggingface.pretrained import check_context
-from .perplexity import Document, predictions
+from .likelihood import Text, score_texts
+from .perplexity import Document
 
 NAMES = (
     "amber", "birch", "coral", "dune", "ember", "fern", "glass", "harbor", "iron", "jade", "kelp", "lemon", "maple",
@@ -81,17 +80,14 @@ def score_needles(
     with progress_bar("lengths and depths") as progress:
         for length, depth in progress.track(list(itertools.product(lengths, depths))):
             drawn = (needle_trial(tokenizer, haystack, length, depth, needles, f"{seed} {n}") for n in range(trials))
-            hits, losses = zip(*(_score(model, trial) for trial in drawn))
+            answers = score_texts(model, (_text(model, trial) for trial in drawn))
+            hits, losses = zip(*((bool(x.is_greedy.all()), -float(x.logprobs.sum())) for x in answers))
             scores = {"accuracy": sum(hits) / trials, "loss": mean(losses)}
             cells.append({"length": length, "depth": depth, "needles": needles, "trials": trials, **scores})
     return cells
 
 
-@torch.no_grad()
-def _score(model: Any, trial: Trial) -> tuple[bool, float]:
+def _text(model: Any, trial: Trial) -> Text:
     ids = np.array(trial.prompt + trial.answer)
     check_context(model, len(ids), "needle")
-    _, of_chunks, _ = zip(*predictions(model, ids, context_only=len(trial.prompt) - 1))
-    logits = torch.cat(of_chunks).cpu()
-    answer = torch.tensor(trial.answer)
-    return torch.equal(logits.argmax(-1), answer), float(F.cross_entropy(logits, answer, reduction="sum"))
+    return Text.of(ids, context=len(trial.prompt))

@@ -1,14 +1,14 @@
 """Computes loss, perplexity and bits per byte on documents of any length, in all and by position."""
 
 import math
+import time
+from collections import deque
 from collections.abc import Iterable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
-import torch.nn.functional as F
-from torch import Tensor
 
 from ...common.errors import RunError
 from ...common.paths import path_or_name
@@ -19,10 +19,10 @@ from ...data.store.corpus import Corpus
 from ...data.store.shards import is_prepared
 from ...data.tokenizer import Encoder
 from ...inference.models import is_recurrent
-from ...model.decoding.generation import CACHE
+from .likelihood import Text, score_texts
 
-CHUNK = 2048  # tokens in one forward pass
-EDGES = 2 ** torch.arange(41)  # a bucket holds the positions above one power of two, up to the next
+WINDOW = 2048  # of a model whose config names no context length
+EDGES = 2 ** np.arange(41)  # a bucket holds the positions above one power of two, up to the next
 LARGEST_LOSS = 700  # The exponential of a larger loss would overflow.
 
 Document = tuple[np.ndarray, int]  # its ids, and its size in UTF-8
@@ -49,26 +49,34 @@ def open_documents(source: str, encoder: Encoder, text_column: str | None = None
 
 def default_window(model: Any) -> int | None:
     """Returns None, for no truncation, if the model's state has a fixed size, and otherwise its context length."""
-    return None if is_recurrent(model) else getattr(model.config, "max_position_embeddings", CHUNK)
+    return None if is_recurrent(model) else getattr(model.config, "max_position_embeddings", WINDOW)
 
 
-@torch.no_grad()
 def score_documents(model: Any, documents: Iterable[Document], prefix: int, window: int | None) -> dict[str, Any]:
-    """Scores every token once, the first after `prefix`. A token's position is the length of its context."""
-    sums = torch.zeros(len(EDGES), dtype=torch.float64)  # of the losses in each bucket
-    counts = torch.zeros_like(sums)
-    num_documents = num_bytes = last_position = 0
-    with progress_bar("tokens") as progress:
-        bar = progress.add_task("", total=None)
+    """Scores every token once, the first after `prefix`. A token's position is the length of its context.
+
+    The result's `seconds` include reading and tokenising the documents.
+    """
+    sums, counts = np.zeros(len(EDGES)), np.zeros(len(EDGES))  # of the losses in each bucket
+    sizes: list[int] = []  # of the documents, in UTF-8
+    lengths: deque[int] = deque()  # of the windows whose scores are still to come
+    last_position = 0
+
+    def texts() -> Iterator[Text]:
         for ids, size in documents:
-            num_documents += 1
-            num_bytes += size
-            for positions, losses in _losses(model, np.insert(ids, 0, prefix), window):
-                buckets = torch.bucketize(positions, EDGES)
-                sums += buckets.bincount(weights=losses.cpu().double(), minlength=len(EDGES))
-                counts += buckets.bincount(minlength=len(EDGES))
-                last_position = max(last_position, int(positions[-1]))
-                progress.advance(bar, len(positions))
+            sizes.append(size)
+            for text in _windows(np.insert(ids, 0, prefix), window):
+                lengths.append(len(text.inputs))
+                yield text
+
+    start = time.perf_counter()
+    with progress_bar("tokens") as progress:
+        for (logprobs,), _ in score_texts(model, texts(), partial(progress.advance, progress.add_task("", total=None))):
+            length = lengths.popleft()
+            buckets = EDGES.searchsorted(np.arange(length - len(logprobs), length) + 1)
+            sums -= np.bincount(buckets, weights=logprobs, minlength=len(EDGES))
+            counts += np.bincount(buckets, minlength=len(EDGES))
+            last_position = max(last_position, length)
     nats = float(sums.sum())
     tokens = int(counts.sum())
     if not tokens:
@@ -77,12 +85,13 @@ def score_documents(model: Any, documents: Iterable[Document], prefix: int, wind
         raise RunError("The loss is not finite. Try dtype=fp32, or an earlier checkpoint.")
     return {
         "window": window,
-        "documents": num_documents,
+        "documents": len(sizes),
         "tokens": tokens,
-        "bytes": num_bytes,
+        "bytes": sum(sizes),
+        "seconds": time.perf_counter() - start,
         "loss": nats / tokens,
         "perplexity": math.exp(min(nats / tokens, LARGEST_LOSS)),
-        "bits_per_byte": nats / num_bytes / math.log(2),
+        "bits_per_byte": nats / sum(sizes) / math.log(2),
         "by_position": [
             {"first": edge // 2 + 1, "last": min(edge, last_position), "tokens": int(count), "loss": loss / count}
             for edge, loss, count in zip(EDGES.tolist(), sums.tolist(), counts.tolist())
@@ -91,8 +100,8 @@ def score_documents(model: Any, documents: Iterable[Document], prefix: int, wind
     }
 
 
-def _losses(model: Any, ids: np.ndarray, window: int | None) -> Iterator[tuple[Tensor, Tensor]]:
-    """Yields the positions and the losses of `ids[1:]`, a chunk at a time.
+def _windows(ids: np.ndarray, window: int | None) -> Iterator[Text]:
+    """Yields the texts that score `ids[1:]`.
 
     Windows are lm-evaluation-harness's: they do not overlap, but the last reaches back to be full.
     """
@@ -103,19 +112,4 @@ def _losses(model: Any, ids: np.ndarray, window: int | None) -> Iterator[tuple[T
     for scored in range(0, length, window):
         end = min(scored + window, length)
         start = end - window
-        for positions, logits, targets in predictions(model, ids[start : end + 1], context_only=scored - start):
-            yield positions, F.cross_entropy(logits, targets, reduction="none")
-
-
-def predictions(model: Any, ids: np.ndarray, context_only: int) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-    """Yields the positions, logits and targets of `ids[1 + context_only:]`, a chunk at a time through the cache."""
-    length = len(ids) - 1
-    cache = None
-    for start in range(0, length, CHUNK):
-        end = min(start + CHUNK, length)
-        tokens = torch.from_numpy(ids[start : end + 1].astype(np.int64)).to(model.device)
-        output = model(tokens[None, :-1], use_cache=length > CHUNK, **{CACHE: cache})
-        cache = output.get(CACHE)
-        if end > context_only:
-            skip = max(context_only - start, 0)
-            yield torch.arange(start + skip, end) + 1, output.logits[0, skip:].float(), tokens[skip + 1 :]
+        yield Text.of(ids[start : end + 1], context=1 + scored - start)

@@ -26,8 +26,10 @@ def tokens_to_prefill(state: TextState) -> int:
 
 
 def next_slice(state: TextState) -> np.ndarray:
-    count = min(tokens_to_prefill(state), SLICE - state.read % SLICE)
-    return state.ids[state.read : state.read + count]
+    """Returns the ids of a text's next pass. Slices grow with the text, and its last multiple of SLICE ends one."""
+    end = len(state.ids) - 1
+    whole_slices = min(end, state.read + min(max(state.read, SLICE), PASS_TOKENS)) // SLICE * SLICE
+    return state.ids[state.read : whole_slices if whole_slices > state.read else end]
 
 
 def choose_batch(states: Sequence[TextState], is_recurrent: bool) -> list[int]:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..backend import resolve_backend
 from ..derivatives import refuse_differentiated_backward, refuse_forward_mode
+from .target_scores import target_scores
 
 IGNORE = -100
 SLICE_BYTES = 2**30  # of logits
@@ -31,8 +32,10 @@ def linear_cross_entropy(
 
 @torch.no_grad()
 def token_losses(x: Tensor, weight: Tensor, targets: Tensor, backend: str = "auto") -> Tensor:
-    """Returns each token's loss `[N]`, without gradients."""
-    return _token_losses(x, weight, targets, resolve_backend(backend, x.device, x.dtype))
+    """Returns each token's loss `[N]`, without gradients. The Triton kernel keeps no logits in memory."""
+    if resolve_backend(backend, x.device, x.dtype) == "triton":
+        return torch.where(targets == IGNORE, 0.0, -target_scores(x, weight, targets, "triton").logprobs)
+    return _token_losses(x, weight, targets, "torch")
 
 
 def _token_losses(x: Tensor, weight: Tensor, targets: Tensor, backend: str) -> Tensor:

@@ -4,6 +4,7 @@ import random
 from dataclasses import replace
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from exports import exported
@@ -47,6 +48,14 @@ def alone(engine, prompt, sampling, state=None):
 @pytest.fixture
 def short_slices(monkeypatch):
     monkeypatch.setattr(prefill, "SLICE", 64)
+
+
+def test_a_long_prompts_slices_grow_to_a_whole_pass_and_one_ends_at_its_last_multiple():
+    state, ends = TextState(np.zeros(31_001, np.int64)), []
+    while prefill.tokens_to_prefill(state):
+        state = replace(state, read=state.read + len(prefill.next_slice(state)))
+        ends.append(state.read)
+    assert ends == [2048, 4096, 8192, 16_384, 24_576, 30_720, 31_000]
 
 
 def run_staggered(engine):

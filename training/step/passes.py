@@ -122,7 +122,11 @@ class Passes:
             loss, self._objective_metrics = model.objective(hidden, Head(model.lm_head.weight, model.head_loss), tokens)
             return loss
 
-        loss_of = objective_loss if model.training else None
+        def held_out_loss(hidden: Tensor) -> Tensor:
+            losses = token_losses(hidden, model.lm_head.weight, tokens.targets.flatten(), model.config.backend)
+            return losses.sum() / (tokens.targets >= 0).sum().clamp(min=1)
+
+        loss_of = objective_loss if model.training else held_out_loss
         return self._zero.forward(tokens.input_ids, targets=tokens.targets, loss_of=loss_of, **options)
 
     def _weighted(self, output: Any, batch: Batch, columns: range, weights: LossWeights) -> tuple[Tensor, Tensor]:

@@ -12,7 +12,7 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from tnl.common.errors import ConfigError
 from tnl.data.tokenizer import load_tokenizer
-from tnl.eval.scoring import perplexity
+from tnl.eval.scoring import likelihood
 from tnl.eval.scoring.needle import needle_trial, score_needles
 from tnl.scripts.eval import main
 from tnl.training.huggingface.pretrained import load_pretrained
@@ -34,7 +34,7 @@ def test_a_prompt_has_its_length_and_asks_for_the_needle_at_its_depth(depth):
 class Copier:
     """Predicts what followed the same 16 bytes within the last 600, and else nothing in particular."""
 
-    device = "cpu"
+    device = torch.device("cpu")
     config = SimpleNamespace(model_type="tnl")
 
     def __call__(self, ids, **_):
@@ -54,7 +54,7 @@ def test_a_reader_with_a_short_memory_finds_only_recent_needles():
 
 
 def test_the_command_gives_one_plain_passs_loss_when_the_answer_spans_two_chunks(tmp_path, monkeypatch):
-    monkeypatch.setattr(perplexity, "CHUNK", 101)
+    monkeypatch.setattr(likelihood, "CHUNK", 101)
     (tmp_path / "hay.txt").write_bytes(bytes(HAYSTACK.tolist()))
     words = [f"model={exported().folder}", f"out={tmp_path}", "depths=[0.5]", "trials=1", "device=cpu", "dtype=fp32"]
     main([*words, "needle=[200]", f"haystack={tmp_path / 'hay.txt'}"])

@@ -12,7 +12,7 @@ from tnl.common.errors import ConfigError
 from tnl.data.errors import DataError
 from tnl.data.ingest.prepare import prepare
 from tnl.data.tokenizer import load_tokenizer
-from tnl.eval.scoring import perplexity
+from tnl.eval.scoring import likelihood, perplexity
 from tnl.scripts.eval import main
 from tnl.training.huggingface.pretrained import load_pretrained
 
@@ -32,12 +32,12 @@ def score(out, *words):
 
 @pytest.mark.parametrize("kind", ["tied", "llama"])
 def test_chunked_scores_equal_whole_forward_passes(monkeypatch, kind):
-    monkeypatch.setattr(perplexity, "CHUNK", 41)
+    monkeypatch.setattr(likelihood, "CHUNK", 41)
     model, widths = load_pretrained(str(exported(kind).run), device="cpu").model, []
     ids = [torch.tensor([256, *text.encode()]) for text in TEXTS]
     with torch.no_grad():
         losses = [F.cross_entropy(model(x[None, :-1]).logits[0], x[1:], reduction="none") for x in ids]
-    model.lm_head.register_forward_pre_hook(lambda _, inputs: widths.append(inputs[0].shape[1]))
+    model.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: widths.append(inputs[0].shape[1]))
     found = perplexity.score_documents(
         model, [(np.array(x[1:].tolist(), "<u2"), 2 * len(x[1:])) for x in ids], 256, None
     )
@@ -58,7 +58,7 @@ def test_bits_per_byte_in_a_window_equal_the_harnesses(tmp_path, data, monkeypat
     from lm_eval.api.instance import Instance
     from lm_eval.models.huggingface import HFLM
 
-    monkeypatch.setattr(perplexity, "CHUNK", 20)
+    monkeypatch.setattr(likelihood, "CHUNK", 20)
     folder, tokenizer = exported().folder, load_tokenizer("bytes")
     if kind == "gpt2":
         folder, config = (
@@ -79,7 +79,8 @@ def test_a_run_and_its_export_score_alike_on_raw_and_prepared_text(tmp_path, dat
     prepare(source=str(data), out=tmp_path / "prepared")
     [raw] = score(tmp_path / "a", f"model={exported().run}", f"data={data}")
     [prepared] = score(tmp_path / "b", f"model={exported().folder}", f"data={tmp_path / 'prepared'}")
-    assert raw | {"data": None} == prepared | {"data": None}
+    assert raw | {"data": None, "seconds": None} == prepared | {"data": None, "seconds": None}
+    assert 0 < raw["seconds"] < 600
     assert (raw["window"], raw["documents"]) == (None, 3)
     assert f"{raw['bits_per_byte']:.4f}" in capsys.readouterr().out
     assert (tmp_path / "a" / "loss_by_position.png").read_bytes().startswith(b"\x89PNG")
