@@ -121,7 +121,8 @@ def row_matmuls_kernel(
 def tile_matmuls_kernel(
     X, WEIGHT, W0, W1, W2, Y0, Y1, Y2, x_row, count,
     N0: tl.constexpr, N1: tl.constexpr, N2: tl.constexpr, K: tl.constexpr,
-    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, EPS: tl.constexpr, OVERLAP: tl.constexpr, PREFETCH: tl.constexpr,
+    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, EPS: tl.constexpr, OVERLAP: tl.constexpr,
+    PREFETCH: tl.constexpr,
 ):  # fmt: skip
     """Computes BN columns of `y = (x * weight) W^T / rms(x)` for all `count` rows, which are at most BM."""
     start_next(OVERLAP)

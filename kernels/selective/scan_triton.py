@@ -198,6 +198,6 @@ def _arguments(u: Tensor, step: Tensor, A: Tensor, B: Tensor, C: Tensor, chunks:
     D, N = A.shape
     BN = next_power_of_2(N)
     return {
-        "U": u, "STEP": step, "A": A, "B": B.float(), "C": C.float(), "STARTS": chunks.starts, "LENGTHS": chunks.lengths,
-        "D": D, "N": N, "BD": VALUES // BN, "BN": BN, "STAGES": STAGES, "num_warps": 1,
+        "U": u, "STEP": step, "A": A, "B": B.float(), "C": C.float(), "STARTS": chunks.starts,
+        "LENGTHS": chunks.lengths, "D": D, "N": N, "BD": VALUES // BN, "BN": BN, "STAGES": STAGES, "num_warps": 1,
     }  # fmt: skip
