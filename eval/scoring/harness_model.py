@@ -76,7 +76,7 @@ class Scorer(HFLM):
             for (inputs, _), members in longest_first
         )
         scores = tqdm(score_texts(self.model, texts), "Scoring", len(groups), disable=hide_progress or not groups)
-        results = {}
+        results: dict[int, tuple[float, bool]] = {}
         for (logprobs, is_greedy), (_, members) in zip(scores, longest_first):
             results.update(zip(members, zip(logprobs.sum(1).tolist(), is_greedy.all(1).tolist())))
         return [results[index] for index in range(len(requests))]
