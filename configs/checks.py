@@ -1,11 +1,11 @@
 """Checks that need neither the hardware nor the data: each key's range, and whether the keys are compatible."""
 
 import math
-from itertools import pairwise
+from itertools import groupby, pairwise
 
 from ..common.errors import ConfigError
 from ..common.options import check_values
-from .schema import Config, Data, Optimizer, Parallel, Schedule, Train, Validation
+from .schema import RETRIEVAL, Config, Data, Optimizer, Parallel, Schedule, Source, Train, Validation
 
 
 def check(config: Config, ranks: int) -> None:
@@ -14,8 +14,11 @@ def check(config: Config, ranks: int) -> None:
     _check_optimizer(config.optimizer)
     _check_restart(config.schedule, config.train)
     _check_sources(config.data, config.validation)
+    _check_retrieval(config.data)
     _check_parallel(config.parallel, config.train, ranks)
     _check_lengths(config.train, split=config.parallel.sequence)
+    _check_length_mix(config.train)
+    _check_order(config.data, config.train)
     _check_recall(config.data, config.train)
     _check_batch(config.train, data_ranks=ranks // config.parallel.sequence)
     _check_mixers(config)
@@ -45,6 +48,59 @@ def _check_sources(data: Data, validation: Validation) -> None:
             raise ConfigError(f"data.sources.{name} needs a path. Set data.sources.{name}.path.")
         if name in validation.sets:
             raise ConfigError(f"validation.sets.{name} and data.sources.{name} would share a metric. Rename one.")
+
+
+def _check_retrieval(data: Data) -> None:
+    synthetic = [name for name, source in data.sources.items() if source.path == RETRIEVAL]
+    if data.path == RETRIEVAL or 0 < len(synthetic) == len(data.sources):
+        raise ConfigError(
+            f"{RETRIEVAL} plants facts in other text. Name that as data.sources.text.path=..., beside "
+            f"data.sources.facts.path={RETRIEVAL} and data.sources.facts.weight=0.03."
+        )
+    if len(synthetic) > 1:
+        raise ConfigError(f"The sources {' and '.join(synthetic)} are all {RETRIEVAL} Keep one of them.")
+    for name in synthetic:
+        source = data.sources[name]
+        if source != Source(RETRIEVAL, source.weight):
+            raise ConfigError(f"data.sources.{name} is synthetic, and takes only a weight. Remove its other keys.")
+        of_text = sum(other.weight for other in data.sources.values() if other is not source)
+        if source.weight >= of_text:
+            raise ConfigError(
+                f"Synthetic facts replace text, and must be less than half of it. Set data.sources.{name}.weight "
+                f"below {of_text:g}: {0.03 * of_text:.2g} is about 3%."
+            )
+
+
+def _check_length_mix(train: Train) -> None:
+    mix = train.length_mix
+    are_triples = all(len(entry) == 3 and 0 <= entry[0] < 1 and 0 <= entry[2] <= 1 for entry in mix)
+    if not are_triples or any(earlier[0] > later[0] for earlier, later in pairwise(mix)):
+        raise ConfigError(
+            "train.length_mix must be [fraction of the steps, length, share] triples in order, with a fraction from 0 "
+            f"to below 1 and a share from 0 to 1, not {mix}."
+        )
+    for _, length, _ in mix:
+        if not 1 <= length <= train.seq_len or length % 1 or train.seq_len % length:
+            raise ConfigError(
+                f"Each length in train.length_mix must divide train.seq_len={train.seq_len}, not {length:g}."
+            )
+    for fraction, stage in groupby(mix, lambda entry: entry[0]):
+        if (total := round(sum(share for _, _, share in stage), 9)) > 1:
+            raise ConfigError(f"The shares in train.length_mix from {fraction:g} on add up to {total:g}. Lower them.")
+
+
+def _check_order(data: Data, train: Train) -> None:
+    if data.shuffle_rows and data.shuffle != "auto":
+        raise ConfigError("data.shuffle_rows takes the place of data.shuffle. Set it to 0, or data.shuffle=auto.")
+    needs = {
+        "data.reset_documents=true": data.reset_documents,  # This keeps the sequences of one row apart.
+        "data.shuffle=auto": data.shuffle != "documents",
+        "data.shuffle_rows=0": not data.shuffle_rows,
+        "data.recall_pairs=null": not data.recall_pairs,
+        "train.length_warmup=[]": not train.length_warmup,
+    }
+    if train.length_mix and (unmet := [setting for setting, holds in needs.items() if not holds]):
+        raise ConfigError(f"train.length_mix needs {' and '.join(unmet)}. Set that, or train.length_mix=[].")
 
 
 def _check_recall(data: Data, train: Train) -> None:

@@ -13,6 +13,7 @@ from ..model.architecture import Architecture
 
 RECOMPUTE_LEVELS = ("none", "elementwise", "mlp", "full")  # These go from the fastest to the one with least memory.
 STANDARD_LIBRARY = "stdlib:"  # As a path, this names the source code of Python's standard library.
+RETRIEVAL = "retrieval:"  # As a source's path, this names synthetic facts that are planted in the other sources.
 SINGLE_SOURCE = "train"  # This is the name of the only source when `data.path` is used.
 
 # A resumed run may change a plain `option` freely. The others warn, are refused, need a branch, or keep the tokens.
@@ -41,7 +42,9 @@ LATER_END = Allowed("as many train.steps", lambda config: config.train.steps >= 
 
 @dataclass
 class Source:
-    path: str | None = of_corpus(None, "This source's text, in any form that data.path takes")
+    path: str | None = of_corpus(
+        None, "This source's text, in any form that data.path takes, or retrieval: for synthetic facts"
+    )
     weight: float = of_corpus(1.0, "This source's relative share of the tokens", POSITIVE)
     text_column: str | None = of_corpus(None, "data.text_column for this source")
     subset: str | None = of_corpus(None, "data.subset for this source")
@@ -70,8 +73,13 @@ class Data:
         needs=HOLDING_OUT,
     )
     reset_documents: bool = warned(True, "Reset the state, and mask attention, between packed documents")
+    shuffle: str = of_branch(
+        "auto",
+        "What each epoch shuffles. auto is rows if a source has long documents, or with train.length_mix",
+        one_of("auto", "documents", "rows"),
+    )
     shuffle_rows: int = of_branch(
-        0, "Shuffle windows of this many sequences, for documents as long as a batch. 0 is off", NOT_NEGATIVE
+        0, "Instead of data.shuffle, shuffle windows of this many sequences of the mixture. 0 is off", NOT_NEGATIVE
     )
     recall_pairs: int | None = of_branch(
         None, "Train on associative recall instead of text, with this many key-value pairs per sequence", POSITIVE
@@ -86,7 +94,7 @@ class Data:
 @dataclass
 class Train:
     steps: int = warned(200, "The number of optimizer steps. Raising it stretches the schedule", POSITIVE)
-    seq_len: int = warned(256, "Tokens per sequence. It cannot change on resume with data.shuffle_rows", POSITIVE)
+    seq_len: int = warned(256, "Tokens per sequence. With shuffled rows, only a branch can change it", POSITIVE)
     batch_size: int = warned(8, "Sequences per optimizer step, over all ranks", POSITIVE)
     micro_batch_size: int | None = option(
         None, "Sequences per forward pass on one rank. By default as many as fit in 32,768 tokens", POSITIVE
@@ -96,6 +104,11 @@ class Train:
     )
     length_warmup: list[list[int]] = warned(
         [], "Shorter sequences for the first steps, as [last step, length] pairs", example="[[100,512],[200,1024]]"
+    )
+    length_mix: list[list[float]] = of_branch(
+        [],
+        "Fill a share of the rows with shorter sequences, as [from this fraction of the steps, length, share]",
+        example="[[0,2048,1],[0.7,2048,0.5]]",
     )
     precision: str = warned(
         "auto",

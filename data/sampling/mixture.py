@@ -22,6 +22,7 @@ import numpy as np
 from ..errors import DataError
 from ..store.corpus import Corpus
 from ..store.shards import digest
+from .retrieval import Retrieval
 from .stream import Batch, TokenStream, ceil_div, check_request, make_batch
 
 log = logging.getLogger(__name__)
@@ -41,10 +42,16 @@ class Piece(NamedTuple):
 
 
 class Mixture:
-    """Corpora of one tokenizer, in the order of `corpora`. A weight is a share of the tokens, in any unit."""
+    """Corpora of one tokenizer, in the order of `corpora`. A weight is a share of the tokens, in any unit.
 
-    def __init__(self, corpora: dict[str, Corpus], weights: Mapping[str, float | Fraction]) -> None:
-        _check_weights(list(corpora), weights)
+    `retrieval` names a further source in `weights`, of synthetic facts. These replace tokens of all the corpora alike,
+    so `shares` and the streams describe the corpora alone.
+    """
+
+    def __init__(
+        self, corpora: dict[str, Corpus], weights: Mapping[str, float | Fraction], retrieval: str | None = None
+    ) -> None:
+        _check_weights([*corpora, retrieval] if corpora and retrieval else list(corpora), weights)
         _check_corpora(corpora)
         self.corpora = dict(corpora)
         exact = {name: Fraction(str(weights[name])) for name in corpora}  # as written, so 0.3 : 0.1 is 3 : 1
@@ -61,6 +68,11 @@ class Mixture:
         self.num_documents = sum(corpus.num_documents for corpus in corpora.values())
         sources = [[corpus.fingerprint, *self.shares[name].as_integer_ratio()] for name, corpus in corpora.items()]
         self.fingerprint = first.fingerprint if len(corpora) == 1 else digest(sources)
+        self.retrieval: Retrieval | None = None
+        if retrieval:
+            weight = Fraction(str(weights[retrieval]))
+            self.retrieval = Retrieval(retrieval, weight / (weight + sum(exact.values())), self.tokenizer_dir)
+            self.fingerprint = digest([self.fingerprint, "retrieval", *self.retrieval.share.as_integer_ratio()])
 
     def stream(self, seed: int | None) -> "MixtureStream":
         return MixtureStream(self, seed)

@@ -1,19 +1,25 @@
-"""Mixes sources row by row, as conversations need, since a packed row cannot be shared between sources.
+"""Mixes sources row by row, as conversations and shuffled rows need, since such a row has only one source.
 
 Checkpoints store positions in this order: changing it would make resumed runs repeat data.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from fractions import Fraction
 
 from .mixture import Mixture, Piece
 from .packing import PackedStream
+from .row_stream import LengthShare, RowStream
 from .stream import Batch, TokenStream, check_request, join
 
 
 class RowMixtureStream:
-    """Interleaves the sources' rows of one `seq_len`. A weight is a share of the rows."""
+    """Interleaves the sources' rows of one `seq_len`. A weight is a share of the rows.
+
+    Args:
+        firsts: the sources whose rows are shuffled, each with the position at which its shuffled rows begin.
+        mix: the schedule of shorter sequences, by positions in this stream. Each of those sources follows it.
+    """
 
     def __init__(
         self,
@@ -22,14 +28,22 @@ class RowMixtureStream:
         seq_len: int,
         starts: Mapping[str, int] | None = None,
         splits_long: bool = False,
+        firsts: Mapping[str, int] | None = None,
+        mix: Sequence[LengthShare] = (),
     ) -> None:
-        self.streams = {
-            name: PackedStream(corpus, seq_len, seed, splits_long) if corpus.chat else TokenStream(corpus, seed)
-            for name, corpus in mixture.corpora.items()
-        }
         self._shares = mixture.shares
         self._seq_len = seq_len
         self._starts = starts or {}
+        self.streams: dict[str, PackedStream | RowStream | TokenStream] = {}
+        for name, corpus in mixture.corpora.items():
+            if corpus.chat:
+                self.streams[name] = PackedStream(corpus, seq_len, seed, splits_long)
+            elif firsts and name in firsts:
+                self.streams[name] = RowStream(
+                    TokenStream(corpus, seed), seq_len, firsts[name], self._mix_of(name, mix)
+                )
+            else:
+                self.streams[name] = TokenStream(corpus, seed)
 
     def batch(self, position: int, rows: int, seq_len: int) -> Batch:
         check_request(position, rows, seq_len)
@@ -56,10 +70,16 @@ class RowMixtureStream:
             rest -= share
         return counts
 
+    def _mix_of(self, name: str, mix: Sequence[LengthShare]) -> list[LengthShare]:
+        """Translates a schedule to one source's positions, without the stages in which that source has no row."""
+        own = {entry.position: self.tokens_by_source(entry.position)[name] for entry in mix}
+        last_stages = {position: stage for stage, position in own.items()}.values()
+        return [entry._replace(position=own[entry.position]) for entry in mix if entry.position in last_stages]
+
     def _place(self, position: int, seq_len: int) -> tuple[str, int]:
-        """Returns the source of a row, and the row's position in that source's stream."""
-        if seq_len != self._seq_len or position % seq_len:
+        """Returns the source of a row, or of an even part of one, and its position in that source's stream."""
+        if self._seq_len % seq_len or position % seq_len:
             raise ValueError(f"These rows are packed for seq_len={self._seq_len}, not {seq_len} at {position}.")
         before = self.tokens_by_source(position)
-        after = self.tokens_by_source(position + seq_len)
-        return next((name, before[name]) for name in before if after[name] > before[name])
+        after = self.tokens_by_source(position + self._seq_len)
+        return next((name, before[name] + position % self._seq_len) for name in before if after[name] > before[name])

@@ -11,6 +11,7 @@ Checkpoints store positions in this order: changing it, or the constants, would 
 from bisect import bisect_right
 from collections.abc import Sequence
 from functools import lru_cache, partial
+from itertools import accumulate
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -160,12 +161,14 @@ def make_batch(tokens: np.ndarray, seq_len: int, eos_token_id: int, jumps: Seque
     )
 
 
-def join(rows: Sequence[Batch]) -> Batch:
-    """Concatenates batches that have one row each."""
-    ends = [row.cu_seqlens[1:] + index * row.input_ids.shape[1] for index, row in enumerate(rows)]
+def join(rows: Sequence[Batch], seq_len: int | None = None) -> Batch:
+    """Concatenates batches that have one row each. With `seq_len`, shorter ones are packed into rows of that length."""
+    seq_len = seq_len or rows[0].input_ids.shape[1]
+    offsets = accumulate((row.input_ids.shape[1] for row in rows), initial=0)
+    ends = [row.cu_seqlens[1:] + offset for row, offset in zip(rows, offsets)]
     return Batch(
-        input_ids=torch.cat([row.input_ids for row in rows]),
-        labels=torch.cat([row.labels for row in rows]),
+        input_ids=torch.cat([row.input_ids for row in rows], 1).view(-1, seq_len),
+        labels=torch.cat([row.labels for row in rows], 1).view(-1, seq_len),
         cu_seqlens=torch.cat([rows[0].cu_seqlens[:1], *ends]),
     )
 

@@ -26,7 +26,7 @@ OTHER_SIZES = ("_50m", "_0.4b", "_1b", "_3b", "_7b")
     [slow(*pair) if pair[0] == "model" and pair[1].endswith(OTHER_SIZES) else pair for pair in PRESETS],
 )
 def test_every_preset_composes_and_sets_nothing_in_vain(group, preset):
-    config = compose([f"{group}={preset}", "data.reset_documents=false"])
+    config = compose([f"{group}={preset}", *(["data.reset_documents=false"] if group == "model" else [])])
     assert config.run.name in ([preset] if group == "model" else GROUPS["model"])
     assert unused_settings(config) == []
 

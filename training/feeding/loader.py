@@ -8,7 +8,7 @@ from ...configs.schema import Train
 from ...data.sampling.stream import Batch, Stream
 from ..schedule import sequence_length
 from ..world import MeshPosition
-from .dataset import NO_OFFSET, DataOffset
+from .order import NO_OFFSET, DataOffset
 
 
 class Loader:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from ...common.errors import ConfigError
 from ...common.paths import user_path
-from ...configs.schema import SINGLE_SOURCE, STANDARD_LIBRARY, Config, Data, Source
+from ...configs.schema import RETRIEVAL, SINGLE_SOURCE, STANDARD_LIBRARY, Config, Data, Source
 from ...data.cache import check_tokenizer, open_corpus, read_by_earlier_releases
 from ...data.errors import DataError, MayBeHeldOut
 from ...data.origins.splits import ALL
@@ -130,7 +130,8 @@ def _open_sources(data: Data, is_resumed: bool) -> Mixture:
         )
         for name, source in sources.items()
     }
-    return Mixture(corpora, weights={name: source.weight for name, source in sources.items()})
+    retrieval = next((name for name, source in data.sources.items() if source.path == RETRIEVAL), None)
+    return Mixture(corpora, {name: source.weight for name, source in (sources | data.sources).items()}, retrieval)
 
 
 def _as_an_earlier_release_read(data: Data, fingerprint: str) -> Mixture | None:
@@ -163,9 +164,9 @@ def tokenizer_size(data: Data) -> int:
 
 
 def sources_of(data: Data) -> dict[str, Source]:
-    """Returns the sources of a mixture, or the single source that `data.path` names."""
+    """Returns the sources of a mixture that hold text, or the single source that `data.path` names."""
     if data.sources:
-        return data.sources
+        return {name: source for name, source in data.sources.items() if source.path != RETRIEVAL}
     return {SINGLE_SOURCE: Source(path=data.path, subset=data.subset, split=data.split, max_tokens=data.max_tokens)}
 
 
@@ -184,8 +185,8 @@ def _first_prepared(data: Data) -> Corpus | None:
 
 def _which_are_prepared(data: Data) -> dict[str | None, bool]:
     """Returns whether each training and validation path is a prepared folder."""
-    paths = {f"data.sources.{name}.path": source.path for name, source in data.sources.items()}
-    paths = paths or {"data.path": data.path}
+    paths = {f"data.sources.{name}.path": source.path for name, source in sources_of(data).items()}
+    paths = paths if data.sources else {"data.path": data.path}
     if data.validation_path:
         paths["data.validation_path"] = data.validation_path
     return {path: path is not None and is_prepared(user_path(path, key)) for key, path in paths.items()}

@@ -15,9 +15,10 @@ from ...configs.load import from_values
 from ...configs.schema import Config, with_defaults
 from ...data.sampling.stream import Batch
 from ...kernels.dense.cross_entropy import token_losses
-from ..feeding.dataset import DataOffset, TrainingDataset, splits_long_conversations
+from ..feeding.dataset import TrainingDataset, splits_long_conversations
 from ..feeding.loader import Loader
-from ..feeding.text import open_text
+from ..feeding.order import NO_OFFSET, DataOffset, new_offset
+from ..feeding.text import TokenSource, open_text
 from ..start.finding import Start
 from ..start.inheriting import with_paths_found
 from ..world import MeshPosition
@@ -37,12 +38,13 @@ class PastStep:
 
     def __init__(self, run: Path, step: int) -> None:
         self.metrics = _metrics_of(run, step)
-        offset = _offset_of(run, step)
+        branch_offset = _branch_offset(run, step)
         self.config, saved = _settings_of(run, step)
         fingerprint = saved.corpus if saved else None
         mixture = open_text(self.config.data, validating=False, trained_on=fingerprint).mixture
         if fingerprint not in (None, mixture.fingerprint):
             raise RunError(f"The text of {run} has changed since it trained. Restore it to see that step.")
+        offset = branch_offset or (DataOffset(**saved.origin) if saved else _unsaved_offset(run, self.config, mixture))
         self._dataset = TrainingDataset(mixture, self.config, offset, splits_long_conversations(saved))
 
         train = replace(self.config.train, micro_batch_size=1)
@@ -63,7 +65,10 @@ class PastStep:
             yield Passage(row, slice(0, self._row_starts.step), "recall", document=None)
         column = 0
         for source, start, end in pieces:
-            corpus = self._dataset.corpora[source]
+            if (corpus := self._dataset.corpora.get(source)) is None:  # This is a synthetic fact.
+                yield Passage(row, slice(column, column + end - start), source, document=None)
+                column += end - start
+                continue
             while start < end:
                 length = min(corpus.to_boundary(start + 1) + 1 if start + 1 < end else 1, end - start)
                 yield Passage(row, slice(column, column + length), source, corpus.document_at(start))
@@ -88,11 +93,17 @@ def _metrics_of(run: Path, step: int) -> dict[str, Any]:
     return lines[step]
 
 
-def _offset_of(run: Path, step: int) -> DataOffset:
+def _branch_offset(run: Path, step: int) -> DataOffset | None:
     branch = read_branch(run)
     if branch and step <= branch.step:
         raise RunError(f"Up to step {branch.step}, this branch's steps are its parent's. Set run={branch.parent}.")
-    return DataOffset(**branch.origin) if branch else DataOffset()
+    return DataOffset(**branch.origin) if branch else None
+
+
+def _unsaved_offset(run: Path, config: Config, mixture: TokenSource) -> DataOffset:
+    """Returns the order of a run that has no checkpoint. Releases without `data.shuffle` shuffled only documents."""
+    has_key = "shuffle" in yaml.safe_load((run / CONFIG).read_bytes())["data"]
+    return new_offset(config, mixture) if has_key else NO_OFFSET
 
 
 def _settings_of(run: Path, step: int) -> tuple[Config, files.Manifest | None]:

@@ -80,7 +80,7 @@ def _largest_states(engine: Engine, batch: Batch) -> dict[str, float]:
 def _loss_by_source(
     engine: Engine, dataset: TrainingDataset, batch: Batch, row_starts: Sequence[int], losses: Tensor
 ) -> Metrics:
-    names = list(dataset.corpora)
+    names = dataset.source_names
     sources = torch.zeros_like(batch.labels)  # This gets the source index of each input token.
     for row, start in zip(sources, row_starts):
         column = 0

@@ -84,6 +84,12 @@ def _data(config: Config, dataset: TrainingDataset, tokens: int) -> list[str]:
             rows = dataset.packed[name].tokens_per_epoch // config.train.seq_len
             documents = f"{corpus.num_documents:,} conversations, packed into {rows:,} rows"
         lines.append(f"{label}{corpus.num_tokens:,} tokens in {documents}, {epochs[name]:.2f} epochs of {source}")
+    if facts := dataset.retrieval:
+        lines.append(f"{facts.name}: synthetic facts, in place of {float(facts.share):.1%} of those tokens")
+    if dataset.offset.by_rows:
+        lines.append("each epoch shuffles rows, so that a step reads many documents")
+    for position, length, share in dataset.offset.length_mix:
+        lines.append(f"after {dataset.offset.tokens + position:,} tokens, {share:.0%} is in sequences of {length:,}")
     before = dataset.epochs(dataset.offset.tokens)
     after = dataset.epochs(dataset.offset.tokens + config.data.shuffle_rows * config.train.seq_len)
     if any(after[name] - before[name] > 1 for name in epochs):

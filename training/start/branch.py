@@ -10,11 +10,12 @@ from ...common.errors import ConfigError, RunError
 from ...configs.load import from_values
 from ...configs.schema import Config, Schedule
 from ...data.errors import DataError
-from ..feeding.dataset import DataOffset, TrainingDataset, splits_long_conversations
+from ..feeding.dataset import TrainingDataset, splits_long_conversations
+from ..feeding.order import DataOffset, new_offset, shuffles_rows
 from ..feeding.text import TokenSource, open_text
 from .finding import Start
 from .inheriting import with_paths_found
-from .same_run import check_branch, check_same_run
+from .same_run import check_branch, check_same_run, is_cut_into_rows
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +53,7 @@ def _with_restart(config: Config, start: Start, branch_step: int) -> Schedule:
 def open_dataset(config: Config, mixture: TokenSource, start: Start | None) -> TrainingDataset:
     """Opens the dataset at the run's position, after checking the config against the checkpoint that it continues."""
     if start is None:
-        return TrainingDataset(mixture, config)
+        return TrainingDataset(mixture, config, new_offset(config, mixture))
     saved = start.manifest
     splits_long = splits_long_conversations(saved)
     if not start.is_parent:
@@ -68,20 +69,21 @@ def open_dataset(config: Config, mixture: TokenSource, start: Start | None) -> T
         raise ConfigError(
             "With other data, the parent's batches never occur. Leave out run.skip_steps, or that change."
         )
-    dataset = TrainingDataset(
-        mixture, config, DataOffset(saved.tokens, starts=saved.handover or _recount_source_offsets(start, mixture))
-    )
+    offset = new_offset(config, mixture, saved.step, saved.tokens)
+    starts = saved.handover or _recount_source_offsets(start, mixture)
+    dataset = TrainingDataset(mixture, config, replace(offset, starts=starts))
     _log_source_offsets(dataset, saved)
     return dataset
 
 
 def _is_same_stream(saved: Manifest, config: Config, mixture: TokenSource) -> bool:
-    window = config.data.shuffle_rows
-    is_cut_into_rows = window > 0 or saved.chat is not None
+    data, train = saved.config["data"], saved.config["train"]
+    depends_on_length = is_cut_into_rows(saved) or shuffles_rows(config, mixture)
     return (
         saved.corpus == mixture.fingerprint
-        and saved.config["data"]["shuffle_rows"] == window
-        and (saved.config["train"]["seq_len"] == config.train.seq_len or not is_cut_into_rows)
+        and (data["shuffle"], data["shuffle_rows"]) == (config.data.shuffle, config.data.shuffle_rows)
+        and train["length_mix"] == config.train.length_mix
+        and (train["seq_len"] == config.train.seq_len or not depends_on_length)
     )
 
 
@@ -120,6 +122,8 @@ def _log_source_offsets(dataset: TrainingDataset, saved: Manifest) -> None:
             log.info("Branch:   %s goes on after its token %s", source, f"{dataset.starts[name]:,}")
         else:
             log.info("Branch:   %s starts at its beginning, as the parent read no corpus of the same tokens", source)
+    if saved.origin.get("by_rows") and not dataset.continues_rows:
+        log.info("Branch:   the rows have a new order, so each source skips the rest of the parent's shuffled window")
     window = saved.config["data"]["shuffle_rows"] * saved.config["train"]["seq_len"]
     if window and dataset.corpora and (unread := -DataOffset(**saved.origin).position(saved.tokens) % window):
         log.warning(

@@ -18,6 +18,8 @@ from .inheriting import is_path, with_paths_found
 
 log = logging.getLogger(__name__)
 
+ORDER_KEYS = ("reset_documents", "shuffle", "shuffle_rows")  # These keys of `data` only arrange the tokens.
+
 
 def names_same_data(start: Start, config: Config) -> bool:
     """Tells whether a config names the files that a checkpoint's run read, with the same options for reading them."""
@@ -70,7 +72,7 @@ def check_targets(text: Text, config: Config, resumed: Start | None) -> None:
 
 def _deciding_settings(data: dict[str, Any]) -> dict[str, Any]:
     """Returns the settings that decide the training tokens. Of `validation_path`, only whether it is set does."""
-    others = {"validation_path": bool(data["validation_path"]), "reset_documents": None, "shuffle_rows": None}
+    others = {"validation_path": bool(data["validation_path"]), **dict.fromkeys(ORDER_KEYS)}
     return dict(settings_in(data | others))
 
 

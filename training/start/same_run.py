@@ -17,7 +17,7 @@ from .finding import Start
 def check_same_run(run: Path, saved: Manifest, config: Config, mixture: TokenSource) -> None:
     """Refuses a checkpoint whose model, optimizer or data is not this config's."""
     keys = _keys_that(OnResume.REFUSED, OnResume.IN_BRANCH)
-    if config.data.shuffle_rows or saved.chat is not None:  # Shuffled or packed rows depend on the length.
+    if is_cut_into_rows(saved):
         keys.append("train.seq_len")
     changes = _incompatibilities(saved, config, mixture, keys)
     is_other_corpus = saved.corpus != mixture.fingerprint and not has_earlier_targets(Start(run, saved), config)
@@ -40,6 +40,11 @@ def check_branch(parent: Path, saved: Manifest, config: Config, mixture: TokenSo
             f"This cannot be a branch of {parent}: {'; '.join(changes)}. Leave those settings out. "
             "To keep only the weights, start from them with run.init_from."
         )
+
+
+def is_cut_into_rows(saved: Manifest) -> bool:
+    """Tells whether a checkpoint's rows are shuffled or packed, so that their order depends on their length."""
+    return bool(saved.config["data"]["shuffle_rows"] or saved.origin.get("by_rows")) or saved.chat is not None
 
 
 def changed_settings(saved: Manifest, config: Config) -> list[str]:
