@@ -27,6 +27,7 @@ def gated_delta_rule(
     backend: str = "auto",
     *,
     normalize_qk: bool = False,
+    v_is_weighted: bool = False,
     split: Split | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """Computes `S_t = a_t (I - beta_t k_t^T k_t) S_{t-1} + beta_t k_t^T v_t` and `o_t = scale q_t S_t`.
@@ -45,6 +46,7 @@ def gated_delta_rule(
         cu_seqlens: `[N + 1]` integers that rise from 0 to T and cut one row (B = 1) into independent documents.
         backend: `"triton"`, `"torch"`, or `"auto"`: Triton on an NVIDIA GPU, else PyTorch.
         normalize_qk: first make each query and key `x / sqrt(|x|^2 + 1e-6)`, so that they may have any norm.
+        v_is_weighted: v already holds `beta v`, so beta only erases. The backward pass then needs no copy of v.
         split: for sequence parallelism, how these tokens join those of other ranks.
 
     Returns:
@@ -84,6 +86,7 @@ def gated_delta_rule(
         group=None if split is None else split.group,
         scale=float(scale),
         normalize=normalize_qk,
+        weighted=v_is_weighted,
         backend=backend,
         want_final=output_final_state,
         want_gradients=wants_gradients,

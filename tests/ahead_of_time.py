@@ -27,6 +27,7 @@ from tnl.kernels.dense.few_rows import Rows
 from tnl.kernels.fp8 import launcher as fp8_launcher
 from tnl.kernels.fp8.matrix import E4M3, E5M2, empty
 from tnl.kernels.gla import launcher as gla_launcher
+from tnl.kernels.handover import Slot
 from tnl.kernels.lightning import launcher
 from tnl.kernels.lightning.settings import span_count
 from tnl.kernels.recurrence import scan_triton
@@ -34,6 +35,7 @@ from tnl.kernels.recurrence.chunks import Chunks
 from tnl.kernels.selective import scan_triton as selective_triton
 from tnl.kernels.short_conv import norm_conv_triton, silu_conv_triton
 from tnl.kernels.short_conv.reference import Conv
+from tnl.kernels.short_conv.silu_conv_parts import Part
 from tnl.kernels.window import heads_triton, ring_triton
 
 # By compute capability: the A100, A10, L40S, H100, B200, B300 and RTX PRO 6000.
@@ -178,7 +180,8 @@ def windowed_shapes(d=1024, fp8=True):
     n, scale = (x.to(E4M3), torch.ones(())) if fp8 else (x, None)
     inverse_rms = norm_conv_triton.forward(x, conv, 1e-6, n, n=n if fp8 else None, scale=scale)
     norm_conv_triton.backward(x, n, inverse_rms, conv, scale=scale, d_residual=x if fp8 else None)
-    silu_conv_triton.backward(silu_conv_triton.forward(x, conv, conv.taps[0], [d]), x, conv, conv.taps[0])
+    parts = [Part(first=0, width=d, head_size=128, normalize=True, factors=None)]
+    silu_conv_triton.backward(silu_conv_triton.forward(x, conv, None, parts), x, conv, None, parts, Slot(x))
     q, waves, gain = x.view(64, -1, 128), torch.empty(64, 2, 64), torch.empty(128)
     heads_triton.forward(q, q, waves, gain, 1e-6)
     heads_triton.backward(q, q, q, waves, gain, 1e-6)

@@ -43,7 +43,8 @@ def errors(inputs, backend, output_final_state=True, **options):
     exact = {name: x.detach().double().requires_grad_() for name, x in given.items()}
     count = 2 if output_final_state else 1
     actual = gated_delta_rule(**given, output_final_state=output_final_state, backend=backend, **options)[:count]
-    expected = recurrent_delta_rule(**exact, **options)[:count]
+    unweighted = {"v": exact["v"] / exact["beta"][..., None]} if options.pop("v_is_weighted", False) else {}
+    expected = recurrent_delta_rule(**exact | unweighted, **options)[:count]
     weights = [torch.randn_like(x) for x in actual]
     actual += torch.autograd.grad(actual, list(given.values()), weights)
     expected += torch.autograd.grad(expected, list(exact.values()), [x.double() for x in weights])

@@ -1,5 +1,5 @@
-"""The gated delta rule: its definition, its PyTorch path, its Triton kernels and their launcher.
+"""Implements the gated delta rule in PyTorch and in Triton. `reference.py` defines it.
 
 A call goes from `../delta_rule.py` through `op.py` to `chunked.py` for PyTorch, or to `launcher.py` for Triton.
-`passes.py` says what both of those offer, and has the formulas.
+`passes.py` has the formulas, and the interface that both of those implement.
 """

@@ -1,4 +1,4 @@
-"""The gated delta rule in plain PyTorch: chunked, linear in the number of tokens, on any device.
+"""Computes the gated delta rule in plain PyTorch, chunk by chunk, in linear time and on any device.
 
 `passes.py` has the formulas, and says what each method does.
 """
@@ -21,7 +21,10 @@ class _Sweep(NamedTuple):
 
 
 class TorchPasses:
-    """Tensors named in capitals are chunks, `[n, H, C, D]`. The backward pass computes the forward's states again."""
+    """Implements `Passes` in PyTorch, and saves nothing: the backward pass computes the states again.
+
+    Tensors with names in capitals are cut into chunks, `[n, H, C, D]`.
+    """
 
     def __init__(self, call: Call) -> None:
         self._call = call
@@ -29,7 +32,7 @@ class TorchPasses:
         self._Q = call.scale * self._for_each_head(call.q)
         self._K = self._for_each_head(call.k)
         self._beta = chunks.split(call.beta[..., None])
-        self._overlaps = (self._K @ self._K.mT).mul_(chunks.M).tril_(-1)  # A without beta
+        self._overlaps = (self._K @ self._K.mT).mul_(chunks.M).tril_(-1)  # This is A without beta.
         self._P = (self._Q @ self._K.mT).mul_(chunks.M)
         identity = torch.eye(self._P.shape[-1], dtype=chunks.dtype, device=call.q.device)
         self._W = torch.linalg.solve_triangular(self._beta * self._overlaps, identity, upper=False, unitriangular=True)
@@ -61,9 +64,9 @@ class TorchPasses:
         d_erased = (dR @ S.mT).mul_(-chunks.from_start)
         d_written = (U @ dS.mT).mul_(chunks.to_end)
         erased = (K * d_erased).sum(-1)
-        d_beta = (dR * V).sum(-1) + (dA * self._overlaps).sum(-1) + erased
+        d_beta = (0 if call.weighted else (dR * V).sum(-1)) + (dA * self._overlaps).sum(-1) + erased
 
-        # `gradient_kernel` explains the terms.
+        # The docstring of `gradient_kernel` explains the terms of the decay's gradient.
         pairs = (dP * self._P).tril_(-1) + dA * beta * self._overlaps
         from_t_on = pairs.sum(-1) - pairs.sum(-2) + (Q * d_read).sum(-1) + beta[..., 0] * erased
         before_t = F.pad((K * d_written).sum(-1), (1, -1))
@@ -77,7 +80,7 @@ class TorchPasses:
         return Gradients(
             q=self._gradient_of(call.q, call.scale * dQ),
             k=self._gradient_of(call.k, dK),
-            v=chunks.join(beta * dR, call.v.dtype),
+            v=chunks.join(dR if call.weighted else beta * dR, call.v.dtype),
             log_decay=chunks.join(d_log_decay, chunks.dtype),
             beta=chunks.join(d_beta, chunks.dtype),
             initial=d_initial if want_initial else None,
@@ -90,7 +93,7 @@ class TorchPasses:
         return self._sweep_backward(self._chunks.split(do), None).leaving
 
     def _sweep_forward(self, V: Tensor, initial: Tensor | None) -> _Sweep:
-        U = self._W @ (self._beta * V)
+        U = self._W @ (V if self._call.weighted else self._beta * V)
         return self._sweep(U, reading=-self._erasing, writing=self._writing, added=None, start=initial, reverse=False)
 
     def _sweep_backward(self, dO: Tensor, d_final: Tensor | None) -> _Sweep:
@@ -106,7 +109,7 @@ class TorchPasses:
         shape = (X.shape[1], reading.shape[3], X.shape[3])
         entering = X.new_empty(len(X), *shape)
         S = X.new_zeros(len(chunks.counts), *shape) if start is None else start.to(X.dtype, copy=True).contiguous()
-        # c_last in two parts. Rounded, one near 1 would drift over many chunks, and `c_last - 1` loses one near 0.
+        # c_last is `coarse + fine`. A rounded decay near 1 would drift, and `c_last - 1` would lose a decay near 0.
         is_slow = chunks.decay_minus_1 > -0.5
         coarse = torch.where(is_slow, 1, chunks.log_total.exp())
         fine = torch.where(is_slow, chunks.decay_minus_1, 0)
@@ -125,7 +128,7 @@ class TorchPasses:
         return X.repeat_interleave(self._call.v.shape[1] // x.shape[1], 1)
 
     def _gradient_of(self, x: Tensor, dX: Tensor) -> Tensor:
-        """Returns the gradient of q or k, from that of what `_for_each_head` made of it."""
+        """Returns the gradient of q or k, from the gradient of the result of `_for_each_head`."""
         dx = self._chunks.join(dX.unflatten(1, (x.shape[1], -1)).sum(2), dX.dtype)
         if self._call.normalize:
             factor = inverse_length(x.to(dx.dtype))

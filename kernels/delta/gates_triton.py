@@ -1,7 +1,7 @@
 # mypy: allow-untyped-defs
-"""The *gates* of a chunk and head: every factor on a token, as rows of C values that `prepare_kernel` writes once.
+"""Defines the *gates* of a chunk and head, which are all the factors on its tokens, stored as rows of C values.
 
-The scale and the normalisation are among them, so q and k are multiplied as they lie in memory and never rewritten.
+`prepare_kernel` writes them once. They include the scale and the normalisation, so q and k are never rewritten.
 c is the product of the chunk's decays up to a token, as in `passes.py`.
 """
 
@@ -18,8 +18,10 @@ K_FACTOR = tl.constexpr(2)  # 1, divided by k's norm if k is normalised
 READ = tl.constexpr(3)  # Q_FACTOR c, which scales what a query reads from the entering state
 ERASE = tl.constexpr(4)  # K_FACTOR c, which scales what a key reads from the entering state
 WRITE = tl.constexpr(5)  # K_FACTOR c_last / c, which scales what a key adds to the leaving state
-TICKS = tl.constexpr(6)  # the bits of log2 c in fixed point, whose differences stay exact beside a reset
-WHOLE = tl.constexpr(7)  # the chunk's own numbers, at these places:
+TICKS = tl.constexpr(6)  # log2 c as the bits of a fixed-point int32, so that differences stay exact next to a reset
+WHOLE = tl.constexpr(7)  # the values that belong to the whole chunk
+
+# These are the places within the row WHOLE.
 LOG2_DECAY = tl.constexpr(0)  # log2 c_last
 DECAY = tl.constexpr(1)  # c_last
 DECAY_MINUS_1 = tl.constexpr(2)  # c_last - 1

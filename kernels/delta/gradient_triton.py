@@ -39,22 +39,25 @@ def gradient_kernel(
 ):  # fmt: skip
     """Computes one part of a chunk's gradients, from its incoming state S and its outgoing state's gradient dS.
 
-    The norms of q and k count as constants here. `d log a_t` is the sum over all that the decay at t lies between:
+    The norms of q and k count as constants here. `d log a_t` sums every interaction that passes through the decay at t.
+    There are four kinds, by what lies on either side of t:
 
         two tokens of the chunk   `pairs = tril(dP * P, -1) + dA * A`, as the sum from t on of rowsum - colsum
         S and a token             what its query reads and its key erases, summed from t on
         a token and dS            what its key writes, summed before t
         S and dS                  c_last <dS, S>
+
+    V is None if the values are already weighted by beta. Their gradient is then dR itself.
     """
     TILES: tl.constexpr = (DV + BV - 1) // BV
     PARTS: tl.constexpr = H * TILES
     block = (tl.program_id(0) // TILES).to(tl.int64)
     lo, hi = tl.load(CHUNKS + block // H * 2), tl.load(CHUNKS + block // H * 2 + 1)
-    if lo == hi:  # the slot holds no chunk
+    if lo == hi:  # The slot holds no chunk.
         return
     h = block % H
     t = lo.to(tl.int64)
-    part = t * PARTS + tl.program_id(0) % PARTS  # of the chunk's first token
+    part = t * PARTS + tl.program_id(0) % PARTS  # This indexes the part of the chunk's first token.
     r = tl.arange(0, C)
     cv = tl.program_id(0) % TILES * BV + tl.arange(0, BV)
     real = lo + r < hi
@@ -65,8 +68,10 @@ def gradient_kernel(
     beta = load_gate(GATES, BETA, C)
 
     dr = load_tile(DR + (t * H + h) * DV, r, H * DV, real, cv, DV)
-    store_tile(D_V + (t * H + h) * DV, r, H * DV, real, cv, DV, dr * beta[:, None])
-    d_beta = tl.sum(dr.to(tl.float32) * load_tile(V + t * v_token + h * v_head, r, v_token, real, cv, DV), 1)
+    d_beta = tl.zeros([C], tl.float32)
+    if V is not None:
+        store_tile(D_V + (t * H + h) * DV, r, H * DV, real, cv, DV, dr * beta[:, None])
+        d_beta = tl.sum(dr.to(tl.float32) * load_tile(V + t * v_token + h * v_head, r, v_token, real, cv, DV), 1)
 
     # These are the intra-chunk terms. d_scores is the gradient of Q K^T, and d_overlaps that of K K^T.
     u = load_tile(U + (t * H + h) * DV, r, H * DV, real, cv, DV)
@@ -77,7 +82,8 @@ def gradient_kernel(
     pairs = d_overlaps * tl.dot(whole_k, tl.trans(whole_k), input_precision=PRECISION)
     d_beta += tl.sum(pairs, 1)
     d_overlaps = (d_overlaps * beta[:, None]).to(u.dtype)
-    d_overlaps += tl.trans(d_overlaps)  # one operand for both: then two programs fit in a Hopper's shared memory
+    # With one operand for both orders, two programs fit in the shared memory of a Hopper GPU.
+    d_overlaps += tl.trans(d_overlaps)
     do = load_tile(DO + t * do_token + h * do_head, r, do_token, real, cv, DV)
     dP = tl.dot(do, tl.trans(u), input_precision=PRECISION)
     d_scores = (dP * D * load_gate(GATES, Q_FACTOR, C)[:, None]).to(u.dtype)
@@ -91,7 +97,7 @@ def gradient_kernel(
     write = load_gate(GATES, WRITE, C)[:, None]
     before_t = tl.zeros([C], tl.float32)
     outside = 0.0
-    for first in tl.range(0, DK, SLICE, num_stages=STAGES, disable_licm=True):  # hoisted addresses would spill
+    for first in tl.range(0, DK, SLICE, num_stages=STAGES, disable_licm=True):  # Hoisted addresses would spill.
         ck = first + tl.arange(0, SLICE)
         S = load_tile(STATES + block * (DK * DV), cv, DK, cv < DV, ck, DK)
         dS = load_tile(D_STATES + block * (DK * DV), cv, DK, cv < DV, ck, DK)

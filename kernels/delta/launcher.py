@@ -1,7 +1,8 @@
 """Launches the Triton kernels of the gated delta rule.
 
-    forward     chunks_kernel, prepare_kernel, check_kernel; fold_kernel, carry_kernel, sweep_kernel
-    backward    the last three in reverse; gradient_kernel, join_parts_kernel
+The forward pass first prepares the chunks, with `chunks_kernel`, `prepare_kernel` and `check_kernel`. It then sweeps
+through time, with `fold_kernel`, `carry_kernel` and `sweep_kernel`. The backward pass runs that sweep against time, and
+then `gradient_kernel` and `join_parts_kernel`.
 
 `passes.py` says what each method does.
 """
@@ -19,13 +20,13 @@ from .prepare_triton import check_kernel, chunks_kernel, prepare_kernel
 from .settings import Kept, empty_kept, settings_for, span_length
 from .sweep_triton import carry_kernel, fold_kernel, sweep_kernel
 
-BLOCK = 1024  # values in a program of the elementwise kernels
-JOINED_TOKENS = 16  # in a program of `join_parts_kernel`
-CARRY_SLICE = 64  # rows of a transition that `carry_kernel` holds at once
+BLOCK = 1024  # A program of an elementwise kernel takes this many values.
+JOINED_TOKENS = 16  # A program of `join_parts_kernel` takes this many tokens.
+CARRY_SLICE = 64  # `carry_kernel` holds this many rows of a transition at once.
 
 
 def prepare(call: Call, want_gradients: bool) -> "TritonPasses":
-    """Returns the passes of a new call, with all that its chunks can compute without a state."""
+    """Returns the passes of a new call, after computing everything in its chunks that needs no state."""
     passes = TritonPasses(call, empty_kept(call.k, call.v, call.cu_seqlens, want_gradients), has_transitions=False)
     passes.prepare_chunks()
     return passes
@@ -37,6 +38,8 @@ def restore(call: Call, kept: list[Tensor]) -> "TritonPasses":
 
 
 class TritonPasses:
+    """Implements `Passes` with the Triton kernels. `kept` holds the buffers that the two passes share."""
+
     def __init__(self, call: Call, kept: Kept, has_transitions: bool) -> None:
         self._call = call._replace(
             q=addressable(call.q),
@@ -90,13 +93,13 @@ class TritonPasses:
 
         setting = self._settings.gradient
         tiles = tile_count(V, setting.value_tile)
-        dv = call.v.new_empty(total, H, V)
+        dv = dR.to(do.dtype) if call.weighted else do.new_empty(total, H, V)
         dq, dk = (call.q.new_empty(total, H * tiles, K) for _ in range(2))
         d_log_decay, d_beta = (call.beta.new_empty(total, H, tiles) for _ in range(2))
         with on_device_of(do):
             gradient_kernel[(len(kept.chunks) * H * tiles,)](
                 **self._chunk_arguments(),
-                V=call.v, v_token=call.v.stride(0), v_head=call.v.stride(1),
+                V=None if call.weighted else call.v, v_token=call.v.stride(0), v_head=call.v.stride(1),
                 DO=do, do_token=do.stride(0), do_head=do.stride(1),
                 U=kept.U, DR=dR, STATES=kept.states, D_STATES=d_states, CHUNKS=kept.chunks,
                 D_Q=dq, D_K=dk, D_V=dv, D_LOG_DECAY=d_log_decay, D_BETA=d_beta,
@@ -130,19 +133,20 @@ class TritonPasses:
     ) -> Tensor | None:
         """Takes each document's state from `start` through all tokens, and returns what leaves it if that is wanted.
 
-        x is v, or in reverse do. It fills those of `sweep_kernel`'s results that it is given.
+        x is v, or do in the reverse sweep. Each of o, U and `states` that is given is filled by `sweep_kernel`.
         """
         call, kept, setting = self._call, self._kept, self._settings.sweep
         _, H, V = x.shape
         K = call.k.shape[2]
         start = None if start is None else start.contiguous()
         final = None
-        if want_final:  # an empty document keeps what it starts with
+        if want_final:  # No kernel writes the state of an empty document, which keeps its initial one.
             final = call.beta.new_zeros(self._documents, H, K, V) if start is None else start.clone()
         carry = call.beta.new_empty(len(kept.crossed), H, K, V)
         shared = self._chunk_arguments() | {
             "X": x, "x_token": x.stride(0), "x_head": x.stride(1),
             "W": kept.W, "CU": call.cu_seqlens, "INITIAL": start, "CARRY": carry, "REVERSE": reverse,
+            "WEIGHTED": call.weighted and not reverse,
             "total": self._total, "span": self._span, "documents": self._documents,
             "DV": V, "BV": setting.value_tile, "STAGES": setting.stages, "num_warps": setting.warps,
         }  # fmt: skip
@@ -153,7 +157,7 @@ class TritonPasses:
         return final
 
     def _fill_carry(self, carry: Tensor, shared: dict[str, Any], tiles: int) -> None:
-        """Computes the state that enters each span. A call's first sweep also finds the transitions, for all others."""
+        """Computes the state that enters each span. A call's first sweep also stores the spans' transitions."""
         kept, setting = self._kept, self._settings.sweep
         _, H, K, V = carry.shape
         if not self._has_transitions:
@@ -183,7 +187,7 @@ class TritonPasses:
         return dx
 
     def _chunk_arguments(self) -> dict[str, Any]:
-        """Returns the arguments that all kernels share which multiply a chunk's tiles."""
+        """Returns the arguments that are common to the kernels which multiply a chunk's tiles."""
         q, k = self._call.q, self._call.k
         return {
             "Q": q, "q_token": q.stride(0), "q_head": q.stride(1),

@@ -1,4 +1,4 @@
-"""The gated delta rule as a pair of `torch.library` ops, which `torch.compile` keeps whole.
+"""Wraps the gated delta rule in a pair of `torch.library` ops, which `torch.compile` keeps whole.
 
 Their first arguments are those of a `Call`. `first`, `last`, `continues` and `group` are those of a `Split`, or None.
 An op cannot return None, so a result that was not asked for is an empty tensor.
@@ -16,7 +16,7 @@ from .passes import Call, Passes, check_values
 from .settings import empty_kept
 from .split import arriving_states, final_gradients, row_transitions
 
-TENSORS = 10  # the arguments of `delta_rule` before its options
+TENSORS = 10  # `delta_rule` takes this many tensors before its options.
 
 
 def _empty_results(
@@ -33,6 +33,7 @@ def _empty_results(
     group: str | None,
     scale: float,
     normalize: bool,
+    weighted: bool,
     backend: str,
     want_final: bool,
     want_gradients: bool,
@@ -60,15 +61,16 @@ def delta_rule(
     group: str | None,
     scale: float,
     normalize: bool,
+    weighted: bool,
     backend: str,
     want_final: bool,
     want_gradients: bool,
 ) -> list[Tensor]:
     """Returns the outputs, the final states, and then all that the backward pass needs.
 
-    In split rows, that begins with each row's arriving state and its transition.
+    If rows are split between ranks, that begins with the state that arrives in each row, and the row's transition.
     """
-    call = Call(q, k, v, log_decay, beta, cu_seqlens, scale, normalize)
+    call = Call(q, k, v, log_decay, beta, cu_seqlens, scale, normalize, weighted)
     if backend == "torch" or not q.is_cuda:
         check_values(call)
     from_ranks = []
@@ -113,13 +115,14 @@ def delta_rule_backward(
     group: str | None,
     scale: float,
     normalize: bool,
+    weighted: bool,
     backend: str,
     kept: list[Tensor],
     do: Tensor,
     d_final: Tensor | None,
 ) -> list[Tensor]:
     """Returns the gradients of q, k, v, `log_decay`, `beta` and `initial`."""
-    call = Call(q, k, v, log_decay, beta, cu_seqlens, scale, normalize)
+    call = Call(q, k, v, log_decay, beta, cu_seqlens, scale, normalize, weighted)
     want_initial = initial is not None
     with torch.autocast(q.device.type, enabled=False):
         if group is None:
@@ -161,7 +164,11 @@ def _save(ctx: Any, inputs: tuple, output: list[Tensor]) -> None:
         raise ValueError("delta_rule keeps what its backward pass needs only with want_gradients=True")
     _, _, *kept = output
     ctx.mark_non_differentiable(*kept)
-    ctx.save_for_backward(*inputs[:TENSORS], *kept)
+    q, k, v, *others = inputs[:TENSORS]
+    *_, weighted, backend = ctx.options
+    if weighted and backend == "triton":  # The backward kernels then use only the shape of v.
+        v = v.new_zeros(v.shape[2]).expand(v.shape)
+    ctx.save_for_backward(q, k, v, *others, *kept)
     ctx.set_materialize_grads(False)
 
 
@@ -169,8 +176,8 @@ def _differentiate(ctx: Any, d_results: list[Tensor | None]) -> tuple:
     saved = ctx.saved_tensors
     _, _, v, _, _, _, initial, *_ = saved
     do, d_final, *_ = d_results
-    if do is None:  # only the final states were used
-        do = torch.zeros_like(v)
+    if do is None:  # The loss used only the final states.
+        do = v.new_zeros(v.shape)
     *d_inputs, d_initial = delta_rule_backward(
         *saved[:TENSORS], *ctx.options, list(saved[TENSORS:]), do, d_final if ctx.want_final else None
     )

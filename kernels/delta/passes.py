@@ -1,6 +1,6 @@
 """States the formulas of the gated delta rule, and the interface that its PyTorch and Triton paths both implement.
 
-In a chunk of tokens that a state S enters, c is the product of the decays up to each token, and `D[i, j] = c_i / c_j`
+Let S be the state that enters a chunk, c the product of the decays up to each token, and `D[i, j] = c_i / c_j`
 for i >= j. Row t of U is what token t adds to the state, `beta (v - k S)`:
 
     A = tril(beta K K^T * D, -1)     W = (I + A)^-1       P = Q K^T * D
@@ -10,7 +10,7 @@ The backward pass carries dS, the gradient of the state, against time:
 
     dR = W^T (P^T dO + (K c_last / c) dS')                dS = c_last dS' + (c Q)^T dO - (beta c K)^T dR
 
-The inverse then needs no gradient of its own: `dA = -tril(dR U^T, -1)`.
+The gradient of A follows without differentiating the inverse W: `dA = -tril(dR U^T, -1)`.
 
 Any run of tokens acts on the state as `S -> M S + own`, with a *transition* M of `[K, K]`, and on its gradient as
 `dS -> M^T dS + own`. That is how time is split exactly, between the programs of one GPU and between ranks.
@@ -23,8 +23,8 @@ from torch import Tensor
 
 from ..checks import check_bounds
 
-LARGEST_BETA = 2.0  # up to here, and for keys no longer than 1, no token makes the state's old part grow
-LONGEST_KEY = 1.02  # leaves room for a key that was normalised in bf16
+LARGEST_BETA = 2.0  # Up to this beta, and for keys no longer than 1, no token amplifies the old state.
+LONGEST_KEY = 1.02  # This leaves room for the rounding of a key that was normalised in bf16.
 
 
 class Call(NamedTuple):
@@ -38,6 +38,7 @@ class Call(NamedTuple):
     cu_seqlens: Tensor
     scale: float
     normalize: bool
+    weighted: bool = False  # whether v holds `beta v`
 
 
 class Gradients(NamedTuple):
@@ -50,7 +51,7 @@ class Gradients(NamedTuple):
 
 
 class Passes(Protocol):
-    """The passes over one `Call`. States are `[documents, H, K, V]`, and None stands for zeros."""
+    """Runs the passes over one `Call`. States are `[documents, H, K, V]`, and None stands for zeros."""
 
     def forward(self, initial: Tensor | None, want_final: bool) -> tuple[Tensor, Tensor | None]:
         """Returns the outputs, and the final states if they are wanted."""
@@ -69,7 +70,7 @@ class Passes(Protocol):
 
 
 def check_values(call: Call) -> None:
-    """Raises for values outside their ranges. On a GPU this makes the CPU wait, so Triton has a check of its own."""
+    """Refuses values outside their ranges. This would make the CPU wait for a GPU, so Triton has its own check."""
     if not (call.log_decay <= 0).all():
         raise ValueError(
             f"log_decay must be at most 0 and not NaN, but reaches {call.log_decay.max():g}. For a slope s, pass -s."

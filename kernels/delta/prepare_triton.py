@@ -1,8 +1,8 @@
 # mypy: allow-untyped-defs
-"""The Triton kernels that run before the delta rule's sweeps: all that a chunk can compute without the state.
+"""The Triton kernels that run before the delta rule's sweeps, and compute everything in a chunk that needs no state.
 
-Each document is cut into chunks from its start. Chunk i of document n has the slot `start // C + n + i`, which no
-other has. There are G key heads and H value heads. `passes.py` has the formulas, and `tiles_triton.py` the other names.
+Each document is cut into chunks from its start. Chunk i of document n has the slot `start // C + n + i`, which is
+unique. There are G key heads and H value heads. `passes.py` has the formulas, and `tiles_triton.py` the other names.
 """
 
 import triton
@@ -37,16 +37,17 @@ SQUARED_KEY_LIMIT = tl.constexpr(LONGEST_KEY**2)
 @relaunched
 @triton.jit(do_not_specialize=SIZES)
 def chunks_kernel(CU, CHUNKS, total, documents, C: tl.constexpr, BLOCK: tl.constexpr):
-    """Writes the bounds of the chunk in each slot. Those of a slot without one are equal."""
+    """Writes the first token and the end of the chunk in each slot. For a slot without a chunk, the two are equal."""
     slot = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    document = tl.zeros([BLOCK], tl.int32)  # by bisection, the last whose first slot is not after this one
+    # A bisection finds the last document whose first slot is not after this slot.
+    document = tl.zeros([BLOCK], tl.int32)
     reach = documents
     while reach > 1:
         reach = (reach + 1) // 2
         later = tl.minimum(document + reach, documents - 1)
         document = tl.where(tl.load(CU + later) // C + later <= slot, later, document)
     start, end = tl.load(CU + document), tl.load(CU + document + 1)
-    end = tl.minimum(tl.maximum(end, 0), total)  # bad bounds must read nothing before `check_kernel` reports them
+    end = tl.minimum(tl.maximum(end, 0), total)  # Bad bounds must read nothing before `check_kernel` reports them.
     lo = tl.minimum(tl.maximum(start + (slot - start // C - document) * C, 0), end)
     exists = slot < total // C + documents
     tl.store(CHUNKS + 2 * slot, lo, exists)
@@ -63,7 +64,7 @@ def prepare_kernel(
 ):  # fmt: skip
     """Computes the gates, W and P of one chunk and head. LONGEST gets the largest squared norm of its keys.
 
-    W is stored without its diagonal of ones. The sweeps add that part themselves, before it is rounded.
+    W is stored without its diagonal of ones. The sweeps add the identity's term themselves, in fp32.
     """
     block = tl.program_id(0).to(tl.int64)
     lo, hi = tl.load(CHUNKS + block // H * 2), tl.load(CHUNKS + block // H * 2 + 1)
@@ -123,11 +124,11 @@ def _squared_lengths(x):
 def _invert(A, C: tl.constexpr, PRECISION: tl.constexpr):
     """Computes `(I + A)^-1` for a strictly lower triangular A.
 
-    W is the inverse of the diagonal blocks of one size. With the corners E that join them in pairs, `W - W E W` is that
-    of the blocks of twice the size.
+    At each level, W holds the inverses of the diagonal blocks of one size. If E holds the entries of A that join those
+    blocks in pairs, `W - W E W` holds the inverses of the blocks of twice the size.
     """
     r = tl.arange(0, C)
-    apart = r[:, None] ^ r[None, :]  # its highest bit is the size of the blocks that an entry joins
+    apart = r[:, None] ^ r[None, :]  # Its highest bit is the size of the blocks that an entry joins.
     W = tl.where(apart == 0, 1.0, tl.where(apart == 1, -A, 0.0)).to(A.dtype)
     for level in tl.static_range(1, 6):
         if 2**level < C:

@@ -1,4 +1,4 @@
-"""The definition of the gated delta rule: one token at a time, in fp64. Slow, and the oracle for every other path."""
+"""Defines the gated delta rule, one token at a time and in fp64. It is slow, and tests compare all paths with it."""
 
 from itertools import pairwise
 
@@ -9,7 +9,7 @@ NORM_EPS = 1e-6  # This is added to a squared norm, as in Qwen3.5.
 
 
 def inverse_length(x: Tensor) -> Tensor:
-    """Returns the factor that normalises each vector along the last axis, which it keeps."""
+    """Returns the factor `[..., 1]` that normalises each vector along the last axis."""
     return (x.square().sum(-1, keepdim=True) + NORM_EPS).rsqrt()
 
 

@@ -1,4 +1,4 @@
-"""Launch settings of the delta rule's kernels, and the buffers that follow from them."""
+"""Chooses the launch settings of the delta rule's kernels, and allocates the buffers whose shapes follow from them."""
 
 import functools
 from typing import NamedTuple
@@ -9,9 +9,9 @@ from torch import Tensor
 from ..gpu import HOPPER_SHARED_BYTES, gpu_of, padded, tile_count
 
 MAX_HEAD_SIZE = 256
-GATE_ROWS = 8  # `gates_triton.py` names them
+GATE_ROWS = 8  # `gates_triton.py` names the rows.
 SHORT_SPAN = 256  # A span of fewer tokens would spend most of its time loading and storing its state.
-SPLIT_COST = 1.4  # how much longer the sweeps take if documents cross between spans, estimated from their matmuls
+SPLIT_COST = 1.4  # Judged by their matmuls, sweeps take this many times as long if documents cross between spans.
 
 
 class Setting(NamedTuple):
@@ -23,17 +23,18 @@ class Setting(NamedTuple):
 
 class Settings(NamedTuple):
     chunk: int
-    sweep: Setting  # a program holds all rows of the state, and `value_tile` of its columns
-    gradient: Setting  # a program holds `value_tile` columns, and passes over the keys `key_tile` at a time
-    prepare_registers: int | None = None  # at most, in a thread of `prepare_kernel`. 168 lets three programs fit
+    sweep: Setting  # A program holds all rows of the state, and `value_tile` of its columns.
+    gradient: Setting  # A program holds `value_tile` columns, and takes the key channels `key_tile` at a time.
+    prepare_registers: int | None = None  # This caps a thread of `prepare_kernel`. At 168, three programs fit.
 
 
 def choose_settings(K: int, V: int, dtype: torch.dtype, shared_bytes: int, has_tensor_memory: bool = False) -> Settings:
-    """Chooses the tiles. Triton miscompiles some on Hopper, so bf16 has few, and a small head runs in a large one.
+    """Chooses the tiles for heads of these sizes.
 
-    In particular, `gradient_kernel` must not take the keys 32 at a time there.
+    Triton miscompiles some bf16 tiles on Hopper, such as `gradient_kernel` with 32 key channels at a time. So bf16 uses
+    only a few tested tiles, and a small head runs in a larger tile.
     """
-    if dtype != torch.bfloat16:  # fp32 operands
+    if dtype != torch.bfloat16:  # The operands are in fp32.
         BK = padded(K)
         BV = min(padded(V), 32)
         sweep = Setting(key_tile=BK, value_tile=BV, warps=4, stages=1)
@@ -59,7 +60,7 @@ def span_count(k: Tensor, v: Tensor) -> int:
 
 
 def span_length(k: Tensor, v: Tensor, documents: int) -> int:
-    """Returns the tokens in each span. Any length gives correct results, and this only chooses a fast one.
+    """Returns how many tokens a span has. Any length gives correct results, and this only chooses a fast one.
 
     The CPU does not know where documents start. If they could all have one length, as the rows of a batch do, and
     whole ones fill the GPU well enough, a span is a multiple of that length, so that none crosses into the next.
@@ -92,7 +93,7 @@ def _filling_spans(programs_per_span: int, multiprocessors: int) -> int:
 
 
 class Kept(NamedTuple):
-    """What the kernels of a forward pass write, beside its results. A *slot* holds one chunk, or none."""
+    """The buffers that the forward pass fills for the backward pass. A *slot* holds one chunk, or none."""
 
     chunks: Tensor  # int32 [slots, 2]: each chunk's first token and its end
     gates: Tensor  # fp32 [slots, H, GATE_ROWS, C]
@@ -100,15 +101,15 @@ class Kept(NamedTuple):
     P: Tensor  # [slots, H, C, C]
     transitions: Tensor  # fp32 [spans, H, K, K]: each span's M, if `crossed`
     crossed: Tensor  # int32 [spans, H]: whether anything of a state that enters the span leaves it again
-    U: Tensor  # [N, H, V]. It and the next are empty if no gradients are wanted
-    states: Tensor  # [slots, H, V, K]: the transposed state that enters each chunk
+    U: Tensor  # [N, H, V], or empty if no gradients are wanted
+    states: Tensor  # [slots, H, V, K]: the transposed state that enters each chunk, or empty like U
 
 
 def empty_kept(k: Tensor, v: Tensor, cu_seqlens: Tensor, want_gradients: bool) -> Kept:
     total, H, V = v.shape
     K = k.shape[2]
     C = settings_for(k, v).chunk
-    slots = total // C + cu_seqlens.shape[0] - 1  # each document can end in a partial chunk
+    slots = total // C + cu_seqlens.shape[0] - 1  # Each document can end in a partial chunk.
     spans = span_count(k, v)
     operand = torch.bfloat16 if v.dtype == torch.bfloat16 else torch.float32
     return Kept(

@@ -1,7 +1,7 @@
-"""The gated delta rule over rows that are split between ranks, each holding one slice of every row.
+"""Runs the gated delta rule over rows that are split between ranks, each of which holds one slice of every row.
 
-A slice acts on the state as `S -> M S + own`, where M is 0 if a document starts in it. Each rank finds its own two
-parts, one all-gather shares them, and all ranks then sweep at the same time. The backward pass mirrors this with dS.
+A slice acts on the state as `S -> M S + own`, where M is 0 if a document starts in it. Each rank computes its M and
+`own`, one all-gather shares them, and all ranks then sweep at the same time. The backward pass mirrors this with dS.
 """
 
 import torch
@@ -12,7 +12,7 @@ from .passes import Call, Passes
 
 
 def row_transitions(passes: Passes, call: Call, edges: Edges) -> Tensor:
-    """Returns each row's M, `[rows, H, K, K]`: what its tokens make of a state of I when their values are zeros."""
+    """Returns each row's M, `[rows, H, K, K]`. That is its final state if it starts from I and all values are zeros."""
     total, H, _ = call.v.shape
     K = call.k.shape[2]
     identity = torch.eye(K, dtype=call.beta.dtype, device=call.k.device).repeat(len(call.cu_seqlens) - 1, H, 1, 1)
@@ -22,7 +22,7 @@ def row_transitions(passes: Passes, call: Call, edges: Edges) -> Tensor:
 
 
 def arriving_states(passes: Passes, call: Call, transitions: Tensor, edges: Edges, group: str) -> Tensor:
-    """Returns the state that the earlier ranks hand to each row. It leaves a row by its last document."""
+    """Returns the state that the earlier ranks hand to each row. A rank hands on that of a row's last document."""
     own = passes.final_states(call.v, initial=None)[edges.last]
     return _pass_along(own, transitions, group, reverse=False)
 
@@ -30,7 +30,7 @@ def arriving_states(passes: Passes, call: Call, transitions: Tensor, edges: Edge
 def final_gradients(passes: Passes, do: Tensor, transitions: Tensor, edges: Edges, group: str) -> Tensor:
     """Returns the gradient of each document's final state, from the outputs of the later ranks.
 
-    dS leaves a row by its first document, if that began on an earlier rank, and enters by its last.
+    dS enters a row through its last document. It leaves through the first, if that began on an earlier rank.
     """
     d_initial = passes.initial_gradients(do)
     own = torch.where(edges.continues[:, None, None, None], d_initial[edges.first], 0)
@@ -41,7 +41,7 @@ def final_gradients(passes: Passes, do: Tensor, transitions: Tensor, edges: Edge
 def _pass_along(own: Tensor, M: Tensor, group: str, reverse: bool) -> Tensor:
     """Returns the state that reaches this rank through the earlier ones, or through the later with `reverse`."""
     S = torch.zeros_like(own)
-    for message in earlier_messages(torch.cat([own, M], -1), group, reverse):  # both in one collective
+    for message in earlier_messages(torch.cat([own, M], -1), group, reverse):  # One collective carries both.
         their_own, their_M = message.split([own.shape[-1], M.shape[-1]], -1)
         S = their_own + their_M @ S
     return S

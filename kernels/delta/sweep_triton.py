@@ -9,8 +9,8 @@ state is *carried*:
     carry_kernel   a scan over those, which gives the state that enters each span
     sweep_kernel   the outputs of one span, chunk by chunk, with the state in registers
 
-X is v. With REVERSE, time runs backward, X is do, and the state is the gradient dS. A program holds BV columns of the
-state, transposed, so that it feeds each matmul straight from registers. In memory a state is [DK, DV].
+X is v, or `beta v` if WEIGHTED. With REVERSE, time runs backward, X is do, and the state is the gradient dS. A program
+holds BV columns of the state, transposed, so that it feeds each matmul from registers. In memory a state is [DK, DV].
 `passes.py` has the formulas, and `tiles_triton.py` the names that all kernels share.
 """
 
@@ -22,7 +22,7 @@ from ..relaunch import relaunched
 from ..tiles_triton import SIZES, load_tile, store_tile
 from .gates_triton import BETA, DECAY, DECAY_MINUS_1, ERASE, LOG2_DECAY, READ, ROWS, WHOLE, WRITE, load_gate
 
-LOOKAHEAD = tl.constexpr(128)  # chunks whose decays are summed at once
+LOOKAHEAD = tl.constexpr(128)  # `_chunks_that_count` sums the decays of this many chunks at once.
 
 
 @relaunched
@@ -33,12 +33,12 @@ def fold_kernel(
     total, span, documents,
     H: tl.constexpr, G: tl.constexpr, DK: tl.constexpr, DV: tl.constexpr,
     BK: tl.constexpr, BV: tl.constexpr, C: tl.constexpr,
-    REVERSE: tl.constexpr, HORIZON: tl.constexpr, PRECISION: tl.constexpr, STAGES: tl.constexpr,
+    REVERSE: tl.constexpr, WEIGHTED: tl.constexpr, HORIZON: tl.constexpr, PRECISION: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
-    """Writes to the next span's CARRY the state that leaves span s if none enters it.
+    """Computes the state that would leave span s if none entered it, and writes it to the next span's CARRY.
 
     Unless TRANSITIONS is None, DK further columns start as I and read values of zero, so they end as the span's M.
-    CROSSED then says whether M counts. Chunks whose part has decayed below 2^-HORIZON are not read.
+    CROSSED then says whether M is needed. Chunks whose part has decayed below 2^-HORIZON are not read.
     """
     OWN_TILES: tl.constexpr = (DV + BV - 1) // BV
     TILES: tl.constexpr = OWN_TILES if TRANSITIONS is None else OWN_TILES + (DK + BV - 1) // BV
@@ -48,13 +48,13 @@ def fold_kernel(
     h = slot % H
     ck = tl.arange(0, BK)
     cv = tile * BV + tl.arange(0, BV)
-    cm = cv - OWN_TILES * BV  # as columns of M
+    cm = cv - OWN_TILES * BV  # These are the same columns, counted within M.
 
     edge = tl.minimum((s if REVERSE else s + 1) * span, total)
     document = tl.minimum(documents_ending_by(CU, documents, edge), documents - 1)
     start, end = tl.load(CU + document), tl.load(CU + document + 1)
     first, last, enters, leaves = _chunks_in_span(start, end, s, span, C, REVERSE)
-    block = (start // C + document).to(tl.int64) * H + h  # of the document's first chunk
+    block = (start // C + document).to(tl.int64) * H + h  # This indexes the document's first chunk.
     count = _chunks_that_count(GATES + block * (ROWS * C), first, last, H, C, REVERSE, HORIZON)
     is_whole = count == last - first
     crossed = enters & leaves & is_whole
@@ -70,7 +70,7 @@ def fold_kernel(
             S, Q=Q + h // (H // G) * q_head, K=K + h // (H // G) * k_head, X=X + h * x_head,
             GATES=GATES, W=W, P=P, O=None, U=None, STATES=None, q_token=q_token, k_token=k_token, x_token=x_token,
             start=start, end=end, block=block, first=first if REVERSE else last - count, count=count, cv=cv,
-            H=H, DK=DK, DV=DV, BK=BK, C=C, REVERSE=REVERSE, PRECISION=PRECISION, STAGES=STAGES,
+            H=H, DK=DK, DV=DV, BK=BK, C=C, REVERSE=REVERSE, WEIGHTED=WEIGHTED, PRECISION=PRECISION, STAGES=STAGES,
         )  # fmt: skip
         _store_state(CARRY + (slot - H if REVERSE else slot + H) * (DK * DV), ck, cv, DK, DV, S)
         if TRANSITIONS is not None:
@@ -88,7 +88,7 @@ def carry_kernel(
     h = tl.program_id(0).to(tl.int64)
     ck = tl.arange(0, BK)
     cv = tl.program_id(1) * BV + tl.arange(0, BV)
-    for i in tl.range(1, spans - 1, num_stages=1):  # no document crosses the first span or the last
+    for i in tl.range(1, spans - 1, num_stages=1):  # No document both enters and leaves the first span or the last.
         slot = (spans - 1 - i if REVERSE else i) * H + h
         if tl.load(CROSSED + slot) != 0:
             following = CARRY + (slot - H if REVERSE else slot + H) * (DK * DV)
@@ -100,7 +100,7 @@ def carry_kernel(
                 entering = _load_state(CARRY + slot * (DK * DV), inner, cv, DK, DV, wanted=True)
                 S = tl.dot(entering, M, S, input_precision=PRECISION)
             _store_state(following, ck, cv, DK, DV, S)
-        tl.debug_barrier()  # other threads of this program read that state next
+        tl.debug_barrier()  # Other threads of this program read that state next.
 
 
 @relaunched
@@ -111,14 +111,14 @@ def sweep_kernel(
     total, span, documents,
     H: tl.constexpr, G: tl.constexpr, DK: tl.constexpr, DV: tl.constexpr,
     BK: tl.constexpr, BV: tl.constexpr, C: tl.constexpr,
-    REVERSE: tl.constexpr, PRECISION: tl.constexpr, STAGES: tl.constexpr,
+    REVERSE: tl.constexpr, WEIGHTED: tl.constexpr, PRECISION: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
-    """Takes one head's state through one span, and fills those of these results that are not None:
+    """Advances one head's state through one span, and fills each of the following results that is not None.
 
     O        the outputs
     U        U, or in reverse dR
     STATES   the transposed state that enters each chunk
-    FINAL    the state that leaves each document, unless that is empty
+    FINAL    the state that leaves each document that has tokens
     """
     TILES: tl.constexpr = (DV + BV - 1) // BV
     slot = (tl.program_id(0) // TILES).to(tl.int64)
@@ -129,7 +129,8 @@ def sweep_kernel(
 
     first_document = documents_ending_by(CU, documents, s * span)
     last_document = documents_ending_by(CU, documents, tl.minimum((s + 1) * span, total) - 1)
-    for document in tl.range(first_document, last_document + 1, disable_licm=True):  # hoisted addresses would spill
+    # Addresses that were hoisted out of this loop would spill from the registers.
+    for document in tl.range(first_document, last_document + 1, disable_licm=True):
         start, end = tl.load(CU + document), tl.load(CU + document + 1)
         first, last, enters, leaves = _chunks_in_span(start, end, s, span, C, REVERSE)
         own = (tl.cast(document, tl.int64) * H + h) * (DK * DV)
@@ -146,9 +147,9 @@ def sweep_kernel(
             GATES=GATES, W=W, P=P, O=O, U=U, STATES=STATES, q_token=q_token, k_token=k_token, x_token=x_token,
             start=start, end=end, block=(start // C + document).to(tl.int64) * H + h,
             first=first, count=last - first, cv=cv,
-            H=H, DK=DK, DV=DV, BK=BK, C=C, REVERSE=REVERSE, PRECISION=PRECISION, STAGES=STAGES,
+            H=H, DK=DK, DV=DV, BK=BK, C=C, REVERSE=REVERSE, WEIGHTED=WEIGHTED, PRECISION=PRECISION, STAGES=STAGES,
         )  # fmt: skip
-        if FINAL is not None:  # noqa: SIM102 (Triton decides the first when it compiles)
+        if FINAL is not None:  # noqa: SIM102 (Triton decides the outer condition when it compiles.)
             if (first < last) & ~leaves:
                 _store_state(FINAL + own, ck, cv, DK, DV, S)
 
@@ -158,7 +159,7 @@ def _pass_chunks(
     S, Q, K, X, GATES, W, P, O, U, STATES, q_token: tl.constexpr, k_token: tl.constexpr, x_token: tl.constexpr,
     start, end, block, first, count, cv,
     H: tl.constexpr, DK: tl.constexpr, DV: tl.constexpr, BK: tl.constexpr, C: tl.constexpr,
-    REVERSE: tl.constexpr, PRECISION: tl.constexpr, STAGES: tl.constexpr,
+    REVERSE: tl.constexpr, WEIGHTED: tl.constexpr, PRECISION: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     """Advances S over `count` chunks of a document, from its `first` on. `block` is `slot * H + h` of its chunk 0."""
     r = tl.arange(0, C)
@@ -169,7 +170,7 @@ def _pass_chunks(
         real = start + i * C + r < end
         t = (start + i * C).to(tl.int64)
         here = block + i.to(tl.int64) * H
-        rows = (t * H + block % H) * DV  # of the results
+        rows = (t * H + block % H) * DV  # This is the chunk's offset in O and U.
         gates = GATES + here * (ROWS * C)
         k = load_tile(K + t * k_token, r, k_token, real, ck, DK)
         x = tl.trans(load_tile(X + t * x_token, r, x_token, real, cv, DV))
@@ -191,7 +192,10 @@ def _pass_chunks(
             erased = u * -(load_gate(gates, BETA, C) * load_gate(gates, ERASE, C))[None, :]
             S = tl.dot(erased.to(k.dtype), k, S, input_precision=PRECISION)
         else:
-            R = (x - found * load_gate(gates, ERASE, C)[None, :]) * load_gate(gates, BETA, C)[None, :]
+            if WEIGHTED:
+                R = x - found * (load_gate(gates, ERASE, C) * load_gate(gates, BETA, C))[None, :]
+            else:
+                R = (x - found * load_gate(gates, ERASE, C)[None, :]) * load_gate(gates, BETA, C)[None, :]
             u = tl.dot(R.to(k.dtype), tl.trans(w), R, input_precision=PRECISION)
             written = u * load_gate(gates, WRITE, C)[None, :]
             S = tl.dot(written.to(k.dtype), k, _decayed(S, gates, C, k.dtype), input_precision=PRECISION)
@@ -230,9 +234,9 @@ def _chunks_in_span(start, end, s, span, C: tl.constexpr, REVERSE: tl.constexpr)
 def _chunks_that_count(
     GATES, first, last, H: tl.constexpr, C: tl.constexpr, REVERSE: tl.constexpr, HORIZON: tl.constexpr
 ):
-    """Returns how many chunks, from the edge at which the state leaves, have less than HORIZON bits of decay before it.
+    """Counts the last chunks before the state leaves the span, whose part has not decayed below 2^-HORIZON by then.
 
-    Erasing only shrinks the state, so the decay bounds what is left of all others.
+    Erasing only shrinks the state, so the decay alone bounds what the chunks before those contribute.
     """
     count = 0
     passed = 0.0

@@ -1,1 +1,1 @@
-"""Ops on each token alone: the GLU, relative positions, and the head with its loss."""
+"""Ops on each token alone: the GLU, the gated norm, relative positions, and the head with its loss."""

@@ -1,1 +1,1 @@
-"""Ops along time that keep no matrix state: the linear scan and the long convolution."""
+"""Parts of recurrences: the linear scan, the long convolution, and the steps and decays that tokens choose."""

@@ -1,15 +1,15 @@
 """Gated DeltaNet's token mixer (arXiv 2412.06464), as Qwen3.5 computes it."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...kernels.backend import BACKEND_NAMES, resolve_backend
 from ...kernels.delta.step import delta_rule_step
 from ...kernels.delta_rule import gated_delta_rule
+from ...kernels.short_conv.silu_conv import silu_conv
 from ..architecture import Architecture
 from ..layout import Layout
-from ..parts.gated_state import GatedState, Heads, Tokens
+from ..parts.gated_state import GatedState, Heads, Outputs, Tokens
 
 
 class GatedDeltaNet(GatedState):
@@ -19,6 +19,7 @@ class GatedDeltaNet(GatedState):
     """
 
     CONTROLS = 2
+    GATE_FIRST = False
     card_title = "A Gated DeltaNet language model"
     own_keys = (*GatedState.own_keys, "state_key_heads")
 
@@ -37,31 +38,30 @@ class GatedDeltaNet(GatedState):
             value_size=architecture.state_value_size or architecture.head_size,
         )
 
-    def recur(self, tokens: Tokens, layout: Layout, S: Tensor | None, want_state: bool) -> tuple[Tensor, Tensor | None]:
-        return gated_delta_rule(
-            *self._inputs(tokens),
+    def recur(self, tokens: Tokens, layout: Layout, S: Tensor | None, want_state: bool) -> Outputs:
+        qkv = self._convolve(tokens, on_v=tokens.strength[:, None])
+        q, k, v, log_decay, beta = (x[None] for x in (*qkv, tokens.log_decay, tokens.strength))
+        o, S = gated_delta_rule(
+            *(q, k, v, log_decay, beta),
             scale=self.scale,
             initial_state=S,
             output_final_state=want_state,
             cu_seqlens=layout.cu_seqlens,
             backend=self.backend,
-            normalize_qk=True,
+            v_is_weighted=True,
             split=layout.split,
         )
+        return Outputs(o, S)
 
-    def recur_once(self, tokens: Tokens, S: Tensor, overwrite: bool) -> tuple[Tensor, Tensor]:
-        return delta_rule_step(
-            *self._inputs(tokens), S, self.scale, self.backend, normalize_qk=True, overwrite=overwrite
-        )
+    def recur_once(self, tokens: Tokens, S: Tensor, overwrite: bool) -> Outputs:
+        q, k, v, log_decay, beta = (x[:, None] for x in (*self._convolve(tokens), tokens.log_decay, tokens.strength))
+        return Outputs(*delta_rule_step(q, k, v, log_decay, beta, S, self.scale, self.backend, overwrite=overwrite))
 
-    def _inputs(self, tokens: Tokens) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-        """Returns q, k, v, the log decay and beta."""
-        for_beta, for_decay = tokens.controls.chunk(2, -1)
-        _, log_decay = self.steps(for_decay)
-        return tokens.q, tokens.k, tokens.v, log_decay, for_beta.sigmoid().nan_to_num()
-
-    def gated_norm(self, o: Tensor, gate: Tensor) -> Tensor:
-        return F.rms_norm(o, o.shape[-1:], eps=self.norm.eps) * self.norm.weight * gate
+    def _convolve(self, tokens: Tokens, on_v: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
+        """Returns q and k `[N, G, K]` of norm 1, and v `[N, H, V]`, times the factors `on_v` if they are given."""
+        H, G, K, V = self.heads
+        q, k, v = silu_conv(tokens.qkv, tokens.conv, None, self.heads.widths, self.backend, unit_size=K, factors=on_v)
+        return q.view(-1, G, K), k.view(-1, G, K), v.view(-1, H, V)
 
     @classmethod
     def check(cls, architecture: Architecture, layers: list[int]) -> None:

@@ -1,15 +1,15 @@
 """Mamba-2's token mixer (arXiv 2405.21060), as Lightning Attention with a decay per token."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...kernels.attention import lightning_attention
 from ...kernels.backend import BACKEND_NAMES, resolve_backend
 from ...kernels.lightning.step import attention_step
+from ...kernels.short_conv.silu_conv import silu_conv
 from ..architecture import Architecture
 from ..layout import Layout
-from ..parts.gated_state import GatedState, Heads, Tokens
+from ..parts.gated_state import GatedState, Heads, Outputs, Tokens
 
 EXPANSION = 2  # by default, the values are this much wider than the model
 
@@ -21,6 +21,7 @@ class Mamba2(GatedState):
     """
 
     CONTROLS = 1
+    GATE_FIRST = True
     card_title = "A Mamba-2 language model"
     card_tag = "mamba2"
 
@@ -43,33 +44,37 @@ class Mamba2(GatedState):
         own = {"conv_bias": torch.zeros(self.qkv.out_features), "skip": torch.ones(self.heads.value_heads)}
         return super().initial_values() | own
 
-    def recur(self, tokens: Tokens, layout: Layout, S: Tensor | None, want_state: bool) -> tuple[Tensor, Tensor | None]:
+    def recur(self, tokens: Tokens, layout: Layout, S: Tensor | None, want_state: bool) -> Outputs:
+        *qkv, shortcut = self._convolve(tokens)
+        q, k, v, log_decay = (x[None] for x in (*qkv, tokens.log_decay))
         o, S = lightning_attention(
-            *self._inputs(tokens),
+            q,
+            k,
+            v,
+            log_decay,
             initial_state=S,
             output_final_state=want_state,
             cu_seqlens=layout.cu_seqlens,
             backend=self.backend,
             split=layout.split,
         )
-        return self._with_skip(o, tokens), S
+        return Outputs(o, S, shortcut)
 
-    def recur_once(self, tokens: Tokens, S: Tensor, overwrite: bool) -> tuple[Tensor, Tensor]:
-        o, S = attention_step(*self._inputs(tokens), S, backend=self.backend, overwrite=overwrite)
-        return self._with_skip(o, tokens), S
+    def recur_once(self, tokens: Tokens, S: Tensor, overwrite: bool) -> Outputs:
+        *qkv, shortcut = self._convolve(tokens)
+        q, k, v, log_decay = (x[:, None] for x in (*qkv, tokens.log_decay))
+        o, S = attention_step(q, k, v, log_decay, S, backend=self.backend, overwrite=overwrite)
+        return Outputs(o, S, shortcut)
 
-    def _inputs(self, tokens: Tokens) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """Returns the attention's q, k, v and log decay. fp16 is widened, since the outputs outgrow it."""
-        dtype = torch.float32 if tokens.v.dtype == torch.float16 else tokens.v.dtype
-        step, log_decay = self.steps(tokens.controls)
-        q, k = (x.to(dtype).expand(-1, -1, self.heads.value_heads, -1) for x in (tokens.q, tokens.k))
-        return q, k, (tokens.v * step[..., None]).to(dtype), log_decay
-
-    def _with_skip(self, o: Tensor, tokens: Tokens) -> Tensor:
-        return o + self.skip.to(tokens.controls.dtype)[:, None] * tokens.v
-
-    def gated_norm(self, o: Tensor, gate: Tensor) -> Tensor:
-        return F.rms_norm(o * gate, o.shape[1:], eps=self.norm.eps) * self.norm.weight.view(o.shape[1:])
+    def _convolve(self, tokens: Tokens) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Returns q and k `[N, H, K]`, `step v` `[N, H, V]` and `skip v` `[N, H V]`."""
+        H, _, _, V = self.heads
+        qkv, conv, _, step = tokens
+        if qkv.dtype == torch.float16:  # The outputs outgrow its range.
+            qkv = qkv.float()
+        factors = torch.stack([step, self.skip.to(step.dtype).expand_as(step)], 1)
+        q, k, v, shortcut = silu_conv(qkv, conv, self.conv_bias, self.heads.widths, self.backend, factors=factors)
+        return q[:, None].expand(-1, H, -1), k[:, None].expand(-1, H, -1), v.view(-1, H, V), shortcut
 
     def flops_per_token(self, context: float) -> float:
         H, _, K, V = self.heads

@@ -4,21 +4,22 @@ import math
 from typing import ClassVar, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...kernels.backend import resolve_backend
+from ...kernels.dense.gated_norm import gated_norm
 from ...kernels.lightning.settings import MAX_HEAD_SIZE
-from ...kernels.short_conv.silu_conv import silu_conv
+from ...kernels.recurrence.steps import decay_and_strength
+from ...kernels.short_conv.reference import Conv
 from ..architecture import Architecture
-from ..layers import linear, stacked_linear, widened
+from ..layers import linear, stacked_linear
 from ..layout import Layout
 from ..mixer import OptimizerRole, State
 from .short_conv import TAPS, conv_over, first_taps
 from .sublayer import FusedMixer, Sublayer
 
-FIRST_RATES = (1.0, 16.0)  # each head's is drawn evenly between these,
-FIRST_STEPS = (1e-3, 1e-1)  # and its step evenly in the logarithm, as in Mamba-2
+FIRST_RATES = (1.0, 16.0)  # As in Mamba-2, each head's initial rate is drawn uniformly from this range.
+FIRST_STEPS = (1e-3, 1e-1)  # The logarithm of its initial step is drawn uniformly between those of these two.
 
 
 class Heads(NamedTuple):
@@ -34,21 +35,29 @@ class Heads(NamedTuple):
 
 
 class Tokens(NamedTuple):
-    """What the recurrence reads, `[B, T, ...]`."""
+    """The inputs of the convolution and of the recurrence."""
 
-    q: Tensor  # [..., G, K]
-    k: Tensor
-    v: Tensor  # [..., H, V]
-    controls: Tensor  # [..., CONTROLS H] in fp32 or more: a few numbers for each head
+    qkv: Tensor  # [N, sum(widths)]
+    conv: Conv
+    log_decay: Tensor  # [N, H], in fp32 or more
+    strength: Tensor  # [N, H], in fp32 or more: the delta rule's beta, or Mamba-2's step
+
+
+class Outputs(NamedTuple):
+    o: Tensor  # [1, N, H, V], or in decoding [N, 1, H, V]
+    S: Tensor | None
+    shortcut: Tensor | None = None  # [N, H V], which is added to o
 
 
 class GatedState(FusedMixer):
     """`q, k, v = silu(conv(x Wqkv))` feed a recurrence, whose outputs pass a norm and the gate `silu(x Wg)`, and `Wo`.
 
-    A subclass defines the recurrence and that norm. Its state is the recurrence's, and the convolution's tail.
+    A subclass defines the recurrence and `norm`. Its state is the recurrence's, and the convolution's tail.
     """
 
-    CONTROLS: ClassVar[int]
+    CONTROLS: ClassVar[int]  # how many numbers each token gives each head, such as its step
+    GATE_FIRST: ClassVar[bool]  # whether the gate comes before the norm
+    norm: nn.RMSNorm
     format_version = 3
     card_tag = "linear-attention"
     own_keys: ClassVar[tuple[str, ...]] = ("state_heads", "state_key_size", "state_value_size")
@@ -71,16 +80,12 @@ class GatedState(FusedMixer):
     def heads_of(cls, architecture: Architecture) -> Heads:
         raise NotImplementedError
 
-    def recur(self, tokens: Tokens, layout: Layout, S: Tensor | None, want_state: bool) -> tuple[Tensor, Tensor | None]:
-        """Returns the outputs `[1, N, H, V]` for all tokens in one row, and the next S if it is wanted."""
+    def recur(self, tokens: Tokens, layout: Layout, S: Tensor | None, want_state: bool) -> Outputs:
+        """Runs the convolution and the recurrence over all tokens. The result has the next S only if it is wanted."""
         raise NotImplementedError
 
-    def recur_once(self, tokens: Tokens, S: Tensor, overwrite: bool) -> tuple[Tensor, Tensor]:
-        """Runs the recurrence for one token in each row, without gradients. `overwrite` lets it update S in place."""
-        raise NotImplementedError
-
-    def gated_norm(self, o: Tensor, gate: Tensor) -> Tensor:
-        """Returns the input of `Wo`, from the outputs and `silu(x Wg)`. All three are `[N, H, V]`, in fp32 or more."""
+    def recur_once(self, tokens: Tokens, S: Tensor, overwrite: bool) -> Outputs:
+        """Does the work of `recur` for one token in each row, without gradients. It may `overwrite` S."""
         raise NotImplementedError
 
     def prepare(self, layout: Layout) -> Layout:
@@ -91,36 +96,29 @@ class GatedState(FusedMixer):
     ) -> tuple[Tensor, State | None]:
         S, tail = state or (None, None)
         tokens, gate, tail = self._read(sublayer, layout, tail, want_state)
-        o, S = self.recur(Tokens(*(x[None] for x in tokens)), layout, S, want_state)
-        return self._write(sublayer, o[0], gate), None if S is None or tail is None else (S, tail)
+        outputs = self.recur(tokens, layout, S, want_state)
+        return self._write(sublayer, outputs, gate), None if outputs.S is None or tail is None else (outputs.S, tail)
 
     def step_fused(self, sublayer: Sublayer, layout: Layout, state: State) -> tuple[Tensor, State | None]:
         tokens, gate, tail = self._read(sublayer, layout, state[1], want_state=True)
-        assert tail is not None
-        o, S = self.recur_once(Tokens(*(part[:, None] for part in tokens)), state[0], overwrite=layout.in_slots)
-        return self._write(sublayer, o[:, 0], gate), (S, tail)
-
-    def steps(self, control: Tensor) -> tuple[Tensor, Tensor]:
-        """Returns each token's step `softplus(control + step_bias)`, and its log decay `-exp(log_rate) step`."""
-        step = F.softplus(control + self.step_bias)
-        log_decay = -self.log_rate.to(step.dtype).exp() * step
-        # The ops refuse NaN. One from an earlier layer must reach the loss, as it does through v, and skip the update.
-        return step, log_decay.nan_to_num()
+        outputs = self.recur_once(tokens, state[0], overwrite=layout.in_slots)
+        assert outputs.S is not None and tail is not None
+        return self._write(sublayer, outputs, gate), (outputs.S, tail)
 
     def _read(
         self, sublayer: Sublayer, layout: Layout, tail: Tensor | None, want_state: bool
     ) -> tuple[Tokens, Tensor, Tensor | None]:
-        """Returns the tokens `[N, ...]`, the gate before its SiLU, and the next tail if it is wanted."""
+        """Returns the tokens, the gate before its SiLU, and the next tail if it is wanted."""
         qkv, gate, controls = sublayer.project(self.qkv, self.gate, self.controls)
         conv, tail = conv_over(qkv, self.taps, layout, tail, want_state)
-        q, k, v = silu_conv(qkv, conv, self.conv_bias, self.heads.widths, self.backend)
-        H, G, K, V = self.heads
-        return Tokens(q.view(-1, G, K), k.view(-1, G, K), v.view(-1, H, V), widened(controls)), gate, tail
+        return Tokens(qkv, conv, *decay_and_strength(controls, self.step_bias, self.log_rate, self.backend)), gate, tail
 
-    def _write(self, sublayer: Sublayer, o: Tensor, gate: Tensor) -> Tensor:
-        wide = torch.promote_types(gate.dtype, torch.float32)
-        y = self.gated_norm(o.to(wide), F.silu(gate.to(wide)).view(o.shape))
-        return sublayer.output(y.flatten(1).to(gate.dtype), self.out)
+    def _write(self, sublayer: Sublayer, outputs: Outputs, gate: Tensor) -> Tensor:
+        weight, eps = self.norm.weight, self.norm.eps
+        assert eps is not None
+        o = outputs.o.reshape(gate.shape)  # Indexing its one row would make the backward pass copy the gradient.
+        y = gated_norm(o, gate, weight, eps, self.backend, gate_first=self.GATE_FIRST, shortcut=outputs.shortcut)
+        return sublayer.output(y, self.out)
 
     def empty_state(self, documents: int, device: torch.device) -> State:
         H, _, K, V = self.heads
@@ -145,6 +143,10 @@ class GatedState(FusedMixer):
     @classmethod
     def can_replay(cls, architecture: Architecture) -> bool:
         return True
+
+    @classmethod
+    def gains_from_compiling(cls, architecture: Architecture) -> bool:
+        return False
 
     @classmethod
     def divides_width(cls, architecture: Architecture) -> bool:

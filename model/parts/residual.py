@@ -55,10 +55,10 @@ class Residual:
 
 
 def is_costly(op: Any) -> bool:
-    """Returns whether an op is a matmul, attention or a custom op. The custom op `norm_conv` is as cheap as a norm."""
+    """Returns whether an op is a matmul, attention or a custom op. Two of the custom ops are only norms."""
     namespace, _, name = op.name().partition("::")
     is_custom = namespace not in ("aten", "prims", "prim")
-    return (is_custom or name in ("mm", "addmm") or "attention" in name) and name != "norm_conv"
+    return (is_custom or name in ("mm", "addmm") or "attention" in name) and name not in ("norm_conv", "gated_norm")
 
 
 def _policy(_: Any, op: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 
 import pytest
 import torch
-from delta_cases import errors, random_inputs
-from helpers import DEVICE, bounds, error
+from delta_cases import assert_right, errors, random_inputs
+from helpers import DEVICE, GPU, PATHS, bounds, error
 
 from tnl.kernels.delta import launcher
 from tnl.kernels.delta.op import delta_rule
@@ -34,7 +34,9 @@ def test_the_op_declares_what_it_does(backend):
     no_split = (None,) * 4
     tensors = (*(x[0].detach().requires_grad_() for x in tokens), bounds(7, 13), state)
     checks = ("test_schema", "test_autograd_registration", "test_faketensor")
-    found = torch.library.opcheck(delta_rule, (*tensors, *no_split, 1.0, True, backend, True, True), test_utils=checks)
+    found = torch.library.opcheck(
+        delta_rule, (*tensors, *no_split, 1.0, True, False, backend, True, True), test_utils=checks
+    )
     assert set(found.values()) == {"SUCCESS"}
 
 
@@ -51,6 +53,18 @@ def test_one_graph_with_no_breaks_serves_all_lengths(backend):
         with torch.compiler.set_stance(stance):
             actual = torch.autograd.grad(compiled(*inputs, bounds(*lengths)), inputs)
         assert all(map(torch.equal, actual, torch.autograd.grad(loss(*inputs, bounds(*lengths)), inputs)))
+
+
+@pytest.mark.parametrize(("backend", "dtype"), PATHS)
+def test_values_that_are_weighted_by_beta_already(backend, dtype):
+    assert_right(random_inputs(T=300 if GPU else 40, dtype=dtype), backend=backend, v_is_weighted=True)
+
+
+def test_weighted_values_are_not_saved():
+    tokens, saved = leaves(T=8, states=0), set()
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.add(x.data_ptr()), lambda x: x):
+        gated_delta_rule(*tokens, backend="triton", v_is_weighted=True)
+    assert [x.data_ptr() in saved for x in tokens[:3]] == [True, True, False]
 
 
 def test_without_gradients_the_outputs_are_the_same():

@@ -26,15 +26,18 @@ EACH_SETTING = [
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("with_states", "normalize"), [(False, True), (True, False)])  # no kernel depends on both
+@pytest.mark.parametrize("option", ["normalize_qk", "output_final_state", "v_is_weighted"])
 @pytest.mark.parametrize(("capability", "dtype", "K", "V"), EACH_SETTING)
-def test_every_setting_is_right(monkeypatch, nan_in_fresh_memory, capability, dtype, K, V, with_states, normalize):
+def test_every_setting_is_right(monkeypatch, nan_in_fresh_memory, capability, dtype, K, V, option):
+    if option == "v_is_weighted" and dtype != torch.bfloat16:
+        pytest.skip("only tiles on the tensor cores have been miscompiled")
+    with_states = option == "output_final_state"
     own = gpu_of(torch.device("cuda"))
     if own.shared_bytes < SHARED_BYTES[capability]:
         pytest.skip("this card has too little shared memory")
     monkeypatch.setattr(settings, "gpu_of", lambda _: own._replace(shared_bytes=SHARED_BYTES[capability]))
     inputs = random_inputs(T=1200, G=2, H=2, K=K, V=V, dtype=dtype, slope=0.01, states=4 * with_states)
-    options = {"cu_seqlens": bounds(1, 63, 1071, 65), "output_final_state": with_states, "normalize_qk": normalize}
+    options = {"cu_seqlens": bounds(1, 63, 1071, 65), "output_final_state": with_states, option: True}
     assert_right(inputs, backend="triton", **options)
 
 

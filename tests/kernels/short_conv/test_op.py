@@ -53,20 +53,30 @@ def plain_silu(x, taps, bias, earlier, lengths):
     return F.silu(torch.cat([F.conv1d(own.T, taps.flip(0).T[:, None], bias, groups=d).T for own in documents]))
 
 
-@pytest.mark.parametrize("with_bias_and_earlier", [False, True])
+@pytest.mark.parametrize("kind", ["plain", "delta", "mamba2"])
 @pytest.mark.parametrize(("backend", "dtype"), PATHS)
-def test_outputs_and_gradients_with_silu(nan_in_fresh_memory, backend, dtype, with_bias_and_earlier):
-    lengths, widths = (LENGTHS * 41, [128, 128, 2056]) if GPU else (LENGTHS, [8, 136])
-    storage = torch.full((sum(lengths) + 8, sum(widths)), torch.nan, dtype=dtype, device=DEVICE)
-    x, dy = (storage.clone()[4:-4].normal_() for _ in range(2))
-    taps, bias = torch.randn(5, sum(widths), device=DEVICE).split([4, 1])
-    inputs = [x, taps, *([bias[0], torch.randn(len(lengths), 3, sum(widths)).to(x)] if with_bias_and_earlier else [])]
+def test_outputs_and_gradients_with_silu(nan_in_fresh_memory, backend, dtype, kind):
+    """Gated DeltaNet has unit heads and one factor. Mamba-2 has two and a bias, and here continues earlier tokens."""
+    lengths, size, widths = (LENGTHS * 41, 96, [192, 2112]) if GPU else (LENGTHS, 6, [12, 18])
+    total, d = sum(lengths), sum(widths)
+    x = torch.full((total + 8, d), torch.nan, dtype=dtype, device=DEVICE)[4:-4].normal_()
+    dy = torch.randn(total, d + widths[-1] * (kind == "mamba2")).to(x)
+    inputs = [x, torch.randn(4, d, device=DEVICE)]
+    if kind != "plain":
+        inputs.append(torch.randn(total, 1 + (kind == "mamba2"), widths[-1] // size, device=DEVICE))
+    if kind == "mamba2":
+        inputs += [torch.randn(d, device=DEVICE), torch.randn(len(lengths), 3, d).to(x)]
 
-    def ours(x, taps, bias=None, earlier=None):
-        return torch.cat(silu_conv(x, conv_of(taps, earlier, lengths), bias, widths, backend), 1)
+    def ours(x, taps, factors=None, bias=None, earlier=None):
+        conv, unit_size = conv_of(taps, earlier, lengths), size if kind == "delta" else None
+        return torch.cat(silu_conv(x, conv, bias, widths, backend, unit_size=unit_size, factors=factors), 1)
 
-    def theirs(x, taps, bias=None, earlier=None):
-        return plain_silu(x, taps, bias, earlier, lengths)
+    def theirs(x, taps, factors=None, bias=None, earlier=None):
+        k, v = (y.unflatten(1, (-1, size)) for y in plain_silu(x, taps, bias, earlier, lengths).split(widths, 1))
+        if kind == "delta":
+            k = k / (k.square().sum(2, keepdim=True) + 1e-6).sqrt()
+        values = [v] if factors is None else [v * factor[..., None] for factor in factors.unbind(1)]
+        return torch.cat([k, *values], 1).flatten(1)
 
     results = []
     for given, function in [(inputs, ours), ([x.double() for x in inputs], theirs)]:
@@ -74,6 +84,16 @@ def test_outputs_and_gradients_with_silu(nan_in_fresh_memory, backend, dtype, wi
         results.append([y, *torch.autograd.grad(y, given, dy.to(y.dtype))])
     for actual, expected in zip(*results, strict=True):
         assert error(actual, expected) < BOUND[dtype]
+
+
+@pytest.mark.parametrize("backend", ["torch", "triton"])
+def test_with_silu_a_document_that_is_not_finite_reaches_no_other_in_either_pass(backend):
+    x = torch.randn(9, 16, device=DEVICE).index_fill_(0, torch.tensor([3, 4], device=DEVICE), torch.nan)
+    [y] = silu_conv(
+        x.requires_grad_(), conv_of(torch.randn(4, 16, device=DEVICE), None, [3, 2, 4]), None, [16], backend
+    )
+    for result in (y, *torch.autograd.grad(y, x, y)):
+        assert result.isnan().any(1).tolist() == [token in (3, 4) for token in range(9)]
 
 
 def test_a_document_that_is_not_finite_reaches_no_other():

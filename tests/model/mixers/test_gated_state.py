@@ -10,6 +10,7 @@ from tnl.common.errors import ConfigError
 from tnl.configs.catalogue import sizes
 from tnl.configs.load import compose
 from tnl.configs.presets import preset_config
+from tnl.kernels.recurrence.steps import decay_and_strength
 from tnl.model.configuration import TnlConfig
 from tnl.model.mixer import OptimizerRole
 from tnl.model.modeling import TnlForCausalLM
@@ -40,7 +41,8 @@ def test_a_new_model_remembers_and_muon_takes_only_its_large_matrices():
     model = TnlForCausalLM(TnlConfig(**asdict(compose([*BOTH, "model.vocab_size=384"]).model)))
     roles = model.optimizer_roles()
     for block in model.model.layers:
-        step, log_decay = block.mixer.steps(torch.zeros(()))
+        step_bias, log_rate = block.mixer.step_bias, block.mixer.log_rate
+        log_decay, step = decay_and_strength(torch.zeros(1, len(log_rate)), step_bias, log_rate)
         assert 0.999e-3 < step.min() < step.max() < 0.1001
         assert 0.999 < (-log_decay / step).min() < (-log_decay / step).max() < 16.001
         for_muon = {name for name, x in block.mixer.named_parameters() if roles[x] is OptimizerRole.MATRIX}
