@@ -4,6 +4,7 @@ A key's declaration supplies its validation, its entries in `tnl train --help` a
 resumed run may change it.
 """
 
+import re
 from dataclasses import InitVar, asdict, dataclass, field
 from functools import partial
 from typing import Any
@@ -12,6 +13,7 @@ from ..common.options import BELOW_ONE, FRACTION, NOT_NEGATIVE, POSITIVE, Allowe
 from ..model.architecture import Architecture
 
 RECOMPUTE_LEVELS = ("none", "elementwise", "mlp", "full")  # These go from the fastest to the one with least memory.
+_RECOMPUTE = re.compile(r"(?:({0}):([0-9]{{1,9}})\+)?({0})".format("|".join(RECOMPUTE_LEVELS)))
 STANDARD_LIBRARY = "stdlib:"  # As a path, this names the source code of Python's standard library.
 RETRIEVAL = "retrieval:"  # As a source's path, this names synthetic facts that are planted in the other sources.
 SINGLE_SOURCE = "train"  # This is the name of the only source when `data.path` is used.
@@ -38,6 +40,14 @@ BRANCHING = Allowed("run.branch_from", lambda config: config.run.branch_from is 
 RESTARTING = Allowed("run.branch_from", lambda config: config.schedule.restart_step is not None)
 INITIALISING = Allowed("run.init_from", lambda config: config.run.init_from is not None)
 LATER_END = Allowed("as many train.steps", lambda config: config.train.steps >= config.run.stop_at_step)
+
+
+def recompute_levels(choice: str, blocks: int) -> list[str]:
+    """Returns the level of each block, for a value of `train.recompute` other than auto."""
+    match = _RECOMPUTE.fullmatch(choice)
+    assert match is not None, f"train.recompute={choice} has not been resolved"
+    first, count, others = match.groups(default="0")
+    return [first if block < int(count) else others for block in range(blocks)]
 
 
 @dataclass
@@ -118,8 +128,12 @@ class Train:
     )
     recompute: str = option(
         "auto",
-        "The level of activation recomputation. auto is the fastest that fits in memory",
-        one_of("auto", *RECOMPUTE_LEVELS),
+        "The level of activation recomputation. mlp:5+none is mlp in the first 5 blocks and none in the others. auto "
+        "recomputes as little as fits in memory",
+        Allowed(
+            f"one of auto, {', '.join(RECOMPUTE_LEVELS)}, or two levels as in mlp:5+none",
+            lambda choice: choice == "auto" or _RECOMPUTE.fullmatch(str(choice)) is not None,
+        ),
     )
     compile: bool | None = option(
         None,

@@ -267,9 +267,10 @@ class TnlForCausalLM(TnlPreTrainedModel, TnlGenerationMixin):
     def optimizer_roles(self) -> dict[nn.Parameter, OptimizerRole]:
         return optimizer_roles(self, blocks=self.model.layers)
 
-    def set_recompute(self, level: str) -> None:
-        """Sets how much of each block the backward pass computes again. `Block` has the levels."""
-        for block in self.model.layers:
+    def set_recompute(self, levels: str | list[str]) -> None:
+        """Sets how much the backward pass computes again, for all blocks or for each. `Block` has the levels."""
+        blocks = self.model.layers
+        for block, level in zip(blocks, [levels] * len(blocks) if isinstance(levels, str) else levels, strict=True):
             block.recompute = level
 
     def compile_blocks(self, backend: Any = "inductor") -> None:

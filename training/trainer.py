@@ -20,6 +20,7 @@ from .feeding.dataset import TrainingDataset
 from .feeding.loader import Loader
 from .feeding.text import Text
 from .huggingface.lineage import inherited_lineage, with_inherited_template
+from .planning.recomputation import with_common_recomputation
 from .plugins import find_callbacks
 from .reporting.health import Health
 from .reporting.metrics import Reporter
@@ -70,6 +71,7 @@ def open_trainer(
         found: the checkpoint to resume or branch from, if any. It is verified here.
     """
     check_agreement(world, config, text, found)
+    config = with_common_recomputation(config, world)
     with ExitStack() as stack:
         folder: RunFolder | None = None  # Only rank 0 has one.
 

@@ -21,6 +21,7 @@ from ...training.planning.forecast.traffic import Network, step_collectives
 from ...training.planning.forecast.work import micro_batches
 from ...training.planning.memory import meta_model
 from ...training.planning.plan import choose_micro_batch, resolve
+from ...training.planning.recomputation import with_common_recomputation
 from ...training.reporting.metrics import Stopwatch
 from ...training.step.engine import Engine
 from ...training.world import World
@@ -70,6 +71,7 @@ def _measure(config: Config, world: World, steps: int) -> float:
     """Times whole steps on the ranks that were launched, and returns their median TGS."""
     config = resolve(config, world, vocabulary=0)
     world.connect(config.parallel.timeout_minutes)
+    config = with_common_recomputation(config, world)
     try:
         with closing(Engine(config, world)) as engine:
             batch = random_batch(engine, config.train.micro_batch_size or 1, config.train.seq_len)

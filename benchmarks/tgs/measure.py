@@ -22,6 +22,7 @@ from ...eval.environment import describe_environment
 from ...training.feeding.loader import pin
 from ...training.hardware import describe_mfu_peak, has_fp8, take_peak_memory_gib
 from ...training.planning.plan import resolve
+from ...training.planning.recomputation import with_common_recomputation
 from ...training.reporting.metrics import Stopwatch
 from ...training.reporting.tracker import Tracker
 from ...training.step.engine import Engine
@@ -108,11 +109,11 @@ def _config(name: str, overrides: tuple[str, ...]) -> Config:
 
 
 def measure_model(config: Config, lengths: list[int], options: Options, world: World) -> Iterator[Point]:
-    """Measures each length on one engine, at the level of recomputation that a step of `options.tokens` needs."""
+    """Measures each length on one engine, with the recomputation that a step of `options.tokens` needs."""
     if not lengths:
         return
     largest_step = replace(config.train, seq_len=options.tokens or 1, micro_batch_size=1, batch_size=world.size)
-    config = resolve(replace(config, train=largest_step), world, vocabulary=0)
+    config = with_common_recomputation(resolve(replace(config, train=largest_step), world, vocabulary=0), world)
     shared = {
         "recompute": config.train.recompute,
         "compiled": config.train.compile,

@@ -12,6 +12,7 @@ from .memory import budget_gib, peak_gib, validation_gib
 
 # From this many tokens in a micro-batch, at a width of 1,024, a layer takes an H200 longer than a slow CPU's launches.
 BUSY_TOKENS = {"bf16": 49_152, "fp8": 131_072}
+IDLE_LOAD = 0.5  # Up to this share of those tokens, the GPU would wait for a fast CPU too.
 GRAPH_MEMORY = 1.1  # A graph takes this multiple of the eager peak, because it cannot free memory.
 
 
@@ -28,25 +29,49 @@ def why_no_graph(config: Config, world: World) -> str | None:
     train = config.train
     if obstacle := _obstacle(config, world):
         return obstacle
-    tokens = (train.micro_batch_size or 1) * train.seq_len
-    if tokens * (config.model.hidden_size / 1024) ** 2 > BUSY_TOKENS[train.precision]:
+    if _load(config) > 1:
         return "the micro-batch keeps the GPU busy"
-    needed = GRAPH_MEMORY * peak_gib(config.model, train, config.parallel, world.size)[train.recompute]
-    if needed + validation_gib(config.model, tokens) > budget_gib(train.memory_limit_gib, world.device):
+    needed = peak_gib(config.model, train, config.parallel, world.size)[train.recompute]
+    if needed > budget_with_graph(config, budget_gib(train.memory_limit_gib, world.device)):
         return "memory is short"
     return None
 
 
+def budget_with_graph(config: Config, budget: float) -> float:
+    """Returns the largest eager peak that leaves room for a graph, and for validation, in a budget of so many GiB."""
+    return (budget - validation_gib(config.model, _tokens(config))) / GRAPH_MEMORY
+
+
+def relies_on_graph(config: Config) -> bool:
+    """Tells whether a graph is worth more to a run than the memory that it takes."""
+    if config.train.cuda_graph is not None:
+        return config.train.cuda_graph
+    return _obstacle_in_config(config) is None and _load(config) <= IDLE_LOAD
+
+
+def _tokens(config: Config) -> int:
+    return (config.train.micro_batch_size or 1) * config.train.seq_len
+
+
+def _load(config: Config) -> float:
+    """Returns how long a layer takes the GPU, relative to a slow CPU's launches."""
+    return _tokens(config) * (config.model.hidden_size / 1024) ** 2 / BUSY_TOKENS[config.train.precision]
+
+
 def _obstacle(config: Config, world: World) -> str | None:
-    train, parallel = config.train, config.parallel
     if not world.on_gpu:
         return "there is no GPU"
+    if resolve_backend(config.model.backend, world.device, DTYPES[config.train.precision]) == "torch":
+        return "the PyTorch kernels make the host wait"
+    return _obstacle_in_config(config)
+
+
+def _obstacle_in_config(config: Config) -> str | None:
+    train, parallel = config.train, config.parallel
     if not accumulates_locally(parallel.zero_stage, train.precision):
         return "it needs ZeRO-1 in bf16 or FP8"
     if parallel.sequence > 1 or (train.segment_len or train.seq_len) < train.seq_len:
         return "the sequences pass in slices"
-    if resolve_backend(config.model.backend, world.device, DTYPES[train.precision]) == "torch":
-        return "the PyTorch kernels make the host wait"
     if not find_objective(config.objective.kind).can_replay:
         return f"the objective {config.objective.kind} does not say that it can be replayed"
     for name, component in components_of(config.model).items():

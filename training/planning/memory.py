@@ -1,13 +1,14 @@
 """Estimates one rank's peak memory."""
 
 import math
+from collections.abc import Callable
 from dataclasses import asdict
 from itertools import accumulate
 
 import torch
 
 from ...common.errors import ConfigError
-from ...configs.schema import RECOMPUTE_LEVELS, Parallel, Train
+from ...configs.schema import RECOMPUTE_LEVELS, Parallel, Train, recompute_levels
 from ...kernels.dense.cross_entropy import SLICE_BYTES
 from ...model.architecture import Architecture
 from ...model.configuration import TnlConfig
@@ -58,7 +59,13 @@ def held_tokens(train: Train, parallel: Parallel) -> int:
 
 
 def peak_gib(architecture: Architecture, train: Train, parallel: Parallel, ranks: int) -> dict[str, float]:
-    """Returns one rank's peak at each level of recomputation. With Muon it is a little less."""
+    """Returns one rank's peak at each level of recomputation, and at `train.recompute` if that mixes two."""
+    peak = peak_estimator(architecture, train, parallel, ranks)
+    return {choice: peak(choice) for choice in (*RECOMPUTE_LEVELS, train.recompute) if choice != "auto"}
+
+
+def peak_estimator(architecture: Architecture, train: Train, parallel: Parallel, ranks: int) -> Callable[[str], float]:
+    """Returns one rank's peak in GiB as a function of `train.recompute`. With Muon it is a little less."""
     model = meta_model(architecture)
     rows, length = train.micro_batch_size or 1, held_tokens(train, parallel)
     bytes_per_channel = rows * length * DTYPES[train.precision].itemsize
@@ -72,12 +79,13 @@ def peak_gib(architecture: Architecture, train: Train, parallel: Parallel, ranks
     )
     factor = FP8_BACKWARD_FACTOR if train.precision == "fp8" else BACKWARD_FACTOR
 
-    def activations(level: str) -> float:
+    def activations(choice: str) -> float:
         """Returns the peak of the activations, which comes in the loss or in one layer's backward pass."""
-        saved = list(accumulate(layer[level] for layer in layers))
+        levels = recompute_levels(choice, len(layers))
+        saved = list(accumulate(layer[level] for layer, level in zip(layers, levels)))
         return max(saved[-1] + loss, *(so_far + factor * layer["none"] for so_far, layer in zip(saved, layers)))
 
-    return {level: (parameters + activations(level)) / GIB for level in RECOMPUTE_LEVELS}
+    return lambda choice: (parameters + activations(choice)) / GIB
 
 
 def validation_gib(architecture: Architecture, tokens: int) -> float:

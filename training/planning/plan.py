@@ -8,7 +8,7 @@ from ...common.options import check_values
 from ...common.paths import output_folder
 from ...configs.checks import check
 from ...configs.counts import with_counts
-from ...configs.schema import RECOMPUTE_LEVELS, Config, Optimizer, Parallel, Train
+from ...configs.schema import Config, Optimizer, Parallel, Train
 from ...kernels.backend import resolve_backend
 from ...model.architecture import Architecture
 from ...model.stack import check_device, components_of, with_all_options
@@ -21,8 +21,9 @@ from ..start.init_from import with_export
 from ..world import World
 from ..zero import can_compile
 from .graphs import uses_graph
-from .memory import budget_gib, held_tokens, peak_gib
+from .memory import held_tokens
 from .precision import choose_precision
+from .recomputation import choose_recomputation
 
 MICRO_BATCH_TOKENS = 32_768  # This many keep a large GPU busy.
 LR_TIMES_WIDTH = 0.6  # The default learning rate falls with the width, and is 6e-4 at 1,024.
@@ -50,9 +51,10 @@ def resolve(asked: Config, world: World, vocabulary: int | None = None, start: S
     config = replace(
         config,
         model=with_all_options(model),
-        train=_with_recomputation(train, model, config.parallel, world, dry=config.run.dry),
+        train=train,
         optimizer=_with_matrices(_with_learning_rate(config, start), start),
     )
+    config = replace(config, train=replace(train, recompute=choose_recomputation(config, world)))
     return replace(config, train=replace(config.train, cuda_graph=uses_graph(config, world)))
 
 
@@ -96,15 +98,6 @@ def _with_vocabulary(model: Architecture, ids: int) -> Architecture:
             "Leave model.vocab_size out, and it follows the tokenizer."
         )
     return model
-
-
-def _with_recomputation(train: Train, model: Architecture, parallel: Parallel, world: World, dry: bool) -> Train:
-    """Chooses the fastest recomputation level that fits in memory, or else full recomputation."""
-    if train.recompute != "auto":
-        return train
-    budget = budget_gib(train.memory_limit_gib, world.device, dry)
-    needs = peak_gib(model, train, parallel, world.size)
-    return replace(train, recompute=next((level for level in RECOMPUTE_LEVELS if needs[level] <= budget), "full"))
 
 
 def _with_learning_rate(config: Config, start: Start | None) -> Optimizer:

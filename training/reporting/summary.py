@@ -1,8 +1,10 @@
 """The summary, the warnings and the advice that a run prints."""
 
+from collections import Counter
+
 import torch
 
-from ...configs.schema import RECOMPUTE_LEVELS, STANDARD_LIBRARY, Config, optimizer_name
+from ...configs.schema import RECOMPUTE_LEVELS, STANDARD_LIBRARY, Config, optimizer_name, recompute_levels
 from ...data.sampling.recall import RecallTask
 from ...kernels.backend import BACKEND_NAMES, resolve_backend, triton_obstacle
 from ...model.modeling import TnlForCausalLM
@@ -161,6 +163,9 @@ def _memory(config: Config, world: World, was_chosen: bool) -> str:
     train = config.train
     needed = peak_gib(config.model, train, config.parallel, world.size)[train.recompute]
     line = f"about {needed:.1f} GiB a rank with recompute={train.recompute}"
+    levels = Counter(recompute_levels(train.recompute, config.model.num_hidden_layers))
+    if len(levels) > 1:
+        line += f" ({' and '.join(f'{level} in {count}' for level, count in levels.items())} blocks)"
     if not was_chosen:
         return line
     budget = budget_gib(train.memory_limit_gib, world.device, config.run.dry)
@@ -171,7 +176,8 @@ def memory_advice(config: Config, world: World) -> str:
     """Returns the message for a run that is out of memory, which lists the cheapest fixes first."""
     train, parallel = config.train, config.parallel
     fixes = []
-    if leaner := RECOMPUTE_LEVELS[RECOMPUTE_LEVELS.index(train.recompute) + 1 :]:
+    fastest = min(map(RECOMPUTE_LEVELS.index, recompute_levels(train.recompute, config.model.num_hidden_layers)))
+    if leaner := RECOMPUTE_LEVELS[fastest + 1 :]:
         fixes.append(f"train.recompute={' or '.join(leaner)}")
     if train.micro_batch_size != 1:
         fixes.append(f"a train.micro_batch_size below {train.micro_batch_size}")

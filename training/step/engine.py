@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.profiler import record_function
 
-from ...configs.schema import Config
+from ...configs.schema import Config, recompute_levels
 from ...data.sampling.stream import Batch
 from ...model.configuration import TnlConfig
 from ...model.decoding.generation import CACHE
@@ -53,7 +53,7 @@ class Engine:
         replicas = Replicas.if_any(world, config.parallel)
         model_config = TnlConfig(**asdict(config.model))
         self.model = build_model(model_config, world, config.parallel.zero_stage, replicas, weights)
-        self.model.set_recompute(train.recompute)
+        self.model.set_recompute(recompute_levels(train.recompute, config.model.num_hidden_layers))
         # As a submodule, the objective has its weights trained, sharded and saved with the model's.
         self.objective = self.model.objective = find_objective(config.objective.kind)(config)
         self.objective.place(world.device, self.dtype)

@@ -10,7 +10,7 @@ from ranks import run_ranks
 from runs import column, train
 
 from tnl.configs.load import compose
-from tnl.configs.schema import RECOMPUTE_LEVELS
+from tnl.configs.schema import RECOMPUTE_LEVELS, recompute_levels
 from tnl.model.convert.llama import from_llama_weights
 from tnl.model.layout import Layout
 from tnl.model.registry import built_in
@@ -77,6 +77,17 @@ def test_one_compilation_serves_all_lengths_and_each_level_keeps_less(monkeypatc
     mixer = 3 * 64 + 64 + 32 + 64 + 64  # qkv, o, the gate's two products, and the residual after them
     assert kept["mlp"] - kept["full"] == 2 * mixer
     assert kept["elementwise"] - kept["mlp"] == 2 * 2 * 96
+
+
+def test_mixed_levels_compile_once_each_and_change_no_gradient():
+    graphs, ids = [], torch.randint(384, (2, 9))
+    model = small_model("model.lrpe_layers=[]", "model.num_hidden_layers=4").train()
+    expected = gradients(model, model(ids, targets=ids).loss)
+    torch.compiler.reset()
+    model.set_recompute(recompute_levels("full:2+none", blocks=4))
+    model.compile_blocks(backend=lambda graph, _: graphs.append(graph) or graph)
+    assert worst_error(gradients(model, model(ids, targets=ids).loss), expected) < 1e-6
+    assert ["checkpoint" in graph.code for graph in graphs] == [True, False]
 
 
 @pytest.mark.gpu

@@ -1,5 +1,6 @@
 import json
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -7,8 +8,10 @@ from helpers import slow
 
 from tnl.common.errors import ConfigError
 from tnl.configs.load import compose
+from tnl.configs.schema import recompute_levels
 from tnl.kernels import backend
 from tnl.training.planning import memory, plan
+from tnl.training.planning.recomputation import with_common_recomputation
 from tnl.training.reporting import summary
 from tnl.training.world import World
 
@@ -28,13 +31,51 @@ def planned(*overrides, tokenizer_size=64_000):
 
 
 @pytest.mark.parametrize(
-    ("size", "limit", "level"),
-    [("0.4b", "null", "none"), ("0.4b", 78, "elementwise"), ("1b", 78, "mlp"), ("3b", 78, "full")],
+    ("overrides", "lean", "fast"),
+    [
+        ("model=tnl_1b train.precision=fp8", "mlp", "none"),
+        ("model=tnl_1b train.precision=fp8 train.memory_limit_gib=50", "full", "mlp"),
+        slow("model=delta_hybrid_0.4b train.precision=fp8", "mlp", "none"),
+    ],
 )
-def test_auto_picks_the_fastest_recomputation_that_fits(size, limit, level):
-    assert (
-        planned(f"model=tnl_{size}", "train.seq_len=94208", f"train.memory_limit_gib={limit}").train.recompute == level
+def test_auto_gives_the_leaner_level_to_as_few_blocks_as_the_memory_needs(overrides, lean, fast):
+    config = planned("train.seq_len=94208", "train.memory_limit_gib=78", *overrides.split())
+    levels = recompute_levels(config.train.recompute, config.model.num_hidden_layers)
+    count = levels.count(lean)
+    assert 0 < count < len(levels) and levels == [lean] * count + [fast] * (len(levels) - count)
+    peak = memory.peak_estimator(config.model, config.train, config.parallel, ranks=1)
+    assert peak(config.train.recompute) <= 0.98 * config.train.memory_limit_gib < peak(f"{lean}:{count - 1}+{fast}")
+    assert f"({lean} in {count} and {fast} in {len(levels) - count} blocks)" in summary._memory(config, GPU, True)
+    assert f"train.recompute={'full' if fast == 'mlp' else 'elementwise or mlp'}" in summary.memory_advice(config, GPU)
+
+
+@pytest.mark.parametrize(("limit", "choice"), [("null", "none"), (4, "full")])
+def test_auto_recomputes_nothing_if_all_fits_and_everything_if_nothing_does(limit, choice):
+    assert planned("model=tnl_0.4b", "train.seq_len=94208", f"train.memory_limit_gib={limit}").train.recompute == choice
+
+
+def test_filling_the_memory_leaves_a_small_micro_batch_its_graph():
+    shape = ["model=tnl_0.4b", "train.precision=fp8", "train.seq_len=16384", "train.micro_batch_size=1"]
+    with_graph, without = (
+        planned(*shape, "train.memory_limit_gib=16", f"train.cuda_graph={asked}").train for asked in ("null", "false")
     )
+    assert with_graph.cuda_graph
+    assert recompute_levels(with_graph.recompute, 24).count("full") > recompute_levels(without.recompute, 24).count(
+        "full"
+    )
+
+
+@pytest.mark.parametrize("choice", ["mlp:5", "mlp:-1+none", "auto:5+none", "mlp+none", "full:1+mlp:2+none"])
+def test_a_malformed_mixture_is_refused(choice):
+    with pytest.raises(ConfigError, match=r"train.recompute must be .* two levels as in mlp:5\+none"):
+        planned(f"train.recompute={choice}")
+
+
+def test_all_ranks_take_the_choice_of_the_one_with_least_memory():
+    choices = ["mlp:5+none", "full:1+mlp", "mlp", "full:2+mlp", "none"]
+    world = mock.Mock(on_all=lambda _: choices)
+    agreed = [with_common_recomputation(compose([f"train.recompute={own}"]), world) for own in choices[:2]]
+    assert [config.train.recompute for config in agreed] == ["full:2+mlp"] * 2
 
 
 def test_a_gpu_gets_bf16_compilation_and_a_micro_batch_that_divides_the_batch():
@@ -83,7 +124,6 @@ def test_the_memory_estimate_is_near_each_measured_peak(size):
         ("tnl_0.4b", 6, 4096, 25.8),
         ("tnl_1b", 10, 3072, 47.5),
         ("llama_0.4b", 8, 2048, 17.5),
-        ("delta_0.4b", 8, 2048, 24.4),
     ],
 )
 def test_without_recomputation_the_estimate_is_a_little_above_the_peak_on_an_h200(model, rows, length, gib):

@@ -58,7 +58,7 @@ def plain(text):
 @pytest.mark.parametrize("stage", [0, 1, 2, 3])
 def test_accumulation_ranks_and_sharding_change_nothing(text, plain, stage, ranks, micro):
     overrides = [f"parallel.zero_stage={stage}", f"train.micro_batch_size={micro}", "data.validation_fraction=0.1"]
-    recompute = "train.recompute=" + {1: "none", 4: "full", 2: "elementwise"}[micro]
+    recompute = "train.recompute=" + {1: "none", 4: "full", 2: "full:1+elementwise"}[micro]
     for results, validation, change in run_ranks(ranks, two_steps, text, *overrides, recompute):
         assert torch.allclose(torch.tensor(results), torch.tensor(plain[0]), rtol=1e-5)
         assert validation == pytest.approx(plain[1], rel=1e-5)

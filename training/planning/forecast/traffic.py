@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from ....configs.schema import Config
+from ....configs.schema import Config, recompute_levels
 from ....model.decoding.slots import Slots
 from ....model.modeling import TnlForCausalLM
 from ...hardware import DTYPES
@@ -83,8 +83,9 @@ def step_collectives(config: Config, model: TnlForCausalLM, ranks: int) -> list[
         collectives.append(Collective("all-to-all", shards, FP32_BYTES * model.num_parameters() / len(shards), calls=2))
     if parallel.sequence > 1:  # the ranks of a sequence exchange each layer's state, or its window of keys and values
         rows, length = config.train.micro_batch_size or 1, config.train.seq_len
-        calls = passes * (3 if config.train.recompute == "full" else 2)
-        for state in Slots.empty(list(model.model.layers), rows, length, torch.device("meta")).states:
+        states = Slots.empty(list(model.model.layers), rows, length, torch.device("meta")).states
+        for state, level in zip(states, recompute_levels(config.train.recompute, len(states))):
+            calls = passes * (3 if level == "full" else 2)
             size = parallel.sequence * sum(x.nbytes for x in state)
             collectives.append(Collective("all-gather", range(parallel.sequence), size, calls))
     return [collective for collective in collectives if len(collective.ranks) > 1]

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from torch import nn
 
-from ....configs.schema import Config
+from ....configs.schema import Config, recompute_levels
 from ....model.modeling import TnlForCausalLM
 from .gpus import MEASURED, GpuSpec
 
@@ -40,9 +40,10 @@ def work_of(config: Config, model: TnlForCausalLM, ranks: int) -> Work:
 
     # Segments before the last run once more, to find the states at the cuts.
     again = 1 - min((train.segment_len or train.seq_len) / train.seq_len, 1)
-    again += train.recompute == "full"
+    levels = recompute_levels(train.recompute, len(blocks))
+    again += levels.count("full") / len(blocks)
     # The last of a GLU's three matrices is not applied again.
-    mlp_again = sum(2 * block.mlp.flops_per_token() / 3 for block in blocks) if train.recompute == "mlp" else 0
+    mlp_again = sum(2 * block.mlp.flops_per_token() / 3 for block, level in zip(blocks, levels) if level == "mlp")
     updated = UPDATE_SHARE / config.parallel.sharing_ranks(ranks)
     return Work(
         matmuls=tokens * (PASSES * fixed + again * in_blocks + mlp_again),
