@@ -48,3 +48,14 @@ def test_the_peaks_give_the_largest_magnitude_unless_the_result_has_changed():
     peaks = peaks_of(y)
     assert peaks.numel() == 7 * 3 and peaks.max() == y.abs().max()
     assert peaks_of(changed.mul_(2)) is changed
+
+
+@pytest.mark.gpu
+def test_offsets_beyond_32_bits_do_not_wrap():
+    x = torch.randn(2**21 + 1000, 1024, device=DEVICE, dtype=torch.bfloat16)
+    found = []
+    for tokens in (x, x[-1000:]):
+        o, gate = (tokens.detach().requires_grad_() for _ in range(2))
+        y = gated_norm(o, gate, x[0, :128], 1e-6)
+        found.append([result[-1000:].detach().clone() for result in (y, *torch.autograd.grad(y, (o, gate), y))])
+    assert all(map(torch.equal, *found))

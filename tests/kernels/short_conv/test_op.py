@@ -96,6 +96,19 @@ def test_with_silu_a_document_that_is_not_finite_reaches_no_other_in_either_pass
         assert result.isnan().any(1).tolist() == [token in (3, 4) for token in range(9)]
 
 
+@pytest.mark.gpu
+def test_with_silu_offsets_beyond_32_bits_do_not_wrap():
+    rows, length, d = 33, 65_536, 1024
+    assert rows * length * d > 2**31
+    x, taps = torch.randn(rows * length, d, device=DEVICE, dtype=torch.bfloat16), torch.randn(4, d, device=DEVICE)
+    found = []
+    for count in (rows, 1):
+        tokens = x[-count * length :].detach().requires_grad_()
+        [y] = silu_conv(tokens, conv_of(taps, None, [length] * count), None, [d])
+        found.append([result[-length:].detach().clone() for result in (y, *torch.autograd.grad(y, tokens, y))])
+    assert all(error(a, b) < 1e-3 for a, b in zip(*found))
+
+
 def test_a_document_that_is_not_finite_reaches_no_other():
     x = torch.randn(9, 16, device=DEVICE).index_fill_(0, torch.tensor([4], device=DEVICE), torch.nan)
     for backend in ("torch", "triton"):
