@@ -186,14 +186,13 @@ def _check_mixers(config: Config) -> None:
     in_segments = config.train.segment_len is not None
     split = config.parallel.sequence > 1
     for name, mixer in mixers_of(model).items():
-        if (in_segments or split) and not mixer.has_fixed_state(model):
-            key = "parallel.sequence" if split else "train.segment_len"
+        if in_segments and not mixer.has_fixed_state(model):
+            fix = "Use parallel.sequence instead" if mixer.can_split(model) else "Choose other model.mixers"
             raise ConfigError(
-                f"{key} needs a state of fixed size in every layer, which the mixer {name} lacks. "
-                f"Choose other model.mixers, or leave {key} out."
+                f"train.segment_len needs a state of fixed size in every layer, which the mixer {name} lacks. "
+                f"{fix}, or leave train.segment_len out."
             )
-        if split and not mixer.can_split(model):
-            raise ConfigError(
-                f"The mixer {name} does not exchange states between ranks. Use train.segment_len instead."
-            )
+        if split and not (mixer.can_split(model) and mixer.has_slots(model)):  # Plans measure a state by its slots.
+            fix = "Use train.segment_len instead" if mixer.has_fixed_state(model) else "Leave parallel.sequence out"
+            raise ConfigError(f"The mixer {name} does not exchange states between ranks. {fix}.")
     check_use(model, Use(packed=config.data.reset_documents, sliced=in_segments or split))

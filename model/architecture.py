@@ -4,7 +4,18 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from ..common.options import NOT_NEGATIVE, POSITIVE, Allowed, OnResume, between, keys_of, one_of, option
+from ..common.options import (
+    FRACTION,
+    NOT_NEGATIVE,
+    POSITIVE,
+    Allowed,
+    OnResume,
+    at_least,
+    between,
+    keys_of,
+    one_of,
+    option,
+)
 
 # Most options define the function that the weights belong to. The others only choose how it is computed.
 defining = partial(option, on_resume=OnResume.REFUSED)
@@ -13,7 +24,8 @@ of_context = partial(option, on_resume=OnResume.IN_BRANCH)
 LAYERS = Allowed("positive and at most 4,096", lambda x: 0 < x <= 4096)
 SIZE = between(1, 4096)
 TAPS = Allowed("0, or from 2 to 8", lambda x: x == 0 or 2 <= x <= 8)
-SHARE = Allowed("above 0 and up to 1", lambda x: 0 < x <= 1)
+PICKS = Allowed("a multiple of 4, up to 128", lambda x: 0 < x <= 128 and x % 4 == 0)
+ROTATED = Allowed("a model.rotary_fraction above 0", lambda config: config.model.rotary_fraction > 0)
 
 
 @dataclass
@@ -70,8 +82,26 @@ class Architecture:
     )
     qk_norm: bool = defining(False, "Normalise each head of q and k in the softmax layers, with a learned gain")
     softmax_gate: bool = defining(False, "Multiply softmax attention's output by sigmoid(x W)")
-    rope_base: float = of_context(10000.0, "The base of softmax attention's rotary embeddings", POSITIVE)
-    rotary_fraction: float = defining(1.0, "The fraction of each head's channels that rotary embeddings rotate", SHARE)
+    rope_base: float = of_context(10000.0, "The base of softmax attention's rotary embeddings", POSITIVE, needs=ROTATED)
+    rope_factor: float = of_context(
+        1.0, "Stretch the rotary embeddings by YaRN, for a context this many times as long", at_least(1), needs=ROTATED
+    )
+    rope_original_length: int | None = of_context(
+        None,
+        "The length of the context before YaRN stretches it",
+        POSITIVE,
+        needs=Allowed("a model.rope_factor above 1", lambda config: config.model.rope_factor > 1),
+    )
+    rotary_fraction: float = defining(
+        1.0, "The fraction of each head's channels that rotary embeddings rotate. 0 gives no positions", FRACTION
+    )
+
+    # Sparse attention, which also reads the keys above, except for the window
+    sparse_window: int = of_context(
+        1024, "The recent keys that a sparse layer sees, in whole blocks", between(16, 2**16)
+    )
+    sparse_picks: int = of_context(16, "The earlier blocks that each head of a query picks", PICKS)
+    sparse_block: int = of_context(64, "The keys of a block", one_of(16, 32, 64))
 
     # The states of Gated DeltaNet, GLA and the Mambas
     state_heads: int | None = defining(

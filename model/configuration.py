@@ -17,6 +17,7 @@ ADDED_OPTIONS = {
     **dict.fromkeys(("embedding_std", "output_std"), 2),
     **dict.fromkeys(("softmax_head_size", "state_heads", "state_key_heads", "state_key_size", "state_value_size"), 3),
     **dict.fromkeys(("feed_forward", "options"), 4),
+    **dict.fromkeys(("rope_factor", "rope_original_length", "sparse_window", "sparse_picks", "sparse_block"), 4),
 }
 
 
@@ -30,6 +31,7 @@ def stated_options(architecture: Architecture) -> dict[str, Any]:
 def least_version(architecture: Architecture) -> int:
     """Returns the earliest version of the format that describes this model."""
     of_options = [ADDED_OPTIONS.get(name, 1) for name in stated_options(architecture)]
+    of_options.append(4 if architecture.rotary_fraction == 0 else 1)
     classes = [*map(find_mixer, architecture.mixers), find_feed_forward(architecture.feed_forward)]
     return max(of_options + [component.format_version for component in classes])
 

@@ -30,7 +30,7 @@ from tnl.training.step.fp8 import use_fp8
 # Together these launch every kernel. The first has more ids than the largest tile of logits, and the others need few.
 FIRST_PRESET = ("tnl", "model.vocab_size=16512")
 OTHER_KERNELS = ("tnl", "model.linear_kernel=lightning1", "model.lrpe_layers=[]")
-QUICK_FAMILIES = ("delta_hybrid", "gla", "hgrn", "llama", "mamba", "mamba2", "windowed")
+QUICK_FAMILIES = ("delta_hybrid", "gla", "hgrn", "llama", "mamba", "mamba2", "sparse", "windowed")
 TOKENS = 32
 DECODING_BATCHES = (1, 64, 65)  # each takes another kernel
 
@@ -80,11 +80,12 @@ def model_of_zeros(config):
 
 
 def train_and_generate(model):
-    ids = torch.zeros(1, TOKENS, dtype=torch.long)
+    budgets = [block.mixer.budget.keys for block in model.model.layers if hasattr(block.mixer, "budget")]
+    ids = torch.zeros(1, TOKENS + max(budgets, default=0), dtype=torch.long)  # A sparse layer picks only past that.
     with mock.patch("torch.compiler.is_compiling", return_value=True):  # as a bf16 run does on a GPU
         model(ids, targets=ids).loss.backward()
     with torch.no_grad():
-        token_losses(model.lm_head.weight[:TOKENS], model.lm_head.weight, ids[0], "triton")
+        token_losses(model.lm_head.weight[:TOKENS], model.lm_head.weight, ids[0, :TOKENS], "triton")
         cache = TnlCache()
         for _ in ("from no state", "from a state"):
             model(ids, cache=cache, logits_to_keep=1)

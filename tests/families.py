@@ -21,6 +21,12 @@ MODELS = {
         "model.window=40",
         "model.rotary_fraction=0.5",
     ],
+    "sparse": [
+        "model=sparse_tiny",
+        "model.mixers=[linear,sparse]",
+        "model.sparse_window=16",
+        "model.sparse_picks=4",
+    ],
 }
 # One layer each of five mixers, for the tests that are too slow to take them one by one.
 RECURRENCES = ["model=gla_tiny", "model.mixers=[gla,mamba,rglru,s5,rwkv]", "model.num_hidden_layers=5"]

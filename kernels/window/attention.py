@@ -11,6 +11,7 @@ from ..backend import resolve_backend
 from ..derivatives import define_op
 from .blockwise import backward as torch_backward
 from .blockwise import forward as torch_forward
+from .blockwise import tiles_between
 
 MAX_HEAD_SIZE = 256  # of the Triton kernels
 
@@ -30,13 +31,17 @@ def window_attention(
         The outputs `[N, H, D]`, and the log-sum-exp of each query's scores, `[H, N]`. Both are differentiable, so the
         result can be merged with attention over other keys.
     """
-    queries = torch.arange(len(q), dtype=torch.int32, device=q.device)
-    documents = torch.searchsorted(query_bounds, queries, right=True)  # This is the index of the document's end.
-    stop = queries + 1 + (key_bounds - query_bounds)[documents]
-    start = key_bounds[documents - 1]
+    start, stop = key_spans(query_bounds, key_bounds, total=len(q))
     if window is not None:
         start = torch.maximum(start, stop - window)
     return _forward(q, k, v, start, stop, resolve_backend(backend, q.device, q.dtype))
+
+
+def key_spans(query_bounds: Tensor, key_bounds: Tensor, total: int) -> tuple[Tensor, Tensor]:
+    """Returns, for each of the `total` queries, the first key of its document and the key after its own."""
+    queries = torch.arange(total, dtype=torch.int32, device=query_bounds.device)
+    documents = torch.searchsorted(query_bounds, queries, right=True)  # This is the index of the document's end.
+    return key_bounds[documents - 1], queries + 1 + (key_bounds - query_bounds)[documents]
 
 
 def window_step(q: Tensor, k: Tensor, v: Tensor, visible: Tensor) -> Tensor:
@@ -56,7 +61,7 @@ def _empty_results(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
 def _forward(q: Tensor, k: Tensor, v: Tensor, start: Tensor, stop: Tensor, backend: str) -> tuple[Tensor, Tensor]:
     """Attends from query i to the keys from `start[i]` up to `stop[i]`."""
     if backend == "torch" or not len(q):
-        return torch_forward(q, k, v, start, stop)
+        return torch_forward(q, k, v, tiles_between(start, stop))
     from .attention_triton import forward
 
     return forward(q, k, v, start, stop)
@@ -80,10 +85,10 @@ def _gradients(
     backend: str,
 ) -> tuple[Tensor, Tensor, Tensor]:
     if backend == "torch" or not len(q):
-        return torch_backward(do, d_lse, q, k, v, start, stop)
+        return torch_backward(do, d_lse, q, k, v, tiles_between(start, stop))
     from .attention_triton import backward
 
-    dq, dk, dv = backward(do, d_lse, q, k, v, o, lse, start, stop)
+    dq, dk, dv, _ = backward(do, d_lse, q, k, v, o, lse, start, stop)
     return dq, dk, dv
 
 

@@ -168,7 +168,7 @@ def forward(q: Tensor, k: Tensor, v: Tensor, start: Tensor, stop: Tensor) -> tup
 def backward(
     do: Tensor, d_lse: Tensor | None, q: Tensor, k: Tensor, v: Tensor, o: Tensor, lse: Tensor, *bounds: Tensor
 ) -> list[Tensor]:
-    """Returns the gradients of q, k and v. `bounds` are the `start` and `stop` of `forward`."""
+    """Returns the gradients of q, k and v, and delta. `bounds` are the `start` and `stop` of `forward`."""
     size, (start, stop) = q.shape[2], bounds
     do, q, k, v, o = map(_with_padded_heads, (do, q, k, v, o))
     dq, dk, dv, delta = (x.new_empty(x.shape) for x in (q, k, v, lse))
@@ -184,7 +184,7 @@ def backward(
         key_gradient_kernel, for_keys, size, {"K": k, "V": v, "DK": dk, "DV": dv}, {"Q": q, "DO": do},
         LSE=lse, DELTA=delta, START=start, STOP=stop, queries=len(q),
     )  # fmt: skip
-    return [x[..., :size].contiguous() for x in (dq, dk, dv)]
+    return [*(x[..., :size].contiguous() for x in (dq, dk, dv)), delta]
 
 
 def _tiles(q: Tensor) -> tuple[Tiles, ...]:

@@ -1,19 +1,21 @@
-"""Windowed attention in PyTorch, a block of queries at a time. `attention.py` has the arguments."""
+"""Masked attention in PyTorch, a tile of queries at a time. `attention.py` has the arguments."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor
 
 BLOCK = 128  # queries
+# Some queries, the keys that any of them sees, and which sees which: a mask that broadcasts to `[G, H / G, i, j]`.
+Tile = tuple[slice, slice, Tensor]
 
 
-def forward(q: Tensor, k: Tensor, v: Tensor, start: Tensor, stop: Tensor) -> tuple[Tensor, Tensor]:
-    """Returns the outputs and the log-sum-exp. Query i sees the keys from `start[i]` up to `stop[i]`."""
+def forward(q: Tensor, k: Tensor, v: Tensor, tiles: Iterable[Tile]) -> tuple[Tensor, Tensor]:
+    """Returns the outputs and the log-sum-exp."""
     o = q.new_empty(q.shape)
     q, k, v = _grouped(q, k), _wide(k), _wide(v)
     lse = q.new_empty(*q.shape[1:3], len(q))
-    for rows, columns, visible in _blocks(start, stop):
+    for rows, columns, visible in tiles:
         scores = _scores(q[rows], k[columns], visible)
         lse[..., rows] = scores.logsumexp(-1)
         o[rows] = torch.einsum("ghij,jgd->ighd", scores.softmax(-1), v[columns]).flatten(1, 2)
@@ -21,13 +23,13 @@ def forward(q: Tensor, k: Tensor, v: Tensor, start: Tensor, stop: Tensor) -> tup
 
 
 def backward(
-    do: Tensor, d_lse: Tensor | None, q: Tensor, k: Tensor, v: Tensor, start: Tensor, stop: Tensor
+    do: Tensor, d_lse: Tensor | None, q: Tensor, k: Tensor, v: Tensor, tiles: Iterable[Tile]
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Returns the gradients of q, k and v."""
     dtype = q.dtype
     do, q, k, v = _grouped(do, k), _grouped(q, k), _wide(k), _wide(v)
     dq, dk, dv = (x.new_zeros(x.shape) for x in (q, k, v))
-    for rows, columns, visible in _blocks(start, stop):
+    for rows, columns, visible in tiles:
         p = _scores(q[rows], k[columns], visible).softmax(-1)
         dp = torch.einsum("ighd,jgd->ghij", do[rows], v[columns])
         delta = (p * dp).sum(-1, keepdim=True)
@@ -40,8 +42,8 @@ def backward(
     return dq.flatten(1, 2).to(dtype), dk.to(dtype), dv.to(dtype)
 
 
-def _blocks(start: Tensor, stop: Tensor) -> Iterator[tuple[slice, slice, Tensor]]:
-    """Yields each block's queries, the keys that any of them sees, and which sees which."""
+def tiles_between(start: Tensor, stop: Tensor) -> Iterator[Tile]:
+    """Yields the tiles in which query i sees the keys from `start[i]` up to `stop[i]`."""
     for first in range(0, len(start), BLOCK):
         rows = slice(first, first + BLOCK)
         columns = slice(int(start[first]), int(stop[rows][-1]))

@@ -9,6 +9,7 @@ from ..mixers.softmax import SoftmaxAttention
 from ..stack import mixers_of
 from .foreign import SHARED_OPTIONS, require
 from .links import HEAD, SWIGLU_LINKS, Link, model_links, our_weights, renamed, their_weights
+from .rope import rope_options, rope_settings
 
 SAME_NAMES = (*SHARED_OPTIONS, "num_hidden_layers", "intermediate_size")
 # LLaMA can express these options of ours only at their defaults.
@@ -32,7 +33,7 @@ def llama_config(architecture: Architecture) -> LlamaConfig:
         **{name: getattr(architecture, name) for name in SAME_NAMES},
         num_key_value_heads=architecture.num_attention_heads // architecture.queries_per_key,
         rms_norm_eps=architecture.norm_eps,
-        rope_parameters={"rope_type": "default", "rope_theta": architecture.rope_base},
+        **rope_settings(architecture),
     )
 
 
@@ -43,9 +44,10 @@ def llama_architecture(config: LlamaConfig) -> Architecture:
         "hidden_act": "silu",
         "attention_bias": False,
         "mlp_bias": False,
-        "rope_parameters": {"rope_type": "default", "rope_theta": config.rope_parameters["rope_theta"]},
     }
     require("LLaMA", found={name: getattr(config, name) for name in fixed}, needed=fixed)
+    whole_head = {"partial_rotary_factor": 1}
+    require("LLaMA", found=whole_head | config.rope_parameters, needed=whole_head)
     if config.num_key_value_heads < 1 or config.num_attention_heads % config.num_key_value_heads:
         raise ValueError(f"its num_key_value_heads={config.num_key_value_heads} must divide its num_attention_heads")
     return Architecture(
@@ -57,7 +59,7 @@ def llama_architecture(config: LlamaConfig) -> Architecture:
         scale_embedding=False,
         queries_per_key=config.num_attention_heads // config.num_key_value_heads,
         norm_eps=config.rms_norm_eps,
-        rope_base=float(config.rope_parameters["rope_theta"]),
+        **rope_options("LLaMA", config),
     )
 
 

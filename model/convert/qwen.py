@@ -8,10 +8,11 @@ from transformers import Qwen3_5TextConfig
 
 from ..architecture import Architecture
 from ..mixers.delta import GatedDeltaNet
-from ..mixers.softmax import head_size, rotary_size
 from ..parts.gated_state import TAPS
+from ..parts.rotary import head_size, rotary_size
 from .foreign import LINEAR, SOFTMAX, ForeignModel, block_options, own_layer_types, require, shared_options, stated_size
 from .links import SWIGLU_LINKS, Link, conv1d_taps, conv1d_weight, halves, renamed
+from .rope import rope_options, rope_settings
 
 MIXERS = {LINEAR: "delta", SOFTMAX: "softmax"}
 OTHER_PARTS = ("model.visual.", "mtp.")  # Releases also have a vision tower and a multi-token prediction head.
@@ -29,14 +30,14 @@ class Qwen35(ForeignModel):
         found = [f"model.{key} must be true" for key in ("qk_norm", "softmax_gate") if not getattr(architecture, key)]
         if architecture.window is not None:
             found.append(f"it has no window, so max_length must be at most model.window={architecture.window}")
+        if architecture.rotary_fraction == 0:
+            found.append("model.rotary_fraction must be above 0")
         return found
 
     def config(self, architecture: Architecture) -> Qwen3_5TextConfig:
         heads = GatedDeltaNet.heads_of(architecture)
         pairs = rotary_size(architecture) // 2
         rope = {
-            "rope_type": "default",
-            "rope_theta": architecture.rope_base,
             "partial_rotary_factor": architecture.rotary_fraction,
             "mrope_interleaved": True,
             "mrope_section": [(pairs + 2) // 3, (pairs + 1) // 3, pairs // 3],  # For text, any split is the same.
@@ -45,7 +46,7 @@ class Qwen35(ForeignModel):
             **shared_options(architecture),
             head_dim=head_size(architecture),
             partial_rotary_factor=architecture.rotary_fraction,
-            rope_parameters=rope,
+            **rope_settings(architecture, **rope),
             linear_conv_kernel_dim=TAPS,
             linear_num_value_heads=heads.value_heads,
             linear_num_key_heads=heads.key_heads,
@@ -60,8 +61,8 @@ class Qwen35(ForeignModel):
         tied = {key: config[key] for key in config.keys() & {"tie_word_embeddings"}}  # This overrides `text_config`.
         theirs = Qwen3_5TextConfig.from_dict(config.get("text_config", config) | tied)
         rope = theirs.rope_parameters
-        fixed = {"hidden_act": "silu", "attention_bias": False, "linear_conv_kernel_dim": TAPS, "rope_type": "default"}
-        require(self.title, found=theirs.to_dict() | rope, needed=fixed)
+        fixed = {"hidden_act": "silu", "attention_bias": False, "linear_conv_kernel_dim": TAPS}
+        require(self.title, found=theirs.to_dict(), needed=fixed)
         width, heads, state_heads = theirs.hidden_size, theirs.num_attention_heads, theirs.linear_num_value_heads
         if theirs.num_key_value_heads < 1 or heads % theirs.num_key_value_heads:
             raise ValueError(f"its num_key_value_heads={theirs.num_key_value_heads} must divide its {heads} heads")
@@ -74,7 +75,7 @@ class Qwen35(ForeignModel):
             "queries_per_key": heads // theirs.num_key_value_heads,
             "qk_norm": True,
             "softmax_gate": True,
-            "rope_base": float(rope["rope_theta"]),
+            **rope_options(self.title, theirs),
             "rotary_fraction": float(rope.get("partial_rotary_factor", 1)),
         }
         return Architecture(

@@ -1,111 +1,49 @@
-"""Softmax attention with rotary embeddings: LLaMA's token mixer, and with its options a windowed layer."""
-
-import math
+"""Softmax attention: LLaMA's token mixer, and with its options a windowed layer."""
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from ...kernels.backend import BACKEND_NAMES, resolve_backend
-from ...kernels.baselines.rotary import rotate_qkv
 from ...kernels.baselines.softmax import softmax_attention, softmax_kernel_name
-from ...kernels.tails import newest, tails_from_earlier_ranks
-from ...kernels.window.attention import MAX_HEAD_SIZE, window_attention, window_step
-from ...kernels.window.heads import split_heads
+from ...kernels.tails import newest
+from ...kernels.window.attention import window_attention, window_step
 from ...kernels.window.history import History, history_of, prepend
 from ...kernels.window.ring import fill_ring, ring_attention
 from ..architecture import Architecture
-from ..layers import Constant, cos_sin, linear, stacked_linear
 from ..layout import Layout, extend_history
-from ..mixer import OptimizerRole, State, Use
-from ..parts.sublayer import FusedMixer, Sublayer
+from ..mixer import State, Use
+from ..parts.attention import AttentionLayer, check_head_size, history_from_earlier_ranks, mean_keys, with_earlier_ranks
 
 
-def head_size(architecture: Architecture) -> int:
-    return architecture.softmax_head_size or architecture.head_size
+class SoftmaxAttention(AttentionLayer):
+    """Attends to all earlier keys of a document, or to the last `window` of them.
 
-
-def rotary_size(architecture: Architecture) -> int:
-    """Returns how many channels of a head are rotated."""
-    return int(head_size(architecture) * architecture.rotary_fraction)
-
-
-def rotary_frequencies(architecture: Architecture) -> list[float]:
-    """Returns the frequencies of the rotary embeddings, in turns per token."""
-    size = rotary_size(architecture)
-    return [architecture.rope_base ** (-i / size) / math.tau for i in range(0, size, 2)]
-
-
-class SoftmaxAttention(FusedMixer):
-    """`softmax(q k^T) v Wo`, where `q, k, v = x Wqkv`, and q and k are rotated by their positions.
-
-    `qk_norm` makes each head of q and k `(1 + offset) x / rms(x)` before its rotation, and `softmax_gate` multiplies
-    the attention's output by `sigmoid(x Wg)`.
-
-    With a window, its state is a `History` of fixed size. In a segment there is one for each row and not for each
-    document, of which there may be thousands. Without a window it is all keys and values so far,
-    `[documents, G, positions, D]`, so it grows with the length. In slots, either is a ring.
+    With a window, its state is a `History` of fixed size, and its slots are a ring. In a segment there is one history
+    for each row and not for each document, of which there may be thousands.
     """
 
-    own_keys = (
-        "rope_base", "softmax_kernel", "window", "queries_per_key", "qk_norm", "softmax_gate", "rotary_fraction",
-        "softmax_head_size",
-    )  # fmt: skip
+    own_keys = (*AttentionLayer.own_keys, "softmax_kernel", "window")
 
     def __init__(self, architecture: Architecture, layer: int) -> None:
-        super().__init__()
-        d = architecture.hidden_size
-        self.heads = architecture.num_attention_heads
-        self.key_heads = self.heads // architecture.queries_per_key
-        self.head_size = head_size(architecture)
+        super().__init__(architecture, layer)
         self.window = architecture.window
-        self.eps = architecture.norm_eps
         self.kernel = architecture.softmax_kernel
-        self.backend = architecture.backend
-        width = self.heads * self.head_size
-        key_width = self.key_heads * self.head_size
-        self.qkv = stacked_linear(d, [width, key_width, key_width])
-        self.out = linear(width, d)
-        self.gate = linear(d, width) if architecture.softmax_gate else None
-        self.gain_offset = nn.Parameter(torch.zeros(2, self.head_size)) if architecture.qk_norm else None  # of q and k
-        self.frequencies = Constant(rotary_frequencies(architecture))
-        self.has_llama_heads = key_width == width and architecture.rotary_fraction == 1 and not architecture.qk_norm
 
-    def initial_values(self) -> dict[str, Tensor]:
-        return {} if self.gain_offset is None else {"gain_offset": torch.zeros(2, self.head_size)}
-
-    def optimizer_roles(self) -> dict[str, OptimizerRole]:
-        return {} if self.gain_offset is None else {"gain_offset": OptimizerRole.UNDECAYED}
-
-    def prepare(self, layout: Layout) -> Layout:
-        return layout._replace(rotary=cos_sin(layout.positions, self.frequencies()))
-
-    def mix_fused(
-        self, sublayer: Sublayer, layout: Layout, state: State | None, want_state: bool
+    def attend(
+        self, q: Tensor, k: Tensor, v: Tensor, layout: Layout, state: State | None, want_state: bool
     ) -> tuple[Tensor, State | None]:
-        qkv, *gate = sublayer.project(self.qkv) if self.gate is None else sublayer.project(self.qkv, self.gate)
-        q, k, v = self._heads(qkv, layout)
         if layout.in_slots and state is not None:
-            o = ring_attention(q, k, v, state[0], layout.positions, self.backend)
-        else:
-            attend = self._attend_to_all if self.window is None else self._attend_in_window
-            o, state = attend(q, k, v, layout, state, want_state)
-        y = o.flatten(1) * gate[0].sigmoid() if gate else o.flatten(1)
-        return sublayer.output(y, self.out), state if want_state else None
-
-    def _heads(self, projected: Tensor, layout: Layout) -> list[Tensor]:
-        """Returns q `[N, H, D]`, and k and v `[N, G, D]`, as attention takes them."""
-        assert layout.rotary is not None, "the layout must pass through `prepare`"
-        qkv = projected.view(-1, self.heads + 2 * self.key_heads, self.head_size)
-        if self.has_llama_heads:
-            return rotate_qkv(qkv, layout.rotary, self.backend)
-        wide = torch.promote_types(qkv.dtype, torch.float32)
-        gains = None if self.gain_offset is None else 1 + self.gain_offset.to(wide)
-        return split_heads(qkv, self.heads, layout.rotary, gains, self.eps, self.backend)
+            return ring_attention(q, k, v, state[0], layout.positions, self.backend), state
+        attend = self._attend_to_all if self.window is None else self._attend_in_window
+        return attend(q, k, v, layout, state, want_state)
 
     def _attend_to_all(
         self, q: Tensor, k: Tensor, v: Tensor, layout: Layout, state: State | None, want_state: bool
     ) -> tuple[Tensor, State | None]:
+        if layout.split is not None:
+            k, v, keys = with_earlier_ranks(k, v, layout)
+            return window_attention(q, k, v, layout.cu_seqlens, keys, None, self.backend)[0], None
         if state is None:
             history = extend_history(None, (k, v), layout) if want_state else None
             return self._attend_within_pass(q, k, v, layout), history
@@ -142,7 +80,7 @@ class SoftmaxAttention(FusedMixer):
         if begins_here:
             o = self._attend_within_pass(q, k, v, layout)
         else:
-            history = _from_earlier_ranks(kv, layout, size=self.window - 1) if state is None else History(*state)
+            history = history_from_earlier_ranks(kv, layout, self.window - 1) if state is None else History(*state)
             kv, keys = prepend(history, receivers, kv, own, documents=layout.token_places()[0])
             k, v = kv.chunk(2, 1)
             o, _ = window_attention(q, k, v, own, keys, self.window, self.backend)
@@ -156,17 +94,13 @@ class SoftmaxAttention(FusedMixer):
         return tails, torch.zeros(documents, dtype=torch.int32, device=device)
 
     def empty_slots(self, rows: int, capacity: int, device: torch.device) -> State:
-        shape = (rows, self.window or capacity, 2 * self.key_heads, self.head_size)
-        return (torch.zeros(shape, dtype=self.out.weight.dtype, device=device),)
+        return super().empty_slots(rows, self.window or capacity, device)
 
     def fill_slot(self, slot: State, state: State | None, length: int) -> None:
-        if state is None:
-            tokens = slot[0].new_empty(1, 0, *slot[0].shape[2:])
-        elif self.window is None:
-            tokens = torch.cat([x[:, :, :length] for x in state], 1).transpose(1, 2)
+        if state is None or self.window is None:
+            super().fill_slot(slot, state, length)
         else:
-            tokens = History(*state).tails[:, -length:]
-        fill_ring(slot[0], tokens, length)
+            fill_ring(slot[0], History(*state).tails[:, -length:], length)
 
     def enter_slice(self, state: State, layout: Layout) -> State:
         assert layout.edges is not None
@@ -181,68 +115,24 @@ class SoftmaxAttention(FusedMixer):
         return architecture.window is not None
 
     @classmethod
-    def can_split(cls, architecture: Architecture) -> bool:
-        return architecture.window is not None
-
-    @classmethod
-    def can_replay(cls, architecture: Architecture) -> bool:
-        return True
-
-    @classmethod
-    def gains_from_compiling(cls, architecture: Architecture) -> bool:
-        return False
-
-    @classmethod
-    def divides_width(cls, architecture: Architecture) -> bool:
-        return architecture.softmax_head_size is None
-
-    @classmethod
-    def check(cls, architecture: Architecture, layers: list[int]) -> None:
-        size = rotary_size(architecture)
-        if architecture.rotary_fraction == 1 and size % 2:
-            raise ValueError(
-                f"Rotary embeddings need an even head size, not {size}. Change {_size_keys(architecture)}."
-            )
-        if size % 2 or size == 0:
-            raise ValueError(
-                f"Rotary embeddings turn pairs of channels, and model.rotary_fraction={architecture.rotary_fraction} "
-                f"of a head's {head_size(architecture)} is {size}. Choose a share that is an even number above 0."
-            )
-        if architecture.num_attention_heads % architecture.queries_per_key:
-            raise ValueError(
-                f"model.queries_per_key={architecture.queries_per_key} must divide "
-                f"model.num_attention_heads={architecture.num_attention_heads}."
-            )
-
-    @classmethod
     def check_use(cls, architecture: Architecture, use: Use) -> None:
         if use.packed and architecture.softmax_kernel == "cudnn":
             raise ValueError(
                 "model.softmax_kernel=cudnn cannot keep packed documents apart, which data.reset_documents=true asks "
                 "for. Set data.reset_documents=false or model.softmax_kernel=flash."
             )
+        if use.sliced and architecture.window is None:
+            check_head_size(architecture, "Under parallel.sequence, full softmax attention needs")
 
     @classmethod
     def check_device(cls, architecture: Architecture, device: torch.device, dtype: torch.dtype) -> None:
-        if device.type != "cuda":
-            return
-        if dtype == torch.float32:
-            raise ValueError(
-                "The softmax-attention kernels do not run in fp32 on a GPU. "
-                "Set train.precision=bf16 for a run, and dtype=bf16 or device=cpu for a trained model."
-            )
-        size = head_size(architecture)
-        needs_window_kernel = architecture.window is not None or architecture.queries_per_key > 1
-        if needs_window_kernel and size > MAX_HEAD_SIZE:
-            raise ValueError(
-                f"On a GPU, a window and grouped queries need a head size of at most {MAX_HEAD_SIZE}, not {size}. "
-                f"Change {_size_keys(architecture)}."
-            )
+        super().check_device(architecture, device, dtype)
+        if device.type == "cuda" and (architecture.window is not None or architecture.queries_per_key > 1):
+            check_head_size(architecture, "On a GPU, a window and grouped queries need")
 
     def flops_per_token(self, context: float) -> float:
-        if self.window is not None and 2 * context > self.window:  # the mean over a document of 2 `context` tokens
-            context = self.window - self.window**2 / (4 * context)
-        return 4 * context * self.heads * self.head_size
+        keys = context if self.window is None else mean_keys(context, most=self.window)
+        return 4 * keys * self.heads * self.head_size
 
     def kernel_name(self, device: torch.device, dtype: torch.dtype) -> str:
         for_rows = softmax_kernel_name(self.kernel, device)
@@ -252,15 +142,7 @@ class SoftmaxAttention(FusedMixer):
                 f" ({for_rows} for unpacked rows that fit in one)" if self._leaves_short_rows_to_pytorch(device) else ""
             )
             return f"{for_others} in windows of {self.window:,}{shorter}"
-        if self.key_heads < self.heads:
-            return f"{for_rows} ({for_others} for packed rows)"
-        return for_rows
-
-
-def _size_keys(architecture: Architecture) -> str:
-    """Names the keys that set the size of a head."""
-    is_stated = architecture.softmax_head_size is not None
-    return "model.softmax_head_size" if is_stated else "model.hidden_size or model.num_attention_heads"
+        return f"{for_rows} ({for_others} for {'packed or ' if self.key_heads < self.heads else ''}split rows)"
 
 
 def _holders(layout: Layout) -> tuple[Tensor, Tensor]:
@@ -269,11 +151,6 @@ def _holders(layout: Layout) -> tuple[Tensor, Tensor]:
         return layout.edges.first, layout.edges.last
     everyone = torch.arange(len(layout.cu_seqlens) - 1, device=layout.cu_seqlens.device)
     return everyone, everyone
-
-
-def _from_earlier_ranks(kv: Tensor, layout: Layout, size: int) -> History:
-    assert layout.split is not None and layout.split.before is not None
-    return History(tails_from_earlier_ranks(kv, size, layout.split), counts=layout.split.before.clamp(max=size))
 
 
 def _decode(q: Tensor, kv: Tensor, history: History) -> tuple[Tensor, State]:

@@ -100,6 +100,9 @@ def test_an_experiment_sets_the_model_and_the_command_line_overrides_it():
         ("model=llama_tiny train.segment_len=64", "state of fixed size"),
         ("model=windowed_tiny model.window=null train.segment_len=64", "state of fixed size"),
         ("model=windowed_tiny model.queries_per_key=3", "must divide model.num_attention_heads=4"),
+        ("model=sparse_tiny train.segment_len=64", "Use parallel.sequence instead"),
+        ("model=sparse_tiny model.sparse_window=40", "must be a multiple of model.sparse_block=16"),
+        ("model=llama_tiny model.rope_factor=4", "Set model.rope_original_length"),
         ("model=windowed_tiny model.rotary_fraction=0.1", "an even number above 0"),
         ("model.short_conv=1", "0, or from 2 to 8"),
         ("data=recall train.seq_len=255", "needs a train.seq_len of 256"),
@@ -114,7 +117,7 @@ def test_an_experiment_sets_the_model_and_the_command_line_overrides_it():
         ("model.mixers=[]", "one or more"),
         (
             "model.mixers=[mambo]",
-            "takes delta, gla, hgrn, linear, .*, softmax, tnn, or a class of your own",
+            "takes delta, gla, hgrn, linear, .*, softmax, sparse, tnn, or a class of your own",
         ),
         ("model.mixers=[no_such_package.Mixer]", "cannot be imported.*PYTHONPATH"),
         ("model.mixers=[pathlib.Path]", "must be a subclass of tnl.model.mixer.Mixer"),

@@ -11,6 +11,7 @@ from ...common.errors import ConfigError
 from ...configs.schema import RECOMPUTE_LEVELS, Parallel, Train, recompute_levels
 from ...kernels.dense.cross_entropy import SLICE_BYTES
 from ...model.architecture import Architecture
+from ...model.block import Block
 from ...model.configuration import TnlConfig
 from ...model.modeling import TnlForCausalLM
 from ..hardware import DTYPES, GIB, memory_gib
@@ -70,6 +71,8 @@ def peak_estimator(architecture: Architecture, train: Train, parallel: Parallel,
     rows, length = train.micro_batch_size or 1, held_tokens(train, parallel)
     bytes_per_channel = rows * length * DTYPES[train.precision].itemsize
     layers = _saved_by_layers(model, Mode(train.precision, bool(train.compile)), rows, length)
+    if parallel.sequence > 1:
+        layers = [_with_whole_rows(saved, block, train) for saved, block in zip(layers, model.model.layers)]
 
     parameters = state_bytes(model.num_parameters(), parallel, train.precision, ranks)
     loss = (
@@ -92,6 +95,14 @@ def validation_gib(architecture: Architecture, tokens: int) -> float:
     """Returns the peak of a bf16 pass without gradients: one feed-forward layer's values, and a slice of logits."""
     channels = 3 * architecture.intermediate_size + 8 * architecture.hidden_size
     return (2 * channels * tokens + SLICE_BYTES) / GIB
+
+
+def _with_whole_rows(saved: dict[str, float], block: Block, train: Train) -> dict[str, float]:
+    """Adds what sequence parallelism costs a mixer whose state grows: it saves that state for the whole of each row."""
+    meta = torch.device("meta")
+    whole, one = (block.mixer.empty_slots(train.micro_batch_size or 1, size, meta) for size in (train.seq_len, 1))
+    extra = sum(x.numel() - y.numel() for x, y in zip(whole, one)) * DTYPES[train.precision].itemsize
+    return {level: size + (0 if level == "full" else extra) for level, size in saved.items()}
 
 
 def _saved_by_layers(model: TnlForCausalLM, mode: Mode, rows: int, length: int) -> list[dict[str, float]]:

@@ -183,10 +183,10 @@ def memory_advice(config: Config, world: World) -> str:
         fixes.append(f"a train.micro_batch_size below {train.micro_batch_size}")
     if world.size > 1 and parallel.zero_stage < 3:
         fixes.append(f"parallel.zero_stage={parallel.zero_stage + 1}")
-    if not has_fixed_state(config.model):
-        fixes.append(f"a train.seq_len below {train.seq_len:,}")
-    elif parallel.sequence > 1:
+    if parallel.sequence > 1:
         fixes.append(f"a parallel.sequence above {parallel.sequence}")
+    elif not has_fixed_state(config.model):
+        fixes.append(f"a train.seq_len below {train.seq_len:,}")
     else:
         segment_len = min(train.segment_len or train.seq_len, train.seq_len)
         fixes.append(f"train.segment_len={max(1, segment_len // 2)}")

@@ -38,7 +38,7 @@ def reader_of(model):
 @torch.no_grad()
 def test_each_prompt_gets_the_state_that_it_would_alone(family):
     model = small_model(*MODELS[family], device=DEVICE)
-    needs_bf16 = GPU and "softmax" in model.config.architecture.layer_mixers
+    needs_bf16 = GPU and bool({"softmax", "sparse"} & set(model.config.mixers))
     reader = reader_of(model.bfloat16() if needs_bf16 else model)
     assert reader.fits(texts(5)) == model.model.is_recurrent
     for lengths in [(5,), (70, 2, 24), (3, 17)] if model.model.is_recurrent else []:

@@ -19,7 +19,8 @@ from tnl.training.huggingface.export import export
 from tnl.training.huggingface.pretrained import load_pretrained
 from tnl.training.planning.activations import Mode, saved_bytes
 
-KINDS = [slow(kind) if kind in ("hybrid", "selective") else kind for kind in MODELS]  # these add no mixer
+# The first two add no mixer, and test_sparse.py repeats the main checks on documents that are long enough to pick.
+KINDS = [slow(kind) if kind in ("hybrid", "selective", "sparse") else kind for kind in MODELS]
 
 
 class TestEachFamily(MixerTests):

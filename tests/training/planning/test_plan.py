@@ -192,3 +192,13 @@ def test_what_the_hardware_or_tokenizer_rules_out_is_refused(overrides, message)
 def test_the_summary_says_what_fp8_would_gain_or_where_it_is_not_tuned(monkeypatch, precision, capability, advice):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (capability, 0))
     assert advice in summary._fp8_advice(planned(f"train.precision={precision}"), GPU)
+
+
+@pytest.mark.slow
+def test_a_rank_of_a_sequence_is_planned_to_hold_the_keys_and_values_of_whole_rows():
+    def peak(length, ranks):
+        config = compose(["model=sparse_0.4b", "model.vocab_size=128", f"train.seq_len={length}"])
+        config.train.precision, config.parallel.sequence = "bf16", ranks
+        return memory.peak_gib(config.model, config.train, config.parallel, ranks=4)["none"]
+
+    assert peak(2**16, 4) - peak(2**14, 1) >= 0.99 * 6 * 2**16 * (2 * 4 * 128) * 2 / 2**30  # six layers, in bf16

@@ -27,17 +27,20 @@ T = 48
 STARTS = [[0], [0, 5, 12, 20, 24], [0, 11, 13, 47], [0, 30]]
 MODEL = ["model.vocab_size=384", f"train.seq_len={T}", "train.batch_size=4", "model.initializer_range=0.2"]
 WINDOWED = "model=windowed_tiny model.mixers=[softmax,linear]"
+FULL = "model=tuned_llama_tiny model.rope_factor=2 model.rope_original_length=24"
+SPARSE = "model=sparse_tiny model.sparse_window=16 model.sparse_picks=4 train.seq_len=240"  # Queries pick from 80 on.
 GATED_STATES = "model=delta_tiny model.mixers=[delta,mamba2] model.state_key_heads=1"
 
 
-def batch_of(rows):
-    ids = torch.randint(384, (4, T + 1), generator=torch.Generator().manual_seed(1))[rows]
-    starts = [i * T + start for i, row in enumerate(rows) for start in STARTS[row]]
-    return Batch(ids[:, :-1], ids[:, 1:], torch.tensor([*starts, len(rows) * T], dtype=torch.int32))
+def batch_of(rows, length=T):
+    ids = torch.randint(384, (4, length + 1), generator=torch.Generator().manual_seed(1))[rows]
+    starts = [i * length + start * length // T for i, row in enumerate(rows) for start in STARTS[row]]
+    return Batch(ids[:, :-1], ids[:, 1:], torch.tensor([*starts, len(rows) * length], dtype=torch.int32))
 
 
 def plain(*overrides):
-    config, batch = small_config("unused", "unused", *MODEL, *overrides), batch_of([0, 1, 2, 3])
+    config = small_config("unused", "unused", *MODEL, *overrides)
+    batch = batch_of([0, 1, 2, 3], config.train.seq_len)
     torch.manual_seed(0)
     model = TnlForCausalLM(TnlConfig(**asdict(config.model))).double()
     logits = model(batch.input_ids, cu_seqlens=batch.cu_seqlens if config.data.reset_documents else None).logits
@@ -51,7 +54,7 @@ def build(*overrides):
     world.connect(2)
     engine = Engine(config, world)
     mine = torch.arange(4).chunk(engine.mesh.data_ranks)[engine.mesh.data_rank]
-    return engine, [batch_of(rows.tolist()) for rows in mine.split(2)]
+    return engine, [batch_of(rows.tolist(), config.train.seq_len) for rows in mine.split(2)]
 
 
 def engine_gradients(drop_state_gradient, *overrides):
@@ -86,6 +89,10 @@ def engine_gradients(drop_state_gradient, *overrides):
             "parallel.sequence=4 train.recompute=elementwise",
             f"{WINDOWED} model.window=30 model.mixers=[softmax,qkvu]",
         ),
+        (2, "parallel.sequence=2", f"{SPARSE} model.mixers=[sparse,softmax]"),
+        slow(4, "parallel.sequence=4 train.recompute=elementwise", f"{SPARSE} model.mixers=[linear,sparse]"),
+        slow(2, "parallel.sequence=2 parallel.zero_stage=3 train.recompute=full", FULL),
+        slow(4, "parallel.sequence=4", "model=llama_tiny data.reset_documents=false"),
         (1, "train.segment_len=20 train.recompute=elementwise", GATED_STATES),
         (2, "parallel.sequence=2 parallel.zero_stage=3 train.recompute=full", GATED_STATES),
     ],

@@ -1,0 +1,157 @@
+"""What all softmax-attention mixers share: the projections, the heads, and the keys from before a pass."""
+
+from typing import ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from ...kernels.baselines.rotary import rotate_qkv
+from ...kernels.tails import tails_from_earlier_ranks
+from ...kernels.window.attention import MAX_HEAD_SIZE
+from ...kernels.window.heads import split_heads
+from ...kernels.window.history import History, prepend
+from ...kernels.window.ring import fill_ring
+from ..architecture import Architecture
+from ..layers import linear, stacked_linear
+from ..layout import Layout
+from ..mixer import OptimizerRole, State
+from .rotary import Rotary, check_rotary, head_size, head_size_keys
+from .sublayer import FusedMixer, Sublayer
+
+
+class AttentionLayer(FusedMixer):
+    """`attend(q, k, v) Wo`, where `q, k, v = x Wqkv`, and q and k are rotated by their positions.
+
+    `qk_norm` makes each head of q and k `(1 + offset) x / rms(x)` before its rotation, and `softmax_gate` multiplies
+    the attention's output by `sigmoid(x Wg)`.
+
+    Unless a subclass bounds it, the state is all keys and values so far, each `[documents, G, positions, D]`. In slots
+    they are one tensor, `[rows, capacity, 2 G, D]`.
+    """
+
+    own_keys: ClassVar[tuple[str, ...]] = (
+        "queries_per_key", "qk_norm", "softmax_gate", "softmax_head_size", "rotary_fraction", "rope_base",
+        "rope_factor", "rope_original_length",
+    )  # fmt: skip
+
+    def __init__(self, architecture: Architecture, layer: int) -> None:
+        super().__init__()
+        d = architecture.hidden_size
+        self.heads = architecture.num_attention_heads
+        self.key_heads = self.heads // architecture.queries_per_key
+        self.head_size = head_size(architecture)
+        self.eps = architecture.norm_eps
+        self.backend = architecture.backend
+        width = self.heads * self.head_size
+        key_width = self.key_heads * self.head_size
+        self.qkv = stacked_linear(d, [width, key_width, key_width])
+        self.out = linear(width, d)
+        self.gate = linear(d, width) if architecture.softmax_gate else None
+        self.gain_offset = nn.Parameter(torch.zeros(2, self.head_size)) if architecture.qk_norm else None  # of q and k
+        self.frequencies = Rotary(architecture)
+        self.has_llama_heads = key_width == width and architecture.rotary_fraction == 1 and not architecture.qk_norm
+
+    def attend(
+        self, q: Tensor, k: Tensor, v: Tensor, layout: Layout, state: State | None, want_state: bool
+    ) -> tuple[Tensor, State | None]:
+        """Returns the outputs `[N, H, D]` and the next state, from q `[N, H, D]`, and k and v `[N, G, D]`."""
+        raise NotImplementedError
+
+    def initial_values(self) -> dict[str, Tensor]:
+        return {} if self.gain_offset is None else {"gain_offset": torch.zeros(2, self.head_size)}
+
+    def optimizer_roles(self) -> dict[str, OptimizerRole]:
+        return {} if self.gain_offset is None else {"gain_offset": OptimizerRole.UNDECAYED}
+
+    def prepare(self, layout: Layout) -> Layout:
+        return layout._replace(rotary=self.frequencies.waves(layout.positions))
+
+    def mix_fused(
+        self, sublayer: Sublayer, layout: Layout, state: State | None, want_state: bool
+    ) -> tuple[Tensor, State | None]:
+        qkv, *gate = sublayer.project(self.qkv) if self.gate is None else sublayer.project(self.qkv, self.gate)
+        q, k, v = self._heads(qkv, layout)
+        o, state = self.attend(q, k, v, layout, state, want_state)
+        y = o.flatten(1) * gate[0].sigmoid() if gate else o.flatten(1)
+        return sublayer.output(y, self.out), state if want_state else None
+
+    def _heads(self, projected: Tensor, layout: Layout) -> list[Tensor]:
+        assert layout.rotary is not None, "the layout must pass through `prepare`"
+        qkv = projected.view(-1, self.heads + 2 * self.key_heads, self.head_size)
+        if self.has_llama_heads:
+            return rotate_qkv(qkv, layout.rotary, self.backend)
+        wide = torch.promote_types(qkv.dtype, torch.float32)
+        gains = None if self.gain_offset is None else 1 + self.gain_offset.to(wide)
+        return split_heads(qkv, self.heads, layout.rotary, gains, self.eps, self.backend)
+
+    def empty_slots(self, rows: int, capacity: int, device: torch.device) -> State:
+        shape = (rows, capacity, 2 * self.key_heads, self.head_size)
+        return (torch.zeros(shape, dtype=self.out.weight.dtype, device=device),)
+
+    def fill_slot(self, slot: State, state: State | None, length: int) -> None:
+        if state is None:
+            slot[0].zero_()
+        else:
+            fill_ring(slot[0], torch.cat([x[:, :, :length] for x in state], 1).transpose(1, 2), length)
+
+    @classmethod
+    def can_split(cls, architecture: Architecture) -> bool:
+        return True
+
+    @classmethod
+    def can_replay(cls, architecture: Architecture) -> bool:
+        return True
+
+    @classmethod
+    def gains_from_compiling(cls, architecture: Architecture) -> bool:
+        return False
+
+    @classmethod
+    def divides_width(cls, architecture: Architecture) -> bool:
+        return architecture.softmax_head_size is None
+
+    @classmethod
+    def check(cls, architecture: Architecture, layers: list[int]) -> None:
+        check_rotary(architecture)
+        if architecture.num_attention_heads % architecture.queries_per_key:
+            raise ValueError(
+                f"model.queries_per_key={architecture.queries_per_key} must divide "
+                f"model.num_attention_heads={architecture.num_attention_heads}."
+            )
+
+    @classmethod
+    def check_device(cls, architecture: Architecture, device: torch.device, dtype: torch.dtype) -> None:
+        if device.type == "cuda" and dtype == torch.float32:
+            raise ValueError(
+                "The softmax-attention kernels do not run in fp32 on a GPU. "
+                "Set train.precision=bf16 for a run, and dtype=bf16 or device=cpu for a trained model."
+            )
+
+
+def check_head_size(architecture: Architecture, subject: str) -> None:
+    """Refuses heads that our Triton kernels do not take. `subject` says what needs those, and ends with its verb."""
+    if (size := head_size(architecture)) > MAX_HEAD_SIZE:
+        raise ValueError(
+            f"{subject} a head size of at most {MAX_HEAD_SIZE}, not {size}. Change {head_size_keys(architecture)}."
+        )
+
+
+def mean_keys(context: float, most: int) -> float:
+    """Returns how many keys a query sees on average in a document of `2 context` tokens, if none sees over `most`."""
+    return context if 2 * context <= most else most - most**2 / (4 * context)
+
+
+def history_from_earlier_ranks(kv: Tensor, layout: Layout, size: int) -> History:
+    """Fetches the last `size` keys and values that each row's first document has on the earlier ranks."""
+    assert layout.split is not None and layout.split.before is not None
+    return History(tails_from_earlier_ranks(kv, size, layout.split), counts=layout.split.before.clamp(max=size))
+
+
+def with_earlier_ranks(k: Tensor, v: Tensor, layout: Layout) -> tuple[Tensor, Tensor, Tensor]:
+    """Completes this rank's documents with all their keys and values from earlier ranks. Also returns their bounds."""
+    assert layout.split is not None
+    kv = torch.cat([k, v], 1)
+    history = history_from_earlier_ranks(kv, layout, size=layout.split.length)
+    kv, bounds = prepend(history, layout.split.edges.first, kv, layout.cu_seqlens, documents=layout.token_places()[0])
+    k, v = kv.chunk(2, 1)
+    return k, v, bounds

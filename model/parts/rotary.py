@@ -1,0 +1,71 @@
+"""Rotary embeddings for softmax attention: which channels they turn, how fast, and how YaRN stretches them."""
+
+import math
+
+from torch import Tensor
+
+from ..architecture import Architecture
+from ..layers import Constant, cos_sin
+
+# YaRN (arXiv 2309.00071) keeps the frequencies that turn more often than the first of these within the original
+# context, slows those that turn less often than the second, and blends in between. They are transformers' defaults.
+YARN_TURNS = (32, 1)
+
+
+def head_size(architecture: Architecture) -> int:
+    return architecture.softmax_head_size or architecture.head_size
+
+
+def head_size_keys(architecture: Architecture) -> str:
+    """Names the keys that set the size of a softmax head."""
+    is_stated = architecture.softmax_head_size is not None
+    return "model.softmax_head_size" if is_stated else "model.hidden_size or model.num_attention_heads"
+
+
+def rotary_size(architecture: Architecture) -> int:
+    """Returns how many channels of a head are rotated."""
+    return int(head_size(architecture) * architecture.rotary_fraction)
+
+
+class Rotary(Constant):
+    """Holds the frequencies, in turns per token. There are none in a layer without positions."""
+
+    def __init__(self, architecture: Architecture) -> None:
+        size = rotary_size(architecture)
+        frequencies = [architecture.rope_base ** (-i / size) / math.tau for i in range(0, size, 2)]
+        super().__init__(frequencies if architecture.rope_factor == 1 else _with_yarn(frequencies, architecture))
+        self.amplitude = 1 + 0.1 * math.log(architecture.rope_factor)  # YaRN sharpens attention as it stretches.
+
+    def waves(self, positions: Tensor) -> Tensor:
+        """Returns the factors that rotate each pair of channels, `[N, 2, pairs]`: the cosines, and the sines."""
+        waves = cos_sin(positions, self())
+        return waves if self.amplitude == 1 else waves * self.amplitude
+
+
+def _with_yarn(frequencies: list[float], architecture: Architecture) -> list[float]:
+    assert architecture.rope_original_length is not None
+    pairs, turns_of_first = len(frequencies), architecture.rope_original_length / math.tau
+    fast, slow = (pairs * math.log(turns_of_first / turns, architecture.rope_base) for turns in YARN_TURNS)
+    low, high = max(math.floor(fast), 0), min(math.ceil(slow), 2 * pairs - 1)
+    blends = (min(max((pair - low) / (high - low or 1e-3), 0), 1) for pair in range(pairs))
+    return [x * (1 - blend + blend / architecture.rope_factor) for x, blend in zip(frequencies, blends)]
+
+
+def check_rotary(architecture: Architecture) -> None:
+    size, fraction = rotary_size(architecture), architecture.rotary_fraction
+    if fraction == 1 and size % 2:
+        raise ValueError(
+            f"Rotary embeddings need an even head size, not {size}. Change {head_size_keys(architecture)}."
+        )
+    if size % 2 or (size == 0 and fraction > 0):
+        raise ValueError(
+            f"Rotary embeddings turn pairs of channels, and model.rotary_fraction={fraction} of a head's "
+            f"{head_size(architecture)} is {size}. Choose a fraction that is an even number above 0, or 0 for none."
+        )
+    if architecture.rope_factor > 1 and architecture.rope_original_length is None:
+        raise ValueError(
+            f"model.rope_factor={architecture.rope_factor} stretches a context. Set model.rope_original_length to the "
+            "length that the model has been trained at."
+        )
+    if architecture.rope_factor > 1 and architecture.rope_base <= 1:
+        raise ValueError(f"model.rope_factor needs a model.rope_base above 1, not {architecture.rope_base}.")
