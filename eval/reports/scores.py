@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
+from statistics import mean
 from typing import Any
 
 from ...common import markdown
@@ -10,7 +11,7 @@ from ...common.figures import length_axis, panels, series_style, short_length
 from ...common.files import write_json, writing_together
 
 RESULTS = "results.json"
-FIGURES = {"perplexity": "loss_by_position.png", "passkey": "passkey.png", "needle": "needle.png"}
+FIGURES = {"perplexity": "loss_by_position.png"} | {x: f"{x}.png" for x in ("passkey", "needle", "unseen_needle")}
 
 
 def write_report(results: dict[str, Any], out: Path) -> None:
@@ -20,7 +21,8 @@ def write_report(results: dict[str, Any], out: Path) -> None:
 
 
 def draw_figures(results: dict[str, Any], out: Path) -> None:
-    for part, draw in {"perplexity": _draw_sources, "passkey": _draw_grid, "needle": _draw_grid}.items():
+    for part in FIGURES:
+        draw = _draw_sources if part == "perplexity" else _draw_grid
         if results.get(part):
             with panels(out / FIGURES[part], 1, results["model"]) as (axis,):
                 draw(axis, results[part])
@@ -31,8 +33,16 @@ def draw_figures(results: dict[str, Any], out: Path) -> None:
 def tables(results: dict[str, Any]) -> str:
     """Returns a table for each part that has scores."""
     passkey = partial(_grid_table, corner="Passkey depth", cell_format="{accuracy:.0%}")
-    needle = partial(_grid_table, corner="Needle depth: found (loss)", cell_format="{accuracy:.0%} ({loss:.1f})")
-    parts: Any = {"perplexity": _perplexity_table, "passkey": passkey, "needle": needle, "tasks": _task_table}
+    needle = partial(_grid_table, cell_format="{accuracy:.0%} ({loss:.1f})")
+    parts: Any = {
+        "perplexity": _perplexity_table,
+        "context": _context_table,
+        "passkey": passkey,
+        "needle": partial(needle, corner="Needle depth: found (loss)"),
+        "unseen_needle": partial(needle, corner="Unseen needle depth: found (loss)"),
+        "ruler": _ruler_table,
+        "tasks": _task_table,
+    }
     return "\n".join(table(results[part]) for part, table in parts.items() if results.get(part))
 
 
@@ -50,6 +60,30 @@ def _perplexity_table(scores: list[dict[str, Any]]) -> str:
         for score in scores
     ]
     return markdown.table(["Text", "Window", "Documents", "Tokens", "Loss", "Perplexity", "Bits per byte"], rows)
+
+
+def _context_table(scores: list[dict[str, Any]]) -> str:
+    rows = [
+        [
+            score["data"],
+            f"{short_length(score['least']) if score['least'] else 0}-{short_length(score['most'])}",
+            f"{score['tokens']:,}",
+            f"{score['loss']:.4f}",
+            f"{score['gain']:.4f}",
+            f"{score['gain_stderr']:.4f}" if score["gain_stderr"] else "",
+        ]
+        for score in scores
+    ]
+    return markdown.table(["Text", "Context", "Same tokens", "Loss", "Gain", "Standard error"], rows, text_columns=2)
+
+
+def _ruler_table(cells: list[dict[str, Any]]) -> str:
+    by_task: dict[str, list[float]] = {}
+    for cell in cells:
+        by_task.setdefault(cell["task"], []).append(cell["score"])
+    by_task["Mean"] = [mean(column) for column in zip(*by_task.values())]
+    rows = [[task, *(f"{score:.1%}" for score in scores)] for task, scores in by_task.items()]
+    return markdown.table(["RULER task", *dict.fromkeys(short_length(cell["length"]) for cell in cells)], rows)
 
 
 def _grid(cells: list[dict[str, Any]]) -> tuple[list[int], list[float], list[list[dict[str, Any]]]]:

@@ -21,7 +21,8 @@ NAMES = (
     "amber", "birch", "coral", "dune", "ember", "fern", "glass", "harbor", "iron", "jade", "kelp", "lemon", "maple",
     "north", "olive", "pearl",
 )  # fmt: skip
-QUESTION = "\nThe code of {name} is"
+QUESTION = "\nThe code of {name} is"  # The synthetic source of training data has this wording too.
+UNSEEN_QUESTION = "\nLocker {name} opens with"  # None of that source's wordings shares a word with this one.
 CODES = range(10_000, 100_000)
 
 
@@ -39,14 +40,16 @@ def gather_haystack(documents: Iterable[Document], longest: int) -> np.ndarray:
         if count >= 2 * longest:
             break
     if count < longest:
-        raise ConfigError(f"The haystack has {count:,} tokens, and needle asks for {longest:,}. Name a longer text.")
+        raise ConfigError(f"The haystack has {count:,} tokens, and a prompt needs {longest:,}. Name a longer text.")
     return np.concatenate(parts)
 
 
-def needle_trial(tokenizer: Any, haystack: np.ndarray, length: int, depth: float, needles: int, seed: str) -> Trial:
+def needle_trial(
+    tokenizer: Any, haystack: np.ndarray, length: int, depth: float, needles: int, seed: str, wording: str = QUESTION
+) -> Trial:
     """Builds a prompt of exactly `length` ids that asks for the needle at `depth`. The other needles lie anywhere."""
     generator = random.Random(seed)
-    questions = [QUESTION.format(name=name) for name in generator.sample(NAMES, needles)]
+    questions = [wording.format(name=name) for name in generator.sample(NAMES, needles)]
     statements = [f"{question} {code}" for question, code in zip(questions, generator.sample(CODES, needles))]
     depths = [depth, *(generator.random() for _ in range(needles - 1))]
 
@@ -74,12 +77,15 @@ def score_needles(
     needles: int,
     trials: int,
     seed: int,
+    wording: str = QUESTION,
 ) -> list[dict[str, Any]]:
     """Measures, at each length and depth, how often greedy decoding gives the code, and its mean loss in nats."""
     cells = []
     with progress_bar("lengths and depths") as progress:
         for length, depth in progress.track(list(itertools.product(lengths, depths))):
-            drawn = (needle_trial(tokenizer, haystack, length, depth, needles, f"{seed} {n}") for n in range(trials))
+            drawn = (
+                needle_trial(tokenizer, haystack, length, depth, needles, f"{seed} {n}", wording) for n in range(trials)
+            )
             answers = score_texts(model, (_text(model, trial) for trial in drawn))
             hits, losses = zip(*((bool(x.is_greedy.all()), -float(x.logprobs.sum())) for x in answers))
             scores = {"accuracy": sum(hits) / trials, "loss": mean(losses)}

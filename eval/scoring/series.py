@@ -31,7 +31,10 @@ def evaluate_series(options: EvalOptions, out: Path) -> dict[str, Any]:
 
 def _headline_scores(results: dict[str, Any]) -> dict[str, float]:
     scores = {f"{score['data']}/loss": score["loss"] for score in results["perplexity"]}
-    for part in ("passkey", "needle"):
+    scores |= {f"{row['data']}/context_gain": row["gain"] for row in results["context"]}  # The longest range is last.
+    if cells := results["ruler"]:
+        scores["ruler/accuracy"] = sum(cell["score"] for cell in cells) / len(cells)
+    for part in ("passkey", "needle", "unseen_needle"):
         if cells := results[part]:
             scores[f"{part}/accuracy"] = sum(cell["accuracy"] for cell in cells) / len(cells)
     return scores | named_scores(results["tasks"])
