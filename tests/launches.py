@@ -31,6 +31,10 @@ def launches_of(call):
         mock.patch.object(KernelInterface, "__getitem__", launcher),
         mock.patch("tnl.kernels.gla.launcher.on_device_of", Guard),
         mock.patch("tnl.kernels.selective.scan_triton.on_device_of", Guard),
+        mock.patch("tnl.kernels.sparse.attention_triton.on_device_of", Guard),
+        mock.patch("tnl.kernels.sparse.selection_triton.on_device_of", Guard),
+        mock.patch("tnl.kernels.sparse.step_triton.on_device_of", Guard),
+        mock.patch("tnl.kernels.window.attention_triton.on_device_of", Guard),
     ):
         call()
     return launches

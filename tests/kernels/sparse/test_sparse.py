@@ -1,9 +1,18 @@
 """Sparse attention equals a masked softmax in fp64, and its selector finds the same best blocks everywhere."""
 
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from unittest import mock
+
 import pytest
 import torch
 import torch.nn.functional as F
+from ahead_of_time import SHARED_BYTES
 from helpers import BOUND, DEVICE, PATHS, bounds, error, slow, surrounded_by_nan
+from launches import launches_of
 
 from tnl.kernels.sparse.attention import sparse_attention
 from tnl.kernels.sparse.budget import LANES, Budget
@@ -156,6 +165,44 @@ def test_decoding_has_the_picks_and_the_outputs_of_a_whole_pass(backend, dtype):
 def test_a_budget_that_the_kernels_cannot_take_is_refused(budget, message):
     with pytest.raises(ValueError, match=message):
         Documents([5], torch.float32).picks(budget, "auto")
+
+
+def test_every_launch_is_on_the_device_of_its_inputs():
+    documents = Documents([90], torch.float32)
+    cache, positions = documents.k.new_zeros(90, 1, 2, 8), documents.spans[0].long()
+
+    def launch_all():
+        documents.results(documents.picks(SMALL, "triton"), SMALL, "triton", documents.q)
+        picks = pick_blocks_in_cache(documents.q, cache, positions, SMALL, "triton")
+        sparse_step(documents.q, cache, picks, positions, SMALL, "triton")
+
+    with mock.patch("tnl.kernels.relaunch._Relaunched.__getitem__"):  # On a GPU, it would cache the window's stubs.
+        assert {guards for _, _, guards in launches_of(launch_all)} == {1}
+
+
+@pytest.mark.parametrize("backend", ["torch", "triton"])
+def test_the_meta_device_predicts_what_is_saved_for_the_backward_pass(backend):
+    def saved_shapes(*tensors):
+        q, k, start, stop = tensors
+        o = sparse_attention(
+            q.requires_grad_(), k, k, pick_blocks(q, k, start, stop, SMALL), start, stop, SMALL, backend
+        )
+        return [(x.shape, x.dtype) for x in o.grad_fn.saved_tensors]
+
+    documents = Documents([200], torch.float32, queries=[3])
+    tensors = (documents.q.clone(), documents.k, *documents.spans)
+    assert saved_shapes(*(x.to("meta") for x in tensors)) == saved_shapes(*tensors)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("capability", [86, 90])
+def test_the_launch_settings_fit_in_shared_memory(capability):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, Path(__file__).parents[2] / "compile_sparse.py", str(capability)]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    sizes = json.loads(result.stdout)
+    assert 0 < sizes["pair_gradients_kernel"] <= max(sizes.values()) <= SHARED_BYTES[capability], sizes
 
 
 def on_a_gpu(lengths, **heads):

@@ -9,6 +9,9 @@ from runs import column, train
 
 from tnl.configs.catalogue import sizes
 from tnl.configs.load import compose
+from tnl.data.tokenizer import load_tokenizer
+from tnl.inference.engine import Engine
+from tnl.inference.requests import Sampling
 from tnl.kernels.sparse.reference import reference_attention
 from tnl.kernels.sparse.selection import pick_blocks
 from tnl.model.decoding.cache import TnlCache
@@ -68,6 +71,17 @@ def test_padded_rows_go_on_from_a_cache_and_then_from_slots(model):
     logits += [advance(model, token, slots)[:, None] for token in ids[:, 190:].T]
     for row, found in enumerate(torch.cat(logits, 1)):
         assert error(found[mask[row]], model(ids[row, mask[row]][None]).logits[0]) < 1e-5
+
+
+@torch.no_grad()
+def test_the_decoder_scores_long_prompts_as_the_whole_pass_does(model):
+    engine = Engine(model, load_tokenizer("bytes"), batch_size=2, max_length=300)
+    jobs = [engine.job(torch.randint(384, (length,)).tolist(), Sampling(6, logprobs=0)) for length in (250, 77, 140)]
+    for completion in engine.run(jobs):
+        ids = torch.tensor([[*completion.prompt, *completion.tokens]])
+        expected = model(ids[:, :-1]).logits[0, -len(completion.tokens) :].log_softmax(-1).max(-1)
+        assert completion.tokens == expected.indices.tolist()
+        assert error(torch.tensor([score.logprob for score in completion.scores]), expected.values) < 1e-5
 
 
 @pytest.mark.slow
