@@ -1,6 +1,6 @@
 # @package _global_
 # From short pretraining to a context of 32K, on 67M tokens of code with synthetic facts. For the first 70% of the steps
-# a batch is 32 sequences of 2K, and then it is 16 of those and one of 32K. model.window=null gives full softmax layers.
+# a batch is 32 sequences of 2K, and then it is 16 of those and one of 32K.
 defaults:
   - _tuned
   - _self_
@@ -8,7 +8,7 @@ defaults:
 hydra:
   sweeper:
     params:
-      model: windowed_50m
+      model: sparse_50m
 model:
   softmax_kernel: flash  # cuDNN cannot keep the sequences of a row apart.
 data:

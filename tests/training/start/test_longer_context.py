@@ -1,6 +1,8 @@
 """A trained run goes on at a longer context: as a branch with its optimizer's state, or from its weights alone."""
 
+import inspect
 import math
+from pathlib import Path
 
 import pytest
 import torch
@@ -77,6 +79,31 @@ def test_a_further_branch_can_drop_the_window_and_restart_again(folder):
     assert column(folder / "full", "lr")[7:] == pytest.approx([0.0025, 0.005])
     config = load_pretrained(str(folder / "full"), device="cpu").model.config
     assert (config.window, config.rope_base, config.max_position_embeddings) == (None, 5e5, 64)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("model", "changes"),
+    [
+        (["model=sparse_tiny", "model.sparse_window=32"], {"sparse_window": 64, "sparse_picks": 4}),
+        (["model=windowed_tiny"], {"window": 512}),
+        (["model=windowed_tiny", "model.window=null"], {"rope_factor": 2, "rope_original_length": 256}),
+    ],
+    ids=["sparse", "windowed", "full"],
+)
+def test_the_long_context_experiment_trains_and_a_branch_extends_it(tmp_path, model, changes):
+    (tmp_path / "code.txt").write_text(Path(inspect.__file__).read_text())
+    tiny = [*SMALL[1:4], "data.tokenizer=bytes", "data.sources.code.path=code.txt", "train.precision=fp32"]
+    lengths = ["train.seq_len=256", "train.length_mix=[[0,64,1],[0.7,64,0.5]]", "train.steps=6"]
+    quiet = ["validation.tokens=256", "wandb.mode=disabled", "run.dir=runs"]
+    last_lines(tmp_path, ["experiment=long_context_50m", *model, *tiny, *lengths, *quiet])
+    [run] = (tmp_path / "runs").glob("model=*")
+    longer = ["train.seq_len=512", "train.steps=8", "schedule.rewarmup_steps=1", "run.dir=longer"]
+    last_lines(tmp_path, [f"run.branch_from={run}", *longer, *(f"model.{key}={x}" for key, x in changes.items())])
+    losses = column(tmp_path / "longer", "loss")
+    assert len(losses) == 8 and max(losses[-3:]) < losses[0] - 0.3
+    config = load_pretrained(str(tmp_path / "longer"), device="cpu").model.config
+    assert {key: getattr(config, key) for key in changes} == changes
 
 
 @pytest.mark.parametrize(
