@@ -1,6 +1,6 @@
 """Makes Hydra remember the merged presets, which are the same for most of the thousands of configs that tests compose.
 
-Hydra still parses and applies every override. A user's own folder of presets is read anew each time.
+Hydra parses each distinct override once, and still applies all of them. A user's own folder of presets is read anew each time.
 """
 
 import copy
@@ -8,10 +8,13 @@ import dataclasses
 
 from hydra._internal import config_loader_impl as loader
 from hydra.core.config_store import ConfigStore
+from hydra.core.override_parser.overrides_parser import OverridesParser
 
 OWN_SOURCES = {"hydra.conf", "tnl.configs", ""}  # The last is Hydra's store.
 list_defaults_plainly = loader.create_defaults_list
 merge_plainly = loader.ConfigLoaderImpl._compose_config_from_defaults_list
+parse_plainly = OverridesParser.parse_rule
+parsed = {}  # the result for each text and rule of the grammar
 listed = {}  # the defaults list for each choice of presets
 merged = {}  # the config of each of those lists, by its id
 
@@ -38,7 +41,16 @@ def merge(self, defaults, repo):
     return copy.deepcopy(merged[id(defaults)])
 
 
+def parse(self, text, rule):
+    if "(" in text:  # A function such as shuffle may give another result each time.
+        return parse_plainly(self, text, rule)
+    if (text, rule) not in parsed:
+        parsed[text, rule] = parse_plainly(self, text, rule)
+    return copy.deepcopy(parsed[text, rule])
+
+
 def speed_up():
+    OverridesParser.parse_rule = parse
     ConfigStore.__deepcopy__ = lambda self, memo: self  # It copies each config that it loads anyway.
     loader.create_defaults_list = list_defaults
     loader.ConfigLoaderImpl._compose_config_from_defaults_list = merge

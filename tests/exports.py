@@ -5,6 +5,7 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
+import remote_code
 import torch
 import transformers
 from ranks import run_ranks
@@ -13,6 +14,8 @@ from runs import small_config, write_text
 from tnl.training import loop
 from tnl.training.huggingface.export import export
 from tnl.training.step.engine import Engine
+
+remote_code.speed_up()
 
 FOLDER = tempfile.TemporaryDirectory()
 PROBE = torch.randint(257, (2, 70), generator=torch.Generator().manual_seed(1))

@@ -3,9 +3,11 @@
 import gc
 import importlib.util
 import os
+import tempfile
 
 LIBRARIES = (
     "deepspeed.module_inject.auto_ep_layer",
+    "deepspeed.runtime.quantization.config",
     "deepspeed.runtime.zero.muon.muon_optimizer",
     "pytest",
     "tnl.training.huggingface.export",
@@ -16,6 +18,7 @@ LIBRARIES = (
 
 def warm_up():
     import composing
+    import remote_code
     from runs import small_config
     from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
@@ -23,6 +26,9 @@ def warm_up():
     from tnl.training.planning.memory import peak_gib
 
     composing.speed_up()
+    remote_code.speed_up()
+    with tempfile.TemporaryDirectory() as folder:
+        remote_code.search_our_files(folder)
     for name in LIBRARIES:
         importlib.import_module(name)
     for name in built_in("mixers"):
