@@ -1,7 +1,8 @@
 """Mends Triton's interpreter: its speed, and its bf16.
 
 It is slow because it searches and patches the language anew in every launch and in every call of a helper function,
-builds a table of types and a shape for every value, and checks each sum for an overflow that it never reports.
+builds a table of types and a shape for every value, broadcasts shapes in Python, and checks each sum for an overflow
+that it never reports.
 """
 
 import dataclasses
@@ -23,6 +24,9 @@ BUILTINS = {
 }
 init_block_type_plainly = tl.block_type.__init__
 block_types = {}  # the attributes of each one that has been built
+semantic = interpreter.interpreter_semantic
+match_operands_plainly = semantic.binary_op_type_checking_impl
+joint_sizes = functools.cache(np.broadcast_shapes)
 
 
 def launch_afresh(self, *arguments, **options):
@@ -52,6 +56,7 @@ def init_block_type(self, element_ty, shape):
     key = (element_ty.name, *[getattr(size, "value", size) for size in shape])
     if key not in block_types:
         init_block_type_plainly(self, element_ty, shape)
+        self.sizes = key[1:]
         block_types[key] = vars(self)
     self.__dict__ = block_types[key]
 
@@ -63,13 +68,35 @@ def shape_and_size(sizes):
 
 def init_tensor(self, handle, type):
     self.handle, self.type, self.dtype = handle, type, type.scalar
-    self.shape, self.numel = shape_and_size(tuple(type.shape) if type.is_block() else ())
+    self.sizes = getattr(type, "sizes", ())
+    self.shape, self.numel = shape_and_size(self.sizes)
+
+
+def expanded(x, sizes):
+    if x.sizes == sizes:
+        return x
+    data = np.empty(sizes, x.handle.data.dtype if x.sizes else interpreter._get_np_dtype(x.dtype))
+    data[...] = x.handle.data
+    return tl.tensor(interpreter.TensorHandle(data, x.handle.dtype.scalar), tl.block_type(x.dtype, list(sizes)))
+
+
+def broadcast(lhs, rhs):
+    sizes = joint_sizes(lhs.sizes, rhs.sizes)
+    return expanded(lhs, sizes), expanded(rhs, sizes)
+
+
+def match_operands(lhs, rhs, *rules, **named_rules):
+    """Skips the rules of type promotion for two tensors that are both int32 or both fp32."""
+    if type(lhs) is type(rhs) is tl.tensor and lhs.dtype.name == rhs.dtype.name in ("int32", "fp32"):
+        return broadcast(lhs, rhs)
+    return match_operands_plainly(lhs, rhs, *rules, **named_rules)
 
 
 def speed_up():
     interpreter._patch_builtin = patch_builtins
     tl.block_type.__init__ = init_block_type
     tl.tensor.__init__ = init_tensor
+    semantic.broadcast_impl_value, semantic.binary_op_type_checking_impl = broadcast, match_operands
     interpreter._patch_lang_tensor = patch_tensor
     interpreter.GridExecutor.__call__ = launch_afresh
     interpreter.InterpretedFunction.__call__ = call_helper
