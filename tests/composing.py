@@ -1,6 +1,6 @@
 """Makes Hydra remember the merged presets, which are the same for most of the thousands of configs that tests compose.
 
-Hydra parses each distinct override once, and still applies all of them. A user's own folder of presets is read anew each time.
+Each distinct override is parsed once, and Hydra still applies all. A user's own folder of presets is read each time.
 """
 
 import copy

@@ -10,6 +10,7 @@ LIBRARIES = (
     "deepspeed.runtime.quantization.config",
     "deepspeed.runtime.zero.muon.muon_optimizer",
     "pytest",
+    "rich._emoji_codes",
     "tnl.training.huggingface.export",
     "transformers.models.auto.tokenization_auto",
     "transformers.tokenization_utils_tokenizers",

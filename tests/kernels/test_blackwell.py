@@ -15,10 +15,11 @@ from helpers import slow
 ROOT = Path(__file__).parents[2]
 
 
-@pytest.fixture(scope="module", params=["--quick", slow("--size=0.4b"), slow("--size=tiny")])
+@pytest.fixture(scope="module", params=["100 --quick", slow("100 120 --size=0.4b"), slow("100 120 --size=tiny")])
 def compiled(request):
+    """The quick case takes only sm_100, whose tensor memory gives it a compiler path that no other GPU has."""
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, ROOT / "tests" / "compile_presets.py", "100", "120", request.param]
+    command = [sys.executable, ROOT / "tests" / "compile_presets.py", *request.param.split()]
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-4000:]
     return [json.loads(line) for line in result.stdout.splitlines()]
@@ -37,11 +38,12 @@ def kernels_in_the_source():
     }
 
 
-def test_every_kernel_compiles_and_fits(compiled):
+def test_every_kernel_compiles_and_fits(compiled, request):
     """This is one test, so that parallel workers do not each compile everything."""
     assert [launch for launch in compiled if "error" in launch] == []
     assert [launch for launch in compiled if launch["shared_bytes"] > SHARED_BYTES[launch["capability"]]] == []
     assert [launch for launch in compiled if launch["tensor_memory_columns"] > TENSOR_MEMORY_COLUMNS] == []
     covered = {cap: {launch["kernel"] for launch in compiled if launch["capability"] == cap} for cap in (100, 120)}
     assert covered[100] == kernels_in_the_source(), "add a preset that launches the new kernel to compile_presets.py"
-    assert covered[100] - covered[120] == {"tnl.kernels.dense.few_rows_triton.tile_matmuls_kernel"}  # cuBLAS serves
+    if "120" in request.node.name:
+        assert covered[100] - covered[120] == {"tnl.kernels.dense.few_rows_triton.tile_matmuls_kernel"}  # cuBLAS serves

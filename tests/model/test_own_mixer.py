@@ -1,8 +1,6 @@
 """A user's mixer, in a package outside the repository."""
 
 import importlib
-import os
-import subprocess
 import sys
 from pathlib import Path
 
@@ -12,6 +10,7 @@ from helpers import small_model
 from ranks import run_ranks
 from runs import column, same_weights, train
 from torch import nn
+from transformers import pipeline
 
 from tnl.configs.load import compose
 from tnl.model.configuration import TnlConfig
@@ -41,6 +40,13 @@ class TestAPlainMixer(MixerTests):
     overrides = ["model.mixers=[my_package.ShortConv]"]
 
 
+def generate_without_the_packages(folder):
+    ours = [name for name in sys.modules if name.partition(".")[0] == "tnl"]
+    sys.modules.update(dict.fromkeys([*ours, "my_package"]))  # Importing any of them now fails.
+    generator = pipeline("text-generation", str(folder), trust_remote_code=True, device="cpu")
+    return generator("state ", max_new_tokens=9, do_sample=False)[0]["generated_text"]
+
+
 def test_it_trains_resumes_generates_and_exports(text, tmp_path, capsys):
     whole, parts, out = tmp_path / "whole", tmp_path / "parts", tmp_path / "export"
     [(expected, summary)] = run_ranks(1, train, text, whole, *SETTINGS)
@@ -54,16 +60,8 @@ def test_it_trains_resumes_generates_and_exports(text, tmp_path, capsys):
     assert not list(out.glob("model_mixers_*")), "an export carries only the mixers that it uses"
     capsys.readouterr()
     generate.main([f"model={out}", "prompt=state ", "temperature=0", "max_new_tokens=9", "device=cpu"])
-    code = f"""
-import atexit, gc, sys
-gc.disable(); atexit.register(gc.freeze)  # or it spends seconds on searching the libraries
-sys.modules["tnl"] = None
-from transformers import pipeline
-generate = pipeline("text-generation", {str(out)!r}, trust_remote_code=True, device="cpu")
-print(generate("state ", max_new_tokens=9, do_sample=False)[0]["generated_text"])
-"""
-    elsewhere = subprocess.run([sys.executable, "-I", "-c", code], env=os.environ, capture_output=True, text=True)
-    assert elsewhere.stdout == capsys.readouterr().out != "", elsewhere.stderr
+    [elsewhere] = run_ranks(1, generate_without_the_packages, out)
+    assert elsewhere + "\n" == capsys.readouterr().out
 
 
 class Gated(nn.Module):

@@ -25,16 +25,18 @@ if os.environ.get("RANK") == "1":
 """
 
 
-def launch(folder, *command):
-    environment = os.environ | CPU_ONLY
+def launch_without_triton(folder, site, *command):
+    (site / "sitecustomize.py").write_text("import sys; sys.modules['triton'] = None")
+    environment = os.environ | CPU_ONLY | {"PYTHONPATH": os.pathsep.join([str(site), *sys.path])}
     result = subprocess.run([sys.executable, *command], cwd=folder, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     return result
 
 
-def test_plain_python_learns_the_standard_library_and_reports_it(tmp_path):
+def test_plain_python_without_triton_learns_the_standard_library_and_reports_it(tmp_path, tmp_path_factory):
     short = ["train.steps=30", "train.seq_len=64", "validation.tokens=2048"]
-    result = launch(tmp_path, TRAIN, *short, "train.profile=true", "train.diagnostics_every=20")
+    site = tmp_path_factory.mktemp("site")
+    result = launch_without_triton(tmp_path, site, TRAIN, *short, "train.profile=true", "train.diagnostics_every=20")
     [run] = (tmp_path / "runs").iterdir()
     assert [path.name for path in tmp_path.iterdir()] == ["runs"]
     assert {"config.yaml", "checkpoints", "metrics.jsonl", "trace.json.gz"} <= {path.name for path in run.iterdir()}

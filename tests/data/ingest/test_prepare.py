@@ -1,14 +1,15 @@
 import hashlib
+import itertools
 import json
+import os
 import signal
-import subprocess
-import sys
 import tracemalloc
 from pathlib import Path
 
 import datasets
 import numpy as np
 import pytest
+from ranks import Ranks
 from transformers import AutoTokenizer
 
 from tnl.common.errors import ConfigError
@@ -92,30 +93,27 @@ def test_a_single_document_gives_up_its_tail(make_corpus, texts_of):
     assert (texts_of(corpus), texts_of(corpus.validation)) == (["a" * 90], ["b" * 10])
 
 
-KILLED_RUN = """
-import itertools, os, signal, sys
-from tnl.data.ingest import filling, pipeline
-from tnl.data.ingest import prepare
-from tnl.data.store import shards
-pipeline.TASK_CHARS, filling.SAVE_SECONDS, shards.SHARD_TOKENS = 1000, 0, 3000
-add, calls = shards.ShardWriter.add, itertools.count()
+def prepare_until_killed(source, out):
+    pipeline.TASK_CHARS, filling.SAVE_SECONDS, shards.SHARD_TOKENS = 1000, 0, 3000
+    add, calls = shards.ShardWriter.add, itertools.count()
 
-def add_then_die(writer, document):
-    add(writer, document)
-    if next(calls) == 300:
-        writer.sync()
-        os.kill(os.getpid(), signal.SIGKILL)
+    def add_then_die(writer, document):
+        add(writer, document)
+        if next(calls) == 300:
+            writer.sync()
+            os.kill(os.getpid(), signal.SIGKILL)
 
-shards.ShardWriter.add = add_then_die
-prepare.prepare(sys.argv[1], sys.argv[2], validation_fraction=0.1)
-"""
+    shards.ShardWriter.add = add_then_die
+    prepare(source, out, validation_fraction=0.1)
 
 
 def test_a_killed_preparation_is_refused_and_then_goes_on(write_jsonl, tmp_path, small_steps, monkeypatch):
     write_jsonl([None, *TEXTS[:150]], "source/a.jsonl")
     write_jsonl(TEXTS[150:], "source/b.jsonl")
     source, out = str(tmp_path / "source"), tmp_path / "out"
-    assert subprocess.run([sys.executable, "-c", KILLED_RUN, source, out], cwd=tmp_path).returncode == -signal.SIGKILL
+    killed = Ranks(1, prepare_until_killed, source, out)
+    killed.wait()
+    assert killed.processes[0].exitcode == -signal.SIGKILL
     with pytest.raises(DataError, match="unfinished"):
         open_corpus(str(out))
     with pytest.raises(DataError, match="different validation_fraction"):

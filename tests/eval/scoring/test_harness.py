@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 import yaml
 from exports import exported, load_remote
-from helpers import DEVICE
+from helpers import DEVICE, slow
 
 from tnl.common.errors import ConfigError
 from tnl.data.errors import DataError
@@ -56,7 +56,7 @@ def score(out, *words):
 
 @pytest.mark.parametrize(
     ("batch_size", "backend", "training"),
-    [(1, "torch", False), (7, "torch", False), (7, "torch", True), (7, "triton", False)],
+    [(1, "torch", False), (7, "torch", False), (7, "torch", True), slow(7, "triton", False)],
 )
 def test_log_likelihoods_do_not_depend_on_batch_backend_or_mode(direct, batch_size, backend, training):
     model = load_remote(exported().folder, backend=backend).to(DEVICE)

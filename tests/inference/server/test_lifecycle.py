@@ -5,8 +5,8 @@ import os
 import random
 import re
 import signal
-import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from types import SimpleNamespace
@@ -14,12 +14,14 @@ from types import SimpleNamespace
 import openai
 import pytest
 from exports import exported
+from ranks import Ranks
 from serving import ENDLESS, GREEDY, KEY, REFUSALS, answer, generated, send, wait_for
 
 from tnl.common.errors import ConfigError
 from tnl.inference.job import Job
 from tnl.inference.prefix_cache import PrefixCache
 from tnl.inference.server.running import listening_socket
+from tnl.scripts import cli
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # what the client says of the completions route
 
@@ -72,15 +74,26 @@ def test_a_port_that_is_taken_is_named(served):
         listening_socket("127.0.0.1", served.port)
 
 
-def test_the_command_listens_on_loopback_takes_its_key_from_the_environment_and_ends_on_sigint():
-    command = [sys.executable, "-m", "tnl.scripts.cli", "serve", f"model={exported().folder}", "port=0", "device=cpu"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=os.environ | {"TNL_API_KEY": KEY}) as server:
-        try:
-            said = next(line for line in server.stderr if "Serving" in line)
-            served = SimpleNamespace(port=int(re.fullmatch(r"Serving tied at http://127.0.0.1:(\d+)/v1\n", said)[1]))
-            assert answer(served, {"model": "tied", "prompt": "a"})[0] == 200
-            assert answer(served, {"prompt": "a"}, key="")[0] == 401
-            server.send_signal(signal.SIGINT)
-            assert "Traceback" not in server.communicate(timeout=30)[1]
-        finally:
-            server.kill()
+def serve(model, log):
+    os.environ["TNL_API_KEY"] = KEY
+    os.dup2(os.open(log, os.O_WRONLY), sys.stderr.fileno())
+    sys.argv = ["tnl", "serve", f"model={model}", "port=0", "device=cpu"]
+    cli.main()
+
+
+def test_the_command_listens_on_loopback_takes_its_key_from_the_environment_and_ends_on_sigint(tmp_path):
+    (log := tmp_path / "log").touch()
+    server = Ranks(1, serve, exported().folder, log)
+    try:
+        while not (said := re.search(r"^Serving.*\n", log.read_text(), re.MULTILINE)):
+            assert server.running(), server.results()
+            time.sleep(0.01)
+        served = SimpleNamespace(port=int(re.fullmatch(r"Serving tied at http://127.0.0.1:(\d+)/v1\n", said[0])[1]))
+        assert answer(served, {"model": "tied", "prompt": "a"})[0] == 200
+        assert answer(served, {"prompt": "a"}, key="")[0] == 401
+        os.kill(server.processes[0].pid, signal.SIGINT)
+        server.wait(30)
+    finally:
+        server.kill()
+    assert server.processes[0].exitcode in (0, 128 + signal.SIGINT)  # It is 0 if the tests run as a background job.
+    assert "Traceback" not in log.read_text()

@@ -128,26 +128,23 @@ def test_kernels_launch_under_the_device_of_their_inputs(monkeypatch, decay_shap
     assert [event for event, after in zip(events, [*events[1:], None]) if event != after] == [3, "launch", "left"] * 2
 
 
-def test_everything_trains_without_triton(tmp_path):
+def test_the_op_runs_without_triton(tmp_path):
+    """A test in tests/scripts/test_launchers.py trains without it."""
     code = """
 import atexit, gc, sys; sys.modules["triton"] = None
 gc.disable(); atexit.register(gc.freeze)  # or it spends seconds on searching the libraries
 import torch
 from tnl.kernels.attention import lightning_attention
-from tnl.scripts.cli import main
 x = torch.ones(1, 3, 1, 1)
 assert lightning_attention(x, x, x, torch.zeros(1))[0].flatten().tolist() == [1, 2, 3]
 try:
     lightning_attention(x, x, x, torch.zeros(1), backend="triton")
 except ValueError as error:
     print(error)
-sys.argv = "tnl train train.steps=2 train.seq_len=16 data.max_tokens=9999 wandb.mode=disabled".split()
-main()
 """
     result = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     assert "triton is not installed" in result.stdout
-    assert "Lightning Attention-2 (PyTorch)" in result.stderr
 
 
 def test_the_kernels_folder_does_not_hide_the_package_of_that_name_from_transformers():
