@@ -135,10 +135,15 @@ class Train:
             lambda choice: choice == "auto" or _RECOMPUTE.fullmatch(str(choice)) is not None,
         ),
     )
+    fused: bool | None = option(
+        None,
+        "Run bf16 passes on tnl's fused matmuls, as FP8 passes always do. It is on by default on a Hopper GPU, if the "
+        "model's widths are multiples of 32",
+    )
     compile: bool | None = option(
         None,
-        "Apply torch.compile to each block. It is on by default on a GPU, except with parallel.overlap_communication "
-        "or with FP8 mixers that do not need it",
+        "Apply torch.compile to each block or, beside fused matmuls, to the layers that gain from it. It is on by "
+        "default on a GPU, except with parallel.overlap_communication or if no layer gains",
     )
     memory_limit_gib: float | None = option(
         None, "A hard limit on each GPU's memory, which auto plans for. By default all of it", POSITIVE

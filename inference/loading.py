@@ -1,4 +1,4 @@
-"""Loads the model for `tnl eval` and `tnl generate`, with guards against unknown tokens and non-finite logits."""
+"""Loads a model for inference, and guards evaluation and generation against unknown tokens and non-finite logits."""
 
 from typing import Any
 
@@ -7,7 +7,19 @@ from torch import Tensor
 
 from ..common.errors import RunError
 from ..common.paths import path_or_name
+from ..kernels.sublayers.context import Context
+from ..model.modeling import TnlForCausalLM
+from ..model.parts.fused import fuse_blocks, gains_from_fusing
 from ..training.huggingface.pretrained import Pretrained, load_pretrained
+
+
+def load_fused(name: str, step: int | None, dtype: str, device: str) -> Pretrained:
+    """Loads a model, which runs on the fused sublayers if it is one of tnl's and gains from them."""
+    loaded = load_pretrained(path_or_name(name, "model"), step, dtype, device)
+    model = loaded.model
+    if isinstance(model, TnlForCausalLM) and gains_from_fusing(model.config.architecture, model.device, model.dtype):
+        fuse_blocks(model, Context("triton"))
+    return loaded
 
 
 def load_checked(name: str, step: int | None, dtype: str, device: str) -> Pretrained:
@@ -15,7 +27,7 @@ def load_checked(name: str, step: int | None, dtype: str, device: str) -> Pretra
 
     A special token without an embedding is refused only when it occurs, because published models have such tokens.
     """
-    loaded = load_pretrained(path_or_name(name, "model"), step, dtype, device)
+    loaded = load_fused(name, step, dtype, device)
     tokenizer = loaded.tokenizer
     embedding = loaded.model.get_input_embeddings()
 

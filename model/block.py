@@ -35,7 +35,8 @@ class StateParts(NamedTuple):
 class Block(nn.Module):
     """Computes `x += mixer(norm(x)); x += mlp(norm(x))`. With `model.short_conv`, a convolution follows each norm.
 
-    A `Residual` computes each of the two sums: in the model's dtype, in FP8, or with the fused kernels of decoding.
+    A `Residual` computes each of the two sums: with plain PyTorch modules, on the fused sublayers in the model's dtype
+    or in FP8, or with the kernels of decoding.
 
     `recompute` is the level of activation checkpointing, which trades time for memory in the backward pass:
         none         nothing is recomputed
@@ -55,7 +56,8 @@ class Block(nn.Module):
         for last_layer in (getattr(self.mixer, "out", None), getattr(self.mlp, "down", None)):
             start_with_std(last_layer, architecture.output_std)
         self.recompute = "none"
-        self.fp8: Residual | None = None  # an FP8 run sets it
+        self.fused: Residual | None = None  # `fuse_blocks` sets these two.
+        self.fp8: Residual | None = None
         self._plain = Residual()
         self._decoding = DecodingResidual(architecture.backend)
         self._compiled: Callable | None = None
@@ -98,7 +100,7 @@ class Block(nn.Module):
     def _residual(self, layout: Layout) -> Residual:
         if layout.in_slots:
             return self._decoding
-        return self.fp8 if self.fp8 is not None and self.training else self._plain
+        return self.fp8 if self.fp8 is not None and self.training else self.fused or self._plain
 
     def parts_of(self, state: State | None) -> StateParts:
         if state is None or self.mixer_conv is None:
@@ -133,7 +135,8 @@ class Block(nn.Module):
         return (*self.mixer.leave_slice(state[:own], layout), *to_rows(state[own:], layout))
 
     def kernel_names(self, device: torch.device, dtype: torch.dtype) -> set[str]:
-        return {self.mixer.kernel_name(device, dtype), *(conv.kernel_name(device, dtype) for conv in self._convs())}
+        names = {self.mixer.kernel_name(device, dtype), *(conv.kernel_name(device, dtype) for conv in self._convs())}
+        return names | {"Fused sublayers"} if self.fused else names
 
     def _convs(self) -> list[ShortConv]:
         return [conv for conv in (self.mixer_conv, self.mlp_conv) if conv is not None]

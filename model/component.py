@@ -60,7 +60,7 @@ class Component(nn.Module):
 
     @classmethod
     def gains_from_compiling(cls, architecture: Architecture) -> bool:
-        """Returns whether the layer has elementwise operations of its own, which an FP8 run should compile."""
+        """Returns whether the layer has elementwise operations of its own, which a run on fused sublayers compiles."""
         return True
 
     @classmethod

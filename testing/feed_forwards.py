@@ -9,7 +9,7 @@ from torch import Tensor
 from ..configs.schema import RECOMPUTE_LEVELS
 from ..model.layout import Layout
 from ..model.modeling import TnlForCausalLM
-from ..training.step.fp8 import use_fp8
+from ..training.step.fusing import use_fp8
 from .mixers import BOUND, MixerTests, random_ids
 from .models import error, gradients, worst_error
 

@@ -24,8 +24,6 @@ from tnl.kernels import gpu
 from tnl.kernels.baselines import quadratic_triton
 from tnl.kernels.dense import few_rows_triton, target_scores_triton
 from tnl.kernels.dense.few_rows import Rows
-from tnl.kernels.fp8 import launcher as fp8_launcher
-from tnl.kernels.fp8.matrix import E4M3, E5M2, empty
 from tnl.kernels.gla import launcher as gla_launcher
 from tnl.kernels.handover import Slot
 from tnl.kernels.lightning import launcher
@@ -36,6 +34,8 @@ from tnl.kernels.selective import scan_triton as selective_triton
 from tnl.kernels.short_conv import norm_conv_triton, silu_conv_triton
 from tnl.kernels.short_conv.reference import Conv
 from tnl.kernels.short_conv.silu_conv_parts import Part
+from tnl.kernels.sublayers.context import Context, Fp8Context
+from tnl.kernels.sublayers.matrix import E4M3
 from tnl.kernels.window import heads_triton, ring_triton
 
 # By compute capability: the A100, A10, L40S, H100, B200, B300 and RTX PRO 6000.
@@ -163,15 +163,17 @@ def selective_shapes():
     selective_triton.backward(*tensors, entering, chunks, u, None)
 
 
-def largest_fp8_shapes():
-    def matrix(M, K, dtype=E4M3):
-        return empty((M, K), dtype, torch.ones(()))
-
-    x, count = torch.empty(256, 1024, dtype=torch.bfloat16), torch.zeros((), dtype=torch.int64)
-    fp8_launcher.cast(x, matrix(256, 1024, E5M2), saturated=count)
-    fp8_launcher.add_matmul(matrix(256, 1024), matrix(1024, 1024), x)
-    dy, factors, gradient = matrix(256, 1024, E5M2), matrix(256, 2048), matrix(256, 2048, E5M2)
-    fp8_launcher.glu_backward_matmul(dy, matrix(1024, 1024), None, factors, gradient, count)
+def sublayer_shapes():
+    """Launches the steps that need the most shared memory, in FP8 and in bf16."""
+    x = torch.empty(256, 1024, dtype=torch.bfloat16)
+    for context in (Fp8Context("triton", x.device), Context("triton")):
+        steps = context.steps
+        n, square = (context.activation((rows, 1024), x, 1.0) for rows in (256, 1024))
+        steps.add_matmul(n, square, x)
+        factors, hidden = context.activation((256, 2048), x, 1.0), context.activation(x.shape, x, 1.0, transposed=True)
+        dy, gradient = context.cast_gradient(x), context.gradient((256, 2048), x)
+        steps.glu_backward_matmul(dy, square, False, None, factors, hidden, gradient, context.saturated)
+    steps.gated_norm_backward(x, x, x[:, :128], x.new_empty(1024, 128), torch.empty(256), hidden)
 
 
 def windowed_shapes(d=1024, fp8=True):
@@ -205,8 +207,8 @@ def decoding_shapes():
 LAUNCHES = {
     80: [largest_shapes],
     86: [largest_shapes, channel_decay_shapes, scoring_shapes],
-    89: [largest_fp8_shapes],
-    90: [largest_shapes, largest_fp8_shapes, channel_decay_shapes, selective_shapes, windowed_shapes, decoding_shapes],
+    89: [sublayer_shapes],
+    90: [largest_shapes, sublayer_shapes, channel_decay_shapes, selective_shapes, windowed_shapes, decoding_shapes],
 }
 
 if __name__ == "__main__":

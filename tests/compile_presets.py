@@ -25,11 +25,11 @@ from tnl.model.decoding.cache import TnlCache
 from tnl.model.decoding.slots import Slots
 from tnl.model.decoding.step import advance
 from tnl.model.modeling import TnlForCausalLM
-from tnl.training.step.fp8 import use_fp8
+from tnl.training.step.fusing import use_fp8, use_fused
 
 # Together these launch every kernel. The first has more ids than the largest tile of logits, and the others need few.
 FIRST_PRESET = ("tnl", "model.vocab_size=16512")
-OTHER_KERNELS = ("tnl", "model.linear_kernel=lightning1", "model.lrpe_layers=[]")
+OTHER_KERNELS = ("tnl", "model.linear_kernel=lightning1", "model.lrpe_layers=[]", "model.gate_rank=256")
 QUICK_FAMILIES = ("delta_hybrid", "gla", "hgrn", "llama", "mamba", "mamba2", "sparse", "windowed")
 TOKENS = 32
 DECODING_BATCHES = (1, 64, 65)  # each takes another kernel
@@ -51,14 +51,14 @@ def triton_on_the_cpu():
     with (
         mock.patch("tnl.kernels.backend.triton_obstacle", return_value=None),
         mock.patch.object(torch.Tensor, "new_empty", torch.Tensor.new_zeros),  # no kernel fills them
-        mock.patch("tnl.kernels.fp8.launcher.matmul", skipped_fp8_matmul),
+        mock.patch("tnl.kernels.sublayers.launcher.matmul", skipped_matmul),
         mock.patch("tnl.model.mixers.softmax.SoftmaxAttention._leaves_short_rows_to_pytorch", return_value=False),
         WithoutMatmuls(),
     ):
         yield
 
 
-def skipped_fp8_matmul(a, b, dtype, **_):
+def skipped_matmul(a, b, dtype, **_):
     return torch.zeros(len(a.rows), len(b.rows), dtype=dtype)
 
 
@@ -82,7 +82,7 @@ def model_of_zeros(config):
 def train_and_generate(model):
     budgets = [block.mixer.budget.keys for block in model.model.layers if hasattr(block.mixer, "budget")]
     ids = torch.zeros(1, TOKENS + max(budgets, default=0), dtype=torch.long)  # A sparse layer picks only past that.
-    with mock.patch("torch.compiler.is_compiling", return_value=True):  # as a bf16 run does on a GPU
+    with mock.patch("torch.compiler.is_compiling", return_value=True):  # as a bf16 run does unless it is fused
         model(ids, targets=ids).loss.backward()
     with torch.no_grad():
         token_losses(model.lm_head.weight[:TOKENS], model.lm_head.weight, ids[0, :TOKENS], "triton")
@@ -91,8 +91,9 @@ def train_and_generate(model):
             model(ids, cache=cache, logits_to_keep=1)
         for rows in DECODING_BATCHES:
             advance(model, ids.new_zeros(rows), Slots.empty(model.model.layers, rows, TOKENS, ids.device))
-    use_fp8(model, torch.bfloat16)
-    model(ids, targets=ids).loss.backward()
+    for use in (use_fused, use_fp8):
+        use(model, torch.bfloat16)
+        model(ids, targets=ids).loss.backward()
 
 
 def preset_launches(capability, size, names):

@@ -21,7 +21,7 @@ PATIENCE_SECONDS = 15.0  # A network file system may take this long to show anot
 # A node may find the same files under other paths, and may fit the same computation to its own GPU.
 MAY_DIFFER = (
     "run.dir", "run.name", "run.max_hours", "run.init_from", "run.branch_from", "wandb.", "train.memory_limit_gib",
-    "train.recompute", "train.compile", "train.cuda_graph", "train.profile",
+    "train.recompute", "train.fused", "train.compile", "train.cuda_graph", "train.profile",
 )  # fmt: skip
 
 

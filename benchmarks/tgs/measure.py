@@ -116,6 +116,7 @@ def measure_model(config: Config, lengths: list[int], options: Options, world: W
     config = with_common_recomputation(resolve(replace(config, train=largest_step), world, vocabulary=0), world)
     shared = {
         "recompute": config.train.recompute,
+        "fused": config.train.fused,
         "compiled": config.train.compile,
         "cuda_graph": config.train.cuda_graph,
         "mfu_of": describe_mfu_peak(world.device, config.train.precision),
@@ -186,7 +187,7 @@ def _identity(config: Config) -> dict[str, Any]:
     """Returns the settings that a model's speed depends on."""
     train = {
         key: getattr(config.train, key)
-        for key in ("precision", "recompute", "compile", "memory_limit_gib", "segment_len", "cuda_graph")
+        for key in ("precision", "recompute", "fused", "compile", "memory_limit_gib", "segment_len", "cuda_graph")
     }
     return {"model": asdict(config.model), "train": train, "parallel": asdict(config.parallel)}
 

@@ -13,9 +13,8 @@ import uvicorn
 from tokenizers.models import BPE, Unigram
 
 from ...common.errors import ConfigError, RunError
-from ...common.paths import path_or_name
-from ...training.huggingface.pretrained import load_pretrained
 from ..engine import Engine
+from ..loading import load_fused
 from ..models import NoDecoder, is_recurrent
 from ..options import SERVED_LENGTH, ServeOptions
 from .access import Settings
@@ -97,7 +96,7 @@ def in_background(engine: Engine, settings: Settings) -> Iterator[int]:
 
 
 def load_engine(options: ServeOptions) -> Engine:
-    loaded = load_pretrained(path_or_name(options.model, "model"), options.step, options.dtype, options.device)
+    loaded = load_fused(options.model, options.step, options.dtype, options.device)
     try:
         return Engine(
             loaded.model,

@@ -46,11 +46,12 @@ def _turn_qkv(sources: Sequence[Tensor], targets: Sequence[Tensor], waves: Tenso
     q, k, v = sources
     q_target, k_target, v_target = targets
     v_target.copy_(v)
-    _turn(q, q_target, waves, sign, backend)
-    _turn(k, k_target, waves, sign, backend)
+    turn(q, q_target, waves, sign, backend)
+    turn(k, k_target, waves, sign, backend)
 
 
-def _turn(source: Tensor, target: Tensor, waves: Tensor, sign: int, backend: str) -> None:
+def turn(source: Tensor, target: Tensor, waves: Tensor, sign: int, backend: str) -> None:
+    """Fills `target`, which may be `source` itself, with the heads `[N, H, D]` rotated by `sign` times the angles."""
     if backend == "triton":
         from .rotary_triton import launch
 

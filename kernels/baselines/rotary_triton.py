@@ -15,10 +15,13 @@ MAX_WARPS = 8
 
 @triton.jit
 def rotary_kernel(
-    X, Y, WAVES, x_token, x_head, y_token,
+    X, Y, WAVES, SCALE, x_token, x_head, y_token,
     H: tl.constexpr, HALF: tl.constexpr, BH: tl.constexpr, BD: tl.constexpr, SIGN: tl.constexpr,
 ):  # fmt: skip
-    """Computes `y = [a cos - b sin, b cos + a sin]` for one token's heads `x = [a, b]`. SIGN -1 rotates back."""
+    """Computes `y = [a cos - b sin, b cos + a sin]` for one token's heads `x = [a, b]`. SIGN -1 rotates back.
+
+    Unless SCALE is None, y is divided by it.
+    """
     t = tl.program_id(0).to(tl.int64)
     h = tl.arange(0, BH)
     c = tl.arange(0, BD)
@@ -27,14 +30,17 @@ def rotary_kernel(
     WAVES = WAVES + t * 2 * HALF + c
     cos = tl.load(WAVES, c < HALF)[None, :]
     sin = SIGN * tl.load(WAVES + HALF, c < HALF)[None, :]
+    if SCALE is not None:
+        cos /= tl.load(SCALE)
+        sin /= tl.load(SCALE)
     a = load_tile(X, h.to(tl.int64), x_head, h < H, c, HALF)
     b = load_tile(X + HALF, h.to(tl.int64), x_head, h < H, c, HALF)
     store_tile(Y, h, 2 * HALF, h < H, c, HALF, a * cos - b * sin)
     store_tile(Y + HALF, h, 2 * HALF, h < H, c, HALF, b * cos + a * sin)
 
 
-def launch(x: Tensor, y: Tensor, waves: Tensor, sign: int) -> None:
-    """Fills y with x rotated by `sign` times the angles of `waves`. Both are `[N, H, D]`."""
+def launch(x: Tensor, y: Tensor, waves: Tensor, sign: int, scale: Tensor | None = None) -> None:
+    """Fills y with x rotated by `sign` times the angles of `waves`, and divided by `scale`. Both are `[N, H, D]`."""
     x = addressable(x)
     total, H, D = x.shape
     head_tile = next_power_of_2(H)
@@ -44,6 +50,6 @@ def launch(x: Tensor, y: Tensor, waves: Tensor, sign: int) -> None:
         rotary_kernel[(total,)](
             X=x, x_token=x.stride(0), x_head=x.stride(1),
             Y=y, y_token=y.stride(0),
-            WAVES=waves, SIGN=sign,
+            WAVES=waves, SIGN=sign, SCALE=scale,
             H=H, HALF=D // 2, BH=head_tile, BD=pair_tile, num_warps=warps,
         )  # fmt: skip

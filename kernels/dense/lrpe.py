@@ -1,4 +1,4 @@
-"""Linearised relative positions for a fused projection, as one kernel. An FP8 run has no compiler to fuse them."""
+"""Linearised relative positions for a fused projection, in one kernel. A run on fused sublayers is not compiled."""
 
 import math
 from typing import Any

@@ -10,7 +10,7 @@ each gradient is the same sweep with other tensors in the three roles:
     dk       backward   v      do     q      dS^T
 
 With `silu`, q, k and v have yet to pass through SiLU: the kernels apply it as they read, and its derivative as they
-write a gradient. That needs a fixed decay.
+write a gradient. That needs a fixed decay. If keys and values have one size, dk and dv share a launch.
 """
 
 from dataclasses import dataclass
@@ -23,8 +23,9 @@ from ..backend import addressable, dot_precision, on_device_of
 from ..gpu import gpu_of, tile_count
 from .decay_gradient_triton import chunk_backward_kernel, ticks_kernel
 from .settings import Setting, chunk_settings, fold_horizon, fold_setting, span_count, span_length, sweep_setting
-from .sweep_triton import carry_kernel, check_kernel, fold_kernel, sweep_kernel
+from .sweep_triton import carry_kernel, check_kernel, fold_kernel, pair_kernel, sweep_kernel
 
+PAIRED = True
 BLOCK = 1024  # values in a program of the elementwise kernels
 CARRY_BLOCK = 512  # values of a state in a program of `carry_kernel`
 
@@ -34,6 +35,20 @@ class _Operand(NamedTuple):
 
     tensor: Tensor
     silu: bool
+
+
+class _Result(NamedTuple):
+    """A tensor that a sweep fills, and what it does to the values on their way."""
+
+    tensor: Tensor
+    derivative: Tensor | None = None  # multiplies by SiLU's derivative, given as stored bytes or as SiLU's input
+    scale: Tensor | None = None  # divides by this scalar
+
+    @property
+    def layout(self) -> dict[str, int]:
+        """Returns the strides as the kernels take them. The derivative has the result's stride between heads."""
+        derivative_token = 0 if self.derivative is None else self.derivative.stride(0)
+        return {"o_token": self.tensor.stride(0), "o_head": self.tensor.stride(1), "derivative_token": derivative_token}
 
 
 def forward(
@@ -55,7 +70,7 @@ def forward(
         decay = _kernel_decay(log_decay)
         forward_time = _Direction(decay, cu_seqlens, scale, initial=initial, carry=_new_carry(k, v), reverse=False)
         forward_time.fill_carry(k=K, v=V)
-        forward_time.sweep(q=Q, k=K, v=V, out=o)
+        forward_time.sweep(q=Q, k=K, v=V, out=_Result(o))
         final = forward_time.final_states(k=K, v=V) if want_final else None
     return o, final, forward_time.carry
 
@@ -71,13 +86,17 @@ def backward(
     do: Tensor,
     d_final: Tensor | None,
     silu: bool,
+    slopes: tuple[Tensor, Tensor, Tensor] | None = None,
+    gradient_scale: Tensor | None = None,
 ) -> tuple[Tensor | None, Tensor | None]:
     """Fills the gradients of q, k and v. Returns those of a decay per token and of initial states, if there are any.
 
-    With `silu`, each input must have the strides of its gradient.
+    With `silu`, each input must have the strides of its gradient. With a fixed decay, the gradients can instead be
+    multiplied by `slopes`, SiLU's derivatives as stored bytes, and divided by the `gradient_scale` of FP8.
     """
     q, k, v = inputs
-    dq, dk, dv = gradients
+    derivatives = inputs if silu else slopes or (None, None, None)
+    dq, dk, dv = (_Result(dx, derivative, gradient_scale) for dx, derivative in zip(gradients, derivatives))
     Q, K, V = (_Operand(addressable(x), silu) for x in inputs)
     dO = _Operand(addressable(do), silu=False)
     with on_device_of(q):
@@ -89,9 +108,12 @@ def backward(
         if forward_time.per_token:
             d_log_decay = _backward_by_chunks(forward_time, backward_time, Q=Q, K=K, V=V, dO=dO, gradients=gradients)
         else:  # the three sweeps of the table at the top of this file
-            forward_time.sweep(q=dO, k=V, v=K, out=dq, gradient_of=Q, transposed=True)
-            backward_time.sweep(q=K, k=Q, v=dO, out=dv, gradient_of=V)
-            backward_time.sweep(q=V, k=dO, v=Q, out=dk, gradient_of=K, transposed=True)
+            forward_time.sweep(q=dO, k=V, v=K, out=dq, transposed=True)
+            if PAIRED and k.shape == v.shape:
+                backward_time.sweep_pair(Q=Q, K=K, V=V, dO=dO, dk=dk, dv=dv)
+            else:
+                backward_time.sweep(q=K, k=Q, v=dO, out=dv)
+                backward_time.sweep(q=V, k=dO, v=Q, out=dk, transposed=True)
             d_log_decay = None
         d_initial = None if initial is None else backward_time.final_states(k=Q, v=dO)
     return d_log_decay, d_initial
@@ -148,36 +170,37 @@ class _Direction:
         self._launch_fold("final", k=k, v=v, states=self.documents, final=final)
         return final
 
-    def sweep(
-        self,
-        *,
-        q: _Operand,
-        k: _Operand,
-        v: _Operand,
-        out: Tensor,
-        gradient_of: _Operand | None = None,
-        transposed: bool = False,
-    ) -> None:
+    def sweep(self, *, q: _Operand, k: _Operand, v: _Operand, out: _Result, transposed: bool = False) -> None:
         """Fills `out` with `q_t S_t`.
 
         Args:
-            gradient_of: the operand whose gradient `out` is. If it passes through SiLU, so does the gradient.
             transposed: k and v have changed places since `fill_carry`, so the state is the transpose of the carry.
         """
-        setting = sweep_setting(
-            K=k.tensor.shape[2],
-            V=v.tensor.shape[2],
-            dtype=out.dtype,
-            shared_bytes=gpu_of(out.device).shared_bytes,
-            transposed=transposed,
-        )
-        before_silu = gradient_of.tensor if gradient_of is not None and gradient_of.silu else None
-        self._launch_sweep("outputs", setting, q=q, k=k, v=v, out=out, before_silu=before_silu, transposed=transposed)
+        self._launch_sweep("outputs", _setting(k, v, transposed), q=q, k=k, v=v, out=out, transposed=transposed)
+
+    def sweep_pair(self, *, Q: _Operand, K: _Operand, V: _Operand, dO: _Operand, dk: _Result, dv: _Result) -> None:
+        """Fills dk and dv, which have the same shape and strides, in one launch."""
+        q, k, v, do = Q.tensor, K.tensor, V.tensor, dO.tensor
+        total, H, D = k.shape
+        setting = _setting(K, V, transposed=False)
+        span = span_length(total, self.spans)
+        pair_kernel[(2 * tile_count(total, span) * H * tile_count(D, setting.value_tile),)](
+            Q=q, q_token=q.stride(0), q_head=q.stride(1),
+            K=k, k_token=k.stride(0), k_head=k.stride(1),
+            V=v, v_token=v.stride(0), v_head=v.stride(1),
+            DO=do, do_token=do.stride(0), do_head=do.stride(1), SILU=K.silu,
+            D_K=dk.tensor, D_V=dv.tensor, K_DERIVATIVE=dk.derivative, V_DERIVATIVE=dv.derivative,
+            O_SCALE=dk.scale, **dk.layout,
+            DECAY=self.decay, scale=self.scale, INITIAL=self.initial, CARRY=self.carry,
+            CU=self.cu_seqlens, documents=self.documents, total=total, span=span,
+            H=H, D=D, BK=setting.key_tile, BV=setting.value_tile, C=setting.chunk,
+            PRECISION=dot_precision(k.dtype), STAGES=setting.stages, num_warps=setting.warps,
+        )  # fmt: skip
 
     def store_chunk_states(self, setting: Setting, *, k: _Operand, v: _Operand, states: Tensor, chunks: Tensor) -> None:
         """Fills `states` with the transposed state that enters each chunk, and `chunks` with the chunks' bounds."""
         # This mode touches neither q nor the output, so k and v stand in for them.
-        self._launch_sweep("states", setting, q=k, k=k, v=v, out=v.tensor, states=states, chunks=chunks)
+        self._launch_sweep("states", setting, q=k, k=k, v=v, out=_Result(v.tensor), states=states, chunks=chunks)
 
     def _launch_sweep(
         self,
@@ -187,8 +210,7 @@ class _Direction:
         q: _Operand,
         k: _Operand,
         v: _Operand,
-        out: Tensor,
-        before_silu: Tensor | None = None,
+        out: _Result,
         transposed: bool = False,
         states: Tensor | None = None,
         chunks: Tensor | None = None,
@@ -201,8 +223,7 @@ class _Direction:
             Q=q.tensor, q_token=q.tensor.stride(0), q_head=q.tensor.stride(1), SILU_Q=q.silu,
             K=k.tensor, k_token=k.tensor.stride(0), k_head=k.tensor.stride(1), SILU_K=k.silu,
             V=v.tensor, v_token=v.tensor.stride(0), v_head=v.tensor.stride(1), SILU_V=v.silu,
-            O=out, o_token=out.stride(0), o_head=out.stride(1),
-            BEFORE_SILU=before_silu, SILU_BACKWARD=before_silu is not None,
+            O=out.tensor, DERIVATIVE=out.derivative, O_SCALE=out.scale, **out.layout,
             STATES=states, CHUNKS=chunks,
             DECAY=self.decay, PER_TOKEN=self.per_token, scale=self.scale,
             INITIAL=self.initial, CARRY=self.carry, TRANSPOSED=transposed,
@@ -284,6 +305,11 @@ def _backward_by_chunks(
     dq.copy_(dq_parts.sum(2))
     dk.copy_(dk_parts.sum(2))
     return decay_parts.sum(2)
+
+
+def _setting(k: _Operand, v: _Operand, transposed: bool) -> Setting:
+    shared_bytes = gpu_of(k.tensor.device).shared_bytes
+    return sweep_setting(k.tensor.shape[2], v.tensor.shape[2], k.tensor.dtype, shared_bytes, transposed)
 
 
 def _check_values(log_decay: Tensor, cu_seqlens: Tensor, total: int) -> None:

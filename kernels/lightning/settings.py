@@ -15,6 +15,9 @@ MAX_HEAD_SIZE = 256
 SHAPES = ((16, 16), (16, 32), (32, 32), (64, 64), (128, 64), (128, 128), (256, 128), (256, 256))
 LARGEST_CHUNK = 64  # Every chunk size in the table divides this.
 SHORT_SPAN = 1024  # A span of fewer tokens would spend most of its time loading and storing its state.
+# SiLU's derivative lies between -0.1 and 1.1, and is stored in one byte as `slope * SLOPE_STEPS + SLOPE_ZERO`.
+SLOPE_STEPS = 200
+SLOPE_ZERO = 25
 
 
 class Setting(NamedTuple):

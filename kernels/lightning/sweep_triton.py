@@ -8,6 +8,7 @@ Where a document crosses into the next span, its state is *carried*:
     fold_kernel    each span's local state, which is its final state if it starts from zero
     carry_kernel   a scan over the local states, which gives the state that enters each span
     sweep_kernel   the outputs of one span, chunk by chunk, with the state in registers
+    pair_kernel    the sweeps for dk and dv as neighbouring programs, which share their reads in the L2 cache
 
 With REVERSE, time runs backward and the state is the gradient dS. Forward, a token decays the state, writes and reads;
 in reverse it writes, reads and decays. So the two directions exchange their read and write weights.
@@ -30,6 +31,22 @@ from ..tiles_triton import (
     store_tile,
     token_decays,
 )
+from .settings import SLOPE_STEPS, SLOPE_ZERO
+
+STEPS = tl.constexpr(SLOPE_STEPS)
+ZERO = tl.constexpr(SLOPE_ZERO)
+
+
+@triton.jit
+def slope_to_store(slope):
+    """Converts SiLU's derivative to a value whose integer part is the byte that stands for it."""
+    return slope * STEPS + (ZERO + 0.5)
+
+
+@triton.jit
+def stored_slope(byte):
+    """Returns the derivative of SiLU that a byte stands for."""
+    return byte.to(tl.float32) * (1 / STEPS) - ZERO / STEPS
 
 
 @triton.jit
@@ -141,32 +158,32 @@ def carry_kernel(CARRY, KEEP, spans, H: tl.constexpr, SIZE: tl.constexpr, BLOCK:
         tl.store(CARRY + slot * SIZE + at, S, at < SIZE)
 
 
-@relaunched
-@triton.jit(do_not_specialize=SIZES)
-def sweep_kernel(
-    Q, K, V, O, BEFORE_SILU, STATES, CHUNKS, DECAY, CU, INITIAL, CARRY,
+@triton.jit
+def _sweep(
+    program, Q, K, V, O, DERIVATIVE, O_SCALE, STATES, CHUNKS, DECAY, CU, INITIAL, CARRY,
     q_token: tl.constexpr, q_head, k_token: tl.constexpr, k_head, v_token: tl.constexpr, v_head,
-    o_token: tl.constexpr, o_head,
+    o_token: tl.constexpr, o_head, derivative_token: tl.constexpr,
     scale, total, span, documents,
     H: tl.constexpr, DK: tl.constexpr, DV: tl.constexpr, BK: tl.constexpr, BV: tl.constexpr, C: tl.constexpr,
     MODE: tl.constexpr, REVERSE: tl.constexpr, PER_TOKEN: tl.constexpr, TRANSPOSED: tl.constexpr,
-    SILU_Q: tl.constexpr, SILU_K: tl.constexpr, SILU_V: tl.constexpr, SILU_BACKWARD: tl.constexpr,
+    SILU_Q: tl.constexpr, SILU_K: tl.constexpr, SILU_V: tl.constexpr,
     PRECISION: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     """Computes BV columns of `O = ((Q K^T) * M) V + diag(read) Q S` and `S' = a^C S + K^T diag(write) V` in a span.
 
     Both are computed transposed, so that the state feeds the next matmul straight from registers.
 
-    MODE "outputs"   Writes O. With SILU_BACKWARD it is first multiplied by silu'(BEFORE_SILU), which is laid out as O.
+    MODE "outputs"   Writes O, divided by O_SCALE unless that is None. If there is a DERIVATIVE, O is multiplied by
+                     SiLU's derivative, which comes either as stored bytes or as the values before SiLU.
     MODE "states"    Writes to STATES the S^T that enters each chunk, and to CHUNKS the chunk's first and end token.
                      It touches neither Q nor O.
 
     TRANSPOSED: the states in CARRY and INITIAL are stored as [DV, DK].
     """
     TILES: tl.constexpr = (DV + BV - 1) // BV
-    tile = tl.program_id(0) % TILES
-    slot = (tl.program_id(0) // TILES).to(tl.int64)
-    s = tl.program_id(0) // TILES // H
+    tile = program % TILES
+    slot = (program // TILES).to(tl.int64)
+    s = program // TILES // H
     h = slot % H
     r = tl.arange(0, C)
     ck = tl.arange(0, BK)
@@ -175,6 +192,8 @@ def sweep_kernel(
         DECAY += h * (total + 1)
     else:
         from_start, to_end, M, decay_minus_1 = head_decays(log2_decay(DECAY, h), scale, C, LATER_ROWS=REVERSE)
+    if O_SCALE is not None:
+        to_output = 1 / tl.load(O_SCALE)
 
     span_lo, span_hi = s * span, tl.minimum((s + 1) * span, total)
     first = documents_ending_by(CU, documents, span_lo)
@@ -222,10 +241,64 @@ def sweep_kernel(
             S = tl.dot(tl.trans((v * write[:, None]).to(v.dtype)), k, S + S * decay_minus_1, input_precision=PRECISION)
             if MODE == "outputs":
                 o = tl.trans(tl.dot(tl.trans(v), A, o, input_precision=PRECISION))
-                if SILU_BACKWARD:
-                    before_silu = load_tile(BEFORE_SILU + token * o_token + h * o_head, r, o_token, real, cv, DV)
-                    o = silu_backward(before_silu, o)
+                if DERIVATIVE is not None:
+                    x = load_tile(DERIVATIVE + token * derivative_token + h * o_head, r, derivative_token, real, cv, DV)
+                    o = o * stored_slope(x) if x.dtype == tl.uint8 else silu_backward(x, o)
+                if O_SCALE is not None:
+                    o *= to_output
                 store_tile(O + token * o_token + h * o_head, r, o_token, real, cv, DV, o)
+
+
+@relaunched
+@triton.jit(do_not_specialize=SIZES)
+def sweep_kernel(
+    Q, K, V, O, DERIVATIVE, O_SCALE, STATES, CHUNKS, DECAY, CU, INITIAL, CARRY,
+    q_token: tl.constexpr, q_head, k_token: tl.constexpr, k_head, v_token: tl.constexpr, v_head,
+    o_token: tl.constexpr, o_head, derivative_token: tl.constexpr,
+    scale, total, span, documents,
+    H: tl.constexpr, DK: tl.constexpr, DV: tl.constexpr, BK: tl.constexpr, BV: tl.constexpr, C: tl.constexpr,
+    MODE: tl.constexpr, REVERSE: tl.constexpr, PER_TOKEN: tl.constexpr, TRANSPOSED: tl.constexpr,
+    SILU_Q: tl.constexpr, SILU_K: tl.constexpr, SILU_V: tl.constexpr,
+    PRECISION: tl.constexpr, STAGES: tl.constexpr,
+):  # fmt: skip
+    """Runs `_sweep`, with one program for each span, head and tile of values."""
+    _sweep(
+        tl.program_id(0), Q, K, V, O, DERIVATIVE, O_SCALE, STATES, CHUNKS, DECAY, CU, INITIAL, CARRY,
+        q_token, q_head, k_token, k_head, v_token, v_head, o_token, o_head, derivative_token,
+        scale, total, span, documents, H, DK, DV, BK, BV, C, MODE, REVERSE, PER_TOKEN, TRANSPOSED,
+        SILU_Q, SILU_K, SILU_V, PRECISION, STAGES,
+    )  # fmt: skip
+
+
+@relaunched
+@triton.jit(do_not_specialize=SIZES)
+def pair_kernel(
+    Q, K, V, DO, D_K, D_V, K_DERIVATIVE, V_DERIVATIVE, O_SCALE, DECAY, CU, INITIAL, CARRY,
+    q_token: tl.constexpr, q_head, k_token: tl.constexpr, k_head, v_token: tl.constexpr, v_head,
+    do_token: tl.constexpr, do_head, o_token: tl.constexpr, o_head, derivative_token: tl.constexpr,
+    scale, total, span, documents,
+    H: tl.constexpr, D: tl.constexpr, BK: tl.constexpr, BV: tl.constexpr, C: tl.constexpr,
+    SILU: tl.constexpr, PRECISION: tl.constexpr, STAGES: tl.constexpr,
+):  # fmt: skip
+    """Runs the reverse sweep for dv in the even programs and that for dk in the odd ones.
+
+    Keys and values have the size D. The last spans come first, because the sweep for dq has left them in the cache.
+    """
+    program = (tl.num_programs(0) - 1 - tl.program_id(0)) // 2
+    if tl.program_id(0) % 2 == 0:
+        _sweep(
+            program, K, Q, DO, D_V, V_DERIVATIVE, O_SCALE, None, None, DECAY, CU, INITIAL, CARRY,
+            k_token, k_head, q_token, q_head, do_token, do_head, o_token, o_head, derivative_token,
+            scale, total, span, documents, H, D, D, BK, BV, C, MODE="outputs", REVERSE=True, PER_TOKEN=False,
+            TRANSPOSED=False, SILU_Q=SILU, SILU_K=SILU, SILU_V=False, PRECISION=PRECISION, STAGES=STAGES,
+        )  # fmt: skip
+    else:
+        _sweep(
+            program, V, DO, Q, D_K, K_DERIVATIVE, O_SCALE, None, None, DECAY, CU, INITIAL, CARRY,
+            v_token, v_head, do_token, do_head, q_token, q_head, o_token, o_head, derivative_token,
+            scale, total, span, documents, H, D, D, BK, BV, C, MODE="outputs", REVERSE=True, PER_TOKEN=False,
+            TRANSPOSED=True, SILU_Q=SILU, SILU_K=False, SILU_V=SILU, PRECISION=PRECISION, STAGES=STAGES,
+        )  # fmt: skip
 
 
 @relaunched

@@ -1,8 +1,7 @@
-# mypy: allow-untyped-defs
+# mypy: allow-untyped-defs, disable-error-code="assignment"
 """The Triton kernels of the norm with its short convolution. `reference.py` defines them.
 
-A program takes SPAN tokens in turn. For each it holds a tile [BK, BD] with one row for each of the K taps, so a token
-comes from memory once and from the cache K - 1 times.
+A program takes `span` tokens in turn. It reads each once, and keeps the last K - 1 in registers for the other taps.
 """
 
 import torch
@@ -13,74 +12,119 @@ from torch import Tensor
 from ..backend import on_device_of
 from ..gpu import next_power_of_2, tile_count
 from ..relaunch import relaunched
+from ..tiles_triton import SIZES
 from .reference import Conv
 
-FORWARD_SPAN = 8
-BACKWARD_SPAN = 32  # longer, because each program writes its own sum for the taps
+LONGEST_SPAN = 32
+PROGRAMS = 1024  # With fewer tokens, the spans are shortened so that there are about this many programs.
 CHANNELS_PER_WARP = 256
 MAX_WARPS = 16
+STAGES = 4
+
+
+@triton.jit
+def _load_taps(TAPS, c, D: tl.constexpr, K: tl.constexpr):
+    taps = ()
+    for i in tl.static_range(K):
+        taps += (tl.load(TAPS + i * D + c, c < D, other=0.0),)
+    return taps
+
+
+@triton.jit
+def _shifted(newest, window, keep):
+    """Returns the window of rows after `newest` has entered it and the oldest has left, or zeros unless `keep`."""
+    shifted = ()
+    for i in tl.static_range(len(window)):
+        shifted += (tl.where(keep, newest if i == 0 else window[i - 1], 0.0),)
+    return shifted
+
+
+@triton.jit
+def _inverse_rms(x, eps, D: tl.constexpr):
+    return tl.rsqrt(tl.sum(x * x) * (1 / D) + eps)
 
 
 @relaunched
-@triton.jit(do_not_specialize=["total"])
+@triton.jit(do_not_specialize=SIZES)
 def norm_conv_kernel(
-    X, TAPS, EARLIER, DOCUMENTS, PLACES, SCALE, Y, N, INVERSE_RMS, total, eps,
-    D: tl.constexpr, K: tl.constexpr, BD: tl.constexpr, BK: tl.constexpr, SPAN: tl.constexpr,
+    X, TAPS, EARLIER, DOCUMENTS, PLACES, SCALE, Y, N, INVERSE_RMS, total, span, eps,
+    D: tl.constexpr, K: tl.constexpr, BD: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     """Computes `Y_t = sum_i taps_i n_{t-i}`. Unless SCALE is None, Y is divided by it, and `n / scale` goes to N."""
-    i = tl.arange(0, BK)[:, None]
-    c = tl.arange(0, BD)[None, :]
-    taps = tl.load(TAPS + i * D + c, (i < K) & (c < D), other=0.0)
-    for step in range(SPAN):
-        t = tl.program_id(0).to(tl.int64) * SPAN + step
-        inside = (t < total) & (c < D)
-        place = tl.load(PLACES + t, t < total, other=0)
-        x = tl.load(X + t * D + (c - i * D), inside & (i < K) & (i <= place), other=0.0).to(tl.float32)
+    c = tl.arange(0, BD)
+    taps = _load_taps(TAPS, c, D, K)
+    to_y = 1.0 if SCALE is None else 1 / tl.load(SCALE)
+    window = ()  # n_{t-1}, n_{t-2} and so on, as far as the document goes, divided by the scale
+    for _ in tl.static_range(K - 1):
+        window += (tl.zeros([BD], tl.float32),)
+    first = tl.program_id(0) * span
+    before = tl.minimum(tl.load(PLACES + first), K - 1)  # These tokens only fill the window.
+    for t in tl.range(first - before, tl.minimum(first + span, total), num_stages=STAGES):
+        at = tl.cast(t, tl.int64) * D + c
+        x = tl.load(X + at, c < D, other=0.0).to(tl.float32)
+        inverse_rms = _inverse_rms(x, eps, D)
+        n = x * (inverse_rms * to_y)
+        y = taps[0] * n
+        for i in tl.static_range(1, K):
+            y += taps[i] * window[i - 1]
         if EARLIER is not None:
-            first = tl.load(DOCUMENTS + t, t < total, other=0).to(tl.int64) * (K - 1) + (K - 1) + place
-            x += tl.load(EARLIER + first * D + (c - i * D), inside & (i < K) & (i > place), other=0.0).to(tl.float32)
-        factors = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) * (1 / D) + eps)
-        tl.store(INVERSE_RMS + t + i, factors, (t < total) & (i == 0))
-        if SCALE is not None:
-            factors /= tl.load(SCALE)
-        n = x * factors
-        tl.store(Y + t * D + c, tl.sum(n * taps, 0, keep_dims=True).to(Y.dtype.element_ty), inside)
-        if SCALE is not None:
-            tl.store(N + t * D + c, tl.sum(tl.where(i == 0, n, 0.0), 0, keep_dims=True).to(N.dtype.element_ty), inside)
+            place = tl.load(PLACES + t)
+            if place < K - 1:
+                after = (tl.load(DOCUMENTS + t).to(tl.int64) + 1) * (K - 1) + place
+                for i in tl.static_range(1, K):
+                    old = tl.load(EARLIER + (after - i) * D + c, (c < D) & (place < i), other=0.0).to(tl.float32)
+                    y += taps[i] * old * (_inverse_rms(old, eps, D) * to_y)
+        window = _shifted(n, window, tl.load(PLACES + t + 1, t + 1 < total, other=0) > 0)
+        tl.store(INVERSE_RMS + t, inverse_rms, t >= first)
+        tl.store(Y + at, y.to(Y.dtype.element_ty), (c < D) & (t >= first))
+        if N is not None:
+            tl.store(N + at, n.to(N.dtype.element_ty), (c < D) & (t >= first))
 
 
 @relaunched
-@triton.jit(do_not_specialize=["total"])
+@triton.jit(do_not_specialize=SIZES)
 def norm_conv_backward_kernel(
-    DY, X, SCALE, INVERSE_RMS, TAPS, PLACES, D_RESIDUAL, DX, D_TAPS, total,
-    D: tl.constexpr, K: tl.constexpr, BD: tl.constexpr, BK: tl.constexpr, SPAN: tl.constexpr,
+    DY, X, SCALE, INVERSE_RMS, TAPS, PLACES, D_RESIDUAL, DX, ROUNDED, DX_SCALE, D_TAPS, total, span,
+    D: tl.constexpr, K: tl.constexpr, BD: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     """Backpropagates `dn_t = sum_i taps_i dy_{t+i}` through the norm. D_TAPS gets a part of `sum_t dy_{t+i} n_t`.
 
     X holds x or, unless SCALE is None, `n / scale`. D_RESIDUAL is added to the gradient of x, unless it is None.
+    Unless ROUNDED is None, it gets that gradient too, divided by DX_SCALE.
     """
-    i = tl.arange(0, BK)[:, None]
-    c = tl.arange(0, BD)[None, :]
-    taps = tl.load(TAPS + i * D + c, (i < K) & (c < D), other=0.0)
-    d_taps = tl.zeros([BK, BD], tl.float32)
-    for step in range(SPAN):
-        t = tl.program_id(0).to(tl.int64) * SPAN + step
-        inside = (t < total) & (c < D)
-        readers = 1  # the tokens from t on, in its document, whose taps reach it
-        for later in tl.static_range(1, K):
-            readers += (tl.load(PLACES + t + later, t + later < total, other=0) >= later).to(tl.int32)
-        dy = tl.load(DY + t * D + (c + i * D), (i < K) & (t + i < total) & (c < D), other=0.0).to(tl.float32)
-        dy = tl.where(i < readers, dy, 0.0)  # and not in the load's mask, which would have to wait for the places
-        inverse_rms = tl.load(INVERSE_RMS + t, t < total, other=0.0)
-        n = tl.load(X + t * D + c, inside, other=0.0).to(tl.float32)
-        n *= inverse_rms if SCALE is None else tl.load(SCALE)
-        d_taps += dy * n
-        dn = tl.sum(dy * taps, 0, keep_dims=True)
-        dx = (dn - n * (tl.sum(n * dn, 1, keep_dims=True) * (1 / D))) * inverse_rms
+    c = tl.arange(0, BD)
+    taps = _load_taps(TAPS, c, D, K)
+    first = tl.program_id(0) * span
+    end = tl.minimum(first + span, total)
+    window = ()  # dy_{t+1}, dy_{t+2} and so on, as far as the document goes
+    d_taps = (tl.zeros([BD], tl.float32),)
+    for i in tl.static_range(K - 1):
+        reaches = tl.load(PLACES + end + i, end + i < total, other=0) > i
+        window += (tl.load(DY + (end + i).to(tl.int64) * D + c, (c < D) & reaches, other=0.0).to(tl.float32),)
+        d_taps += (tl.zeros([BD], tl.float32),)
+    to_n = 1.0 if SCALE is None else tl.load(SCALE)
+    to_rounded = 1.0 if ROUNDED is None else 1 / tl.load(DX_SCALE)
+    for step in tl.range(end - first, num_stages=STAGES):
+        t = end - 1 - step
+        at = t.to(tl.int64) * D + c
+        dy = tl.load(DY + at, c < D, other=0.0).to(tl.float32)
+        inverse_rms = tl.load(INVERSE_RMS + t)
+        n = tl.load(X + at, c < D, other=0.0).to(tl.float32) * (inverse_rms if SCALE is None else to_n)
+        dn = taps[0] * dy
+        sums = (d_taps[0] + dy * n,)
+        for i in tl.static_range(1, K):
+            dn += taps[i] * window[i - 1]
+            sums += (d_taps[i] + window[i - 1] * n,)
+        d_taps = sums
+        window = _shifted(dy, window, tl.load(PLACES + t) > 0)
+        dx = (dn - n * (tl.sum(n * dn) * (1 / D))) * inverse_rms
         if D_RESIDUAL is not None:
-            dx += tl.load(D_RESIDUAL + t * D + c, inside, other=0.0).to(tl.float32)
-        tl.store(DX + t * D + c, dx.to(DX.dtype.element_ty), inside)
-    tl.store(D_TAPS + tl.program_id(0).to(tl.int64) * (K * D) + (i * D + c), d_taps, (i < K) & (c < D))
+            dx += tl.load(D_RESIDUAL + at, c < D, other=0.0).to(tl.float32)
+        tl.store(DX + at, dx.to(DX.dtype.element_ty), c < D)
+        if ROUNDED is not None:
+            tl.store(ROUNDED + at, (dx * to_rounded).to(ROUNDED.dtype.element_ty), c < D)
+    for i in tl.static_range(K):
+        tl.store(D_TAPS + (tl.program_id(0).to(tl.int64) * K + i) * D + c, d_taps[i], c < D)
 
 
 def forward(
@@ -89,11 +133,12 @@ def forward(
     """Fills y, and returns each row's `1 / rms(x)`. Given a `scale`, it also fills n, and divides both by that."""
     inverse_rms = x.new_empty(len(x), dtype=torch.float32)
     earlier = None if conv.earlier is None else conv.earlier.contiguous()
+    span = _span(len(x), shortest=1)
     with on_device_of(x):
-        norm_conv_kernel[(tile_count(len(x), FORWARD_SPAN),)](
+        norm_conv_kernel[(tile_count(len(x), span),)](
             X=x.contiguous(), TAPS=conv.taps.contiguous(), EARLIER=earlier, DOCUMENTS=conv.documents,
             PLACES=conv.places, SCALE=scale, Y=y, N=n, INVERSE_RMS=inverse_rms, total=len(x), eps=eps,
-            SPAN=FORWARD_SPAN, **_tile(conv),
+            span=span, **_tile(conv),
         )  # fmt: skip
     return inverse_rms
 
@@ -106,22 +151,32 @@ def backward(
     *,
     scale: Tensor | None = None,
     d_residual: Tensor | None = None,
+    rounded: Tensor | None = None,
+    dx_scale: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Does the work of `reference.norm_conv_backward`, from x or, given a `scale`, from the n that `forward` wrote."""
-    programs = tile_count(len(x), BACKWARD_SPAN)
+    """Does the work of `reference.norm_conv_backward`, from x or, given a `scale`, from the n that `forward` wrote.
+
+    It adds `d_residual` to the gradient of x, and fills `rounded` with that gradient divided by `dx_scale`.
+    """
+    span = _span(len(x), shortest=8)  # Each program writes its own sums for the taps.
+    programs = tile_count(len(x), span)
     dx = dy.new_empty(dy.shape)
     d_taps = conv.taps.new_empty(programs, *conv.taps.shape)  # These are summed afterwards, for determinism.
     with on_device_of(x):
         norm_conv_backward_kernel[(programs,)](
             DY=dy.contiguous(), X=x.contiguous(), SCALE=scale, INVERSE_RMS=inverse_rms, TAPS=conv.taps.contiguous(),
             PLACES=conv.places, D_RESIDUAL=None if d_residual is None else d_residual.contiguous(), DX=dx,
-            D_TAPS=d_taps, total=len(x), SPAN=BACKWARD_SPAN, **_tile(conv),
+            ROUNDED=rounded, DX_SCALE=dx_scale, D_TAPS=d_taps, total=len(x), span=span, **_tile(conv),
         )  # fmt: skip
     return dx, d_taps.sum(0)
+
+
+def _span(total: int, shortest: int) -> int:
+    return max(shortest, min(total // PROGRAMS, LONGEST_SPAN))
 
 
 def _tile(conv: Conv) -> dict[str, int]:
     K, D = conv.taps.shape
     width = next_power_of_2(D)
     warps = min(max(1, width // CHANNELS_PER_WARP), MAX_WARPS)
-    return {"D": D, "K": K, "BD": width, "BK": next_power_of_2(K), "num_warps": warps}
+    return {"D": D, "K": K, "BD": width, "STAGES": STAGES, "num_warps": warps}

@@ -104,6 +104,8 @@ class LinearAttention(FusedMixer):
         self.decay = Decay(architecture, layer)
         self.lrpe = Lrpe(d, architecture.learn_lrpe) if layer in architecture.lrpe_layers else None
         self.key_size = self.head_size * (1 if self.lrpe is None else 2)
+        # Only Lightning Attention-2 with a fixed decay and no LRPE can join the projection before it.
+        self._is_basic = self.lrpe is None and architecture.decay == "fixed" and not self.quadratic
 
     def _add_projections(self, architecture: Architecture) -> None:
         d = architecture.hidden_size
@@ -119,8 +121,14 @@ class LinearAttention(FusedMixer):
     def mix_fused(
         self, sublayer: Sublayer, layout: Layout, state: State | None, want_state: bool
     ) -> tuple[Tensor, State | None]:
+        layers = self._first_layers()
+        stands_alone = state is None and not want_state and layout.split is None
+        if stands_alone and self._is_basic and sublayer.can_join(*layers):
+            log_decay = self.decay.given(None, torch.float32)
+            o, narrow_gate = sublayer.project_and_attend(*layers, log_decay=log_decay, cu_seqlens=layout.cu_seqlens)
+            return self._gate(sublayer, o, narrow_gate), None
         activated = sublayer.can_apply_silu
-        projected, *steps, narrow_gate = sublayer.project(*self._first_layers(), silu=activated)
+        projected, *steps, narrow_gate = sublayer.project(*layers, silu=activated)
         qkv = self._as_heads(projected)[None]  # one row, which cu_seqlens cuts into documents
         log_decay = self.decay.given(steps[0] if steps else None, projected.dtype)
         if self.lrpe is None and not self._runs_quadratic(state, want_state):  # the kernel can apply the SiLU
@@ -199,7 +207,7 @@ class LinearAttention(FusedMixer):
     def _gate(self, sublayer: Sublayer, o: Tensor, gate: Tensor) -> Tensor:
         """Computes `(norm(o) * sigmoid(gate Wup)) Wo`."""
         y = o.view(-1, self.heads * self.head_size)
-        return sublayer.gated_output(y, sublayer.inner(gate, self.gate_up), self.norm, self.out)
+        return sublayer.low_rank_gated_output(y, gate, self.gate_up, self.norm, self.out)
 
     def empty_state(self, documents: int, device: torch.device) -> State:
         return (torch.zeros(documents, self.heads, self.key_size, self.head_size, device=device),)

@@ -69,11 +69,16 @@ class AttentionLayer(FusedMixer):
     def mix_fused(
         self, sublayer: Sublayer, layout: Layout, state: State | None, want_state: bool
     ) -> tuple[Tensor, State | None]:
-        qkv, *gate = sublayer.project(self.qkv) if self.gate is None else sublayer.project(self.qkv, self.gate)
-        q, k, v = self._heads(qkv, layout)
+        layers = [self.qkv] if self.gate is None else [self.qkv, self.gate]
+        if self.has_llama_heads and layout.rotary is not None and sublayer.can_join(*layers):
+            q, k, v, *gate = sublayer.project_and_rotate(*layers, waves=layout.rotary)
+        else:
+            qkv, *gate = sublayer.project(*layers)
+            q, k, v = self._heads(qkv, layout)
         o, state = self.attend(q, k, v, layout, state, want_state)
-        y = o.flatten(1) * gate[0].sigmoid() if gate else o.flatten(1)
-        return sublayer.output(y, self.out), state if want_state else None
+        y = o.flatten(1)
+        y = sublayer.gated_output(y, gate[0], None, self.out) if gate else sublayer.output(y, self.out)
+        return y, state if want_state else None
 
     def _heads(self, projected: Tensor, layout: Layout) -> list[Tensor]:
         assert layout.rotary is not None, "the layout must pass through `prepare`"

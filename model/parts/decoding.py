@@ -57,14 +57,17 @@ class DecodingSublayer(Sublayer):
     def project(self, *layers: nn.Linear, silu: bool = False) -> list[Tensor]:
         return self._apply(self._rows, *layers)
 
-    def inner(self, y: Tensor, layer: nn.Linear) -> Tensor:
-        return self._apply(Rows(y), layer)[0]
-
     def output(self, y: Tensor, layer: nn.Linear) -> Tensor:
         return self._add(Rows(y), layer)
 
-    def gated_output(self, y: Tensor, gate: Tensor, norm: nn.RMSNorm, layer: nn.Linear) -> Tensor:
-        return self._add(normed_rows(y, norm)._replace(gate=gate, activation="sigmoid"), layer)
+    def gated_output(self, y: Tensor, gate: Tensor, norm: nn.RMSNorm | None, layer: nn.Linear) -> Tensor:
+        rows = Rows(y) if norm is None else normed_rows(y, norm)
+        return self._add(rows._replace(gate=gate, activation="sigmoid"), layer)
+
+    def low_rank_gated_output(
+        self, y: Tensor, gate: Tensor, gate_up: nn.Linear, norm: nn.RMSNorm, layer: nn.Linear
+    ) -> Tensor:
+        return self.gated_output(y, self._apply(Rows(gate), gate_up)[0], norm, layer)
 
     def glu(self, up: nn.Linear, down: nn.Linear, silu: bool, backend: str = "auto") -> Tensor:
         gate, values = self.project(up)[0].chunk(2, -1)

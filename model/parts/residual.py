@@ -22,7 +22,7 @@ class Branch(NamedTuple):
 
 
 class Residual:
-    """Adds a branch to the residual stream in the model's dtype. `fp8.py` and `decoding.py` have fused subclasses."""
+    """Adds a branch to the residual stream in the model's dtype. `fused.py` and `decoding.py` have subclasses."""
 
     preserve_rng_state = True
 

@@ -13,7 +13,7 @@ from ..mixer import Mixer, State
 class Sublayer:
     """One pass through a mixer or a feed-forward layer, from its normalised input to its output.
 
-    This class calls the linear layers as they are. In FP8 training and in decoding, a subclass fuses each matmul with
+    This class calls the linear layers as they are. The subclasses for training and for decoding fuse each matmul with
     the norm before it or the residual sum after it. A layer must therefore call `project` once and return the result of
     an output method unchanged, or else return the result of `glu` unchanged.
     """
@@ -30,17 +30,31 @@ class Sublayer:
         self._dtype = results[0].dtype  # under autocast, this is not the dtype of x
         return results
 
-    def inner(self, y: Tensor, layer: nn.Linear) -> Tensor:
-        """Computes `layer(y)` for a small layer between `project` and an output method."""
-        return layer(y)
+    def can_join(self, *layers: nn.Linear) -> bool:
+        """Returns whether `project_and_attend` and `project_and_rotate` take these layers."""
+        return False
+
+    def project_and_attend(self, *layers: nn.Linear, log_decay: Tensor, cu_seqlens: Tensor) -> list[Tensor]:
+        """Does the work of `project` with SiLU, and replaces the first result, qkv, by its Lightning Attention."""
+        raise NotImplementedError
+
+    def project_and_rotate(self, *layers: nn.Linear, waves: Tensor) -> list[Tensor]:
+        """Does the work of `project`, and replaces the first result, qkv, by the three results of `rotate_qkv`."""
+        raise NotImplementedError
 
     def output(self, y: Tensor, layer: nn.Linear) -> Tensor:
         """Computes `layer(y)`."""
         return layer(y)
 
-    def gated_output(self, y: Tensor, gate: Tensor, norm: nn.RMSNorm, layer: nn.Linear) -> Tensor:
-        """Computes `layer(norm(y) * sigmoid(gate))`."""
-        return layer((norm(y) * gate.sigmoid()).to(self._dtype))
+    def gated_output(self, y: Tensor, gate: Tensor, norm: nn.RMSNorm | None, layer: nn.Linear) -> Tensor:
+        """Computes `layer(norm(y) * sigmoid(gate))`, or the same without a norm."""
+        return layer(((y if norm is None else norm(y)) * gate.sigmoid()).to(self._dtype))
+
+    def low_rank_gated_output(
+        self, y: Tensor, gate: Tensor, gate_up: nn.Linear, norm: nn.RMSNorm, layer: nn.Linear
+    ) -> Tensor:
+        """Computes `layer(norm(y) * sigmoid(gate_up(gate)))`."""
+        return self.gated_output(y, gate_up(gate), norm, layer)
 
     def glu(self, up: nn.Linear, down: nn.Linear, silu: bool, backend: str = "auto") -> Tensor:
         """Computes `down(f(a) * b)`, where `[a, b]` is `up` of the normalised input, and f is SiLU or the identity."""
@@ -57,8 +71,8 @@ class Sublayer:
         ):
             return
         raise ValueError(
-            f"{type(layer).__name__} must return the result of its sublayer's output method unchanged, because in FP8 "
-            "and in decoding that includes the residual stream. Do the rest of its work before that call."
+            f"{type(layer).__name__} must return the result of its sublayer's output method unchanged, because on "
+            "fused kernels that includes the residual stream. Do the rest of its work before that call."
         )
 
 

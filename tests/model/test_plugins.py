@@ -28,7 +28,7 @@ from tnl.testing.feed_forwards import FeedForwardTests
 from tnl.testing.mixers import MixerTests
 from tnl.training.huggingface.pretrained import load_pretrained
 from tnl.training.planning.activations import Mode, saved_bytes
-from tnl.training.step.fp8 import use_fp8
+from tnl.training.step.fusing import use_fp8
 
 MIXER = "model.mixers=[linear,tnl_plugins.mixer.MovingAverage]"
 EXPERTS = "model.feed_forward=tnl_plugins.experts.Experts"

@@ -13,12 +13,12 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from ...kernels.fp8.context import Context
+from ...kernels.sublayers.context import Context, Fp8Context
 from ...model.architecture import Architecture
 from ...model.block import Block
 from ...model.layout import Layout
 from ...model.parameters import initialise
-from ...model.parts.fp8 import Fp8Residual
+from ...model.parts.fused import FusedResidual
 from ...model.parts.residual import is_costly
 from ..hardware import DTYPES
 
@@ -34,6 +34,11 @@ COMPILED_MARGIN = {"none": 1.04, "elementwise": 1.01, "mlp": 1.01, "full": 1.0}
 class Mode(NamedTuple):
     precision: str
     compiled: bool
+    fused: bool = False  # whether passes in the model's dtype run on the fused sublayers
+
+    @property
+    def trains_fused(self) -> bool:
+        return self.fused or self.precision == "fp8"
 
 
 def saved_bytes(architecture: Architecture, layer: int, mode: Mode, rows: int, length: int) -> dict[str, float]:
@@ -66,8 +71,9 @@ def _block(architecture: Architecture, layer: int, mode: Mode, device: str) -> B
         block = Block(architecture, layer)
         if device == "cpu":
             block.apply(lambda module: initialise(module, architecture.initializer_range))
-    if mode.precision == "fp8":
-        block.fp8 = Fp8Residual(block, architecture, Context("torch", torch.device(device)), is_last=False)
+    if mode.trains_fused:
+        context = Fp8Context("torch", torch.device(device)) if mode.precision == "fp8" else Context("torch")
+        block.fused = FusedResidual(block, architecture, context, is_last=False)
     return block.to(DTYPES[mode.precision])
 
 
@@ -75,14 +81,14 @@ def _measure(block: Block, mode: Mode, rows: int, length: int) -> dict[str, floa
     """Measures one block. Running the compiler would take seconds, so `_Trace` works out what it would save."""
     trace = _run(block, mode, rows, length, "none")
     everything = trace.size(trace.saved_if_compiled() if mode.compiled else trace.saved)
-    if mode.precision == "fp8":  # there, a layer's kernels decide what is recomputed
+    if mode.trains_fused:  # There, a layer's kernels decide what is recomputed.
         lean = _run(block, mode, rows, length, "mlp")
         elementwise, mlp = everything, lean.size(lean.saved_if_compiled() if mode.compiled else lean.saved)
     else:
         costly = trace.sources_of(trace.saved) if mode.compiled else trace.costly_results
         elementwise, mlp = trace.size(costly), trace.size(costly & trace.before_mlp)
     sizes = {"none": everything, "elementwise": elementwise, "mlp": mlp, "full": trace.input_bytes}
-    has_margin = mode.compiled and mode.precision != "fp8"
+    has_margin = mode.compiled and not mode.trains_fused
     return {level: size * (COMPILED_MARGIN[level] if has_margin else 1) for level, size in sizes.items()}
 
 

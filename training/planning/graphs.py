@@ -11,7 +11,7 @@ from ..zero import accumulates_locally
 from .memory import budget_gib, peak_gib, validation_gib
 
 # From this many tokens in a micro-batch, at a width of 1,024, a layer takes an H200 longer than a slow CPU's launches.
-BUSY_TOKENS = {"bf16": 49_152, "fp8": 131_072}
+BUSY_TOKENS = {"unfused": 49_152, "bf16": 81_920, "fp8": 131_072}
 IDLE_LOAD = 0.5  # Up to this share of those tokens, the GPU would wait for a fast CPU too.
 GRAPH_MEMORY = 1.1  # A graph takes this multiple of the eager peak, because it cannot free memory.
 
@@ -55,7 +55,9 @@ def _tokens(config: Config) -> int:
 
 def _load(config: Config) -> float:
     """Returns how long a layer takes the GPU, relative to a slow CPU's launches."""
-    return _tokens(config) * (config.model.hidden_size / 1024) ** 2 / BUSY_TOKENS[config.train.precision]
+    train = config.train
+    busy = BUSY_TOKENS[train.precision if train.fused or train.precision == "fp8" else "unfused"]
+    return _tokens(config) * (config.model.hidden_size / 1024) ** 2 / busy
 
 
 def _obstacle(config: Config, world: World) -> str | None:

@@ -70,7 +70,7 @@ def peak_estimator(architecture: Architecture, train: Train, parallel: Parallel,
     model = meta_model(architecture)
     rows, length = train.micro_batch_size or 1, held_tokens(train, parallel)
     bytes_per_channel = rows * length * DTYPES[train.precision].itemsize
-    layers = _saved_by_layers(model, Mode(train.precision, bool(train.compile)), rows, length)
+    layers = _saved_by_layers(model, Mode(train.precision, bool(train.compile), bool(train.fused)), rows, length)
     if parallel.sequence > 1:
         layers = [_with_whole_rows(saved, block, train) for saved, block in zip(layers, model.model.layers)]
 

@@ -11,6 +11,7 @@ from ...configs.counts import with_counts
 from ...configs.schema import Config, Optimizer, Parallel, Train
 from ...kernels.backend import resolve_backend
 from ...model.architecture import Architecture
+from ...model.parts.fused import misfit_widths
 from ...model.stack import check_device, components_of, with_all_options
 from ..feeding.text import tokenizer_size
 from ..hardware import DTYPES
@@ -22,7 +23,7 @@ from ..world import World
 from ..zero import can_compile
 from .graphs import uses_graph
 from .memory import held_tokens
-from .precision import choose_precision
+from .precision import choose_fused, choose_precision
 from .recomputation import choose_recomputation
 
 MICRO_BATCH_TOKENS = 32_768  # This many keep a large GPU busy.
@@ -64,17 +65,17 @@ def plans_for_a_gpu(config: Config, world: World) -> bool:
 
 
 def _for_device(train: Train, model: Architecture, parallel: Parallel, world: World) -> Train:
-    """Chooses the precision, whether to compile, and the micro-batch size."""
+    """Chooses the precision, whether to fuse and to compile, and the micro-batch size."""
     precision = choose_precision(train.precision, model, world)
     try:
         backend = resolve_backend(model.backend, world.device, DTYPES[precision])
     except ValueError as error:
         raise ConfigError(str(error).replace("backend='torch'", "model.backend=torch")) from None
     check_device(model, world.device, DTYPES[precision])
-    compiles_by_default = world.on_gpu and backend == "triton" and _should_compile(precision, model, parallel)
+    train = replace(train, precision=precision, fused=choose_fused(train.fused, precision, model, world))
+    compiles_by_default = world.on_gpu and backend == "triton" and _should_compile(train, model, parallel)
     return replace(
         train,
-        precision=precision,
         compile=compiles_by_default if train.compile is None else train.compile,
         micro_batch_size=choose_micro_batch(train, parallel, world.size),
     )
@@ -120,13 +121,17 @@ def _with_matrices(optimizer: Optimizer, start: Start | None) -> Optimizer:
 
 
 def _as_on_a_gpu(config: Config) -> Train:
+    """Makes the choices that a Hopper GPU would get."""
     train = config.train
     precision = "bf16" if train.precision == "auto" else train.precision
-    compiles = _should_compile(precision, config.model, config.parallel) if train.compile is None else train.compile
-    return replace(train, precision=precision, compile=compiles)
+    can_fuse = precision != "fp32" and not misfit_widths(config.model)
+    train = replace(train, precision=precision, fused=can_fuse if train.fused is None else train.fused)
+    compiles = _should_compile(train, config.model, config.parallel) if train.compile is None else train.compile
+    return replace(train, compile=compiles)
 
 
-def _should_compile(precision: str, model: Architecture, parallel: Parallel) -> bool:
-    """Returns whether compiling is safe and helps. FP8 sublayers are fused already, so only some layers gain."""
-    gains = precision != "fp8" or any(layer.gains_from_compiling(model) for layer in components_of(model).values())
+def _should_compile(train: Train, model: Architecture, parallel: Parallel) -> bool:
+    """Returns whether compiling is safe and helps. Beside fused sublayers, only some layers gain."""
+    is_fused = train.fused or train.precision == "fp8"
+    gains = not is_fused or any(layer.gains_from_compiling(model) for layer in components_of(model).values())
     return gains and can_compile(parallel)

@@ -1,11 +1,12 @@
-"""Chooses the precision, and refuses one that the GPU or the model's shapes do not support."""
+"""Chooses the precision and whether to fuse, and refuses what the GPU or the model's shapes do not support."""
 
 import torch
 
 from ...common.errors import ConfigError
-from ...kernels.fp8.matrix import WIDTH_MULTIPLE
+from ...kernels.sublayers.matrix import WIDTH_MULTIPLE
 from ...model.architecture import Architecture
-from ..hardware import device_name, has_fp8
+from ...model.parts.fused import gains_from_fusing, misfit_widths
+from ..hardware import DTYPES, device_name, has_fp8
 from ..world import World
 
 
@@ -19,10 +20,15 @@ def choose_precision(asked: str, model: Architecture, world: World) -> str:
     return asked
 
 
-def misfit_widths(model: Architecture) -> list[str]:
-    """Lists the keys whose values keep a model from training in FP8."""
-    keys = ("hidden_size", "intermediate_size", "softmax_head_size", "state_value_size")
-    return [key for key in keys if (getattr(model, key) or 0) % WIDTH_MULTIPLE]
+def choose_fused(asked: bool | None, precision: str, model: Architecture, world: World) -> bool:
+    """Decides whether the passes in the model's dtype run on the fused sublayers."""
+    if asked is None:
+        return gains_from_fusing(model, world.device, DTYPES[precision])
+    if asked and precision == "fp32" and world.on_gpu:
+        raise ConfigError("On a GPU, train.fused=true needs train.precision=bf16 or fp8. Set train.fused=null.")
+    if asked:
+        _check_widths(model, "train.fused=true", otherwise="train.fused=null")
+    return asked
 
 
 def _check_fp8(model: Architecture, world: World) -> None:
@@ -31,8 +37,12 @@ def _check_fp8(model: Architecture, world: World) -> None:
             f"The {device_name(world.device)} has no FP8 arithmetic, which needs an NVIDIA GPU from Ada or Hopper on. "
             "Set train.precision=bf16."
         )
+    _check_widths(model, "train.precision=fp8", otherwise="train.precision=bf16")
+
+
+def _check_widths(model: Architecture, setting: str, otherwise: str) -> None:
     for key in misfit_widths(model):
         raise ConfigError(
-            f"train.precision=fp8 needs a model.{key} that is a multiple of {WIDTH_MULTIPLE}, "
-            f"not {getattr(model, key)}. Change it, or set train.precision=bf16."
+            f"{setting} needs a model.{key} that is a multiple of {WIDTH_MULTIPLE}, not {getattr(model, key)}. "
+            f"Change it, or set {otherwise}."
         )

@@ -26,7 +26,7 @@ def choose_recomputation(config: Config, world: World) -> str:
     lean = next((level for level in RECOMPUTE_LEVELS if peak(level) <= (1 - MARGIN) * budget), "full")
     if lean == RECOMPUTE_LEVELS[0]:
         return lean
-    # Of levels that take the same memory, such as none and elementwise in FP8, this finds the fastest.
+    # Of levels that take the same memory, such as none and elementwise when fused, this finds the fastest.
     fast = min(RECOMPUTE_LEVELS[: RECOMPUTE_LEVELS.index(lean)], key=peak)
     if relies_on_graph(config) and (train.cuda_graph or peak(lean) <= budget_with_graph(config, budget)):
         budget = budget_with_graph(config, budget)

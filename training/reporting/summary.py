@@ -8,6 +8,7 @@ from ...configs.schema import RECOMPUTE_LEVELS, STANDARD_LIBRARY, Config, optimi
 from ...data.sampling.recall import RecallTask
 from ...kernels.backend import BACKEND_NAMES, resolve_backend, triton_obstacle
 from ...model.modeling import TnlForCausalLM
+from ...model.parts.fused import TUNED_GENERATION, misfit_widths
 from ...model.parts.sublayer import is_fused
 from ...model.stack import has_fixed_state
 from ..feeding.dataset import TrainingDataset
@@ -16,13 +17,11 @@ from ..hardware import DTYPES, describe_mfu_peak, device_name, has_fp8
 from ..planning.graphs import why_no_graph
 from ..planning.memory import budget_gib, meta_model, peak_gib
 from ..planning.plan import plans_for_a_gpu
-from ..planning.precision import misfit_widths
 from ..start.finding import Start
 from ..world import World
 
 LABEL_WIDTH = 10
 MOST_EPOCHS = 4  # Up to this many, repeated text is nearly as good as new text (arXiv 2305.16264).
-TUNED_GENERATION = 9  # This is Hopper's compute capability.
 FP8_GAIN = "trains the 0.4B to 3B presets 1.3 to 1.6 times as fast"  # See docs/results/training-speed.md.
 
 
@@ -129,8 +128,8 @@ def _hardware(config: Config, world: World) -> str:
 def _kernels(model: TnlForCausalLM, config: Config, world: World) -> str:
     dtype = DTYPES[config.train.precision]
     parts = model.kernel_names(world.device, dtype)
-    if config.train.precision == "fp8":
-        parts.append(_fp8_sublayers(model, config, world))
+    if config.train.fused or config.train.precision == "fp8":
+        parts.append(_fused_sublayers(model, config, world))
     parts.append("compiled" if config.train.compile else "not compiled")
     if world.on_gpu:
         reason = why_no_graph(config, world) or "train.cuda_graph=false"
@@ -141,11 +140,14 @@ def _kernels(model: TnlForCausalLM, config: Config, world: World) -> str:
     return line
 
 
-def _fp8_sublayers(model: TnlForCausalLM, config: Config, world: World) -> str:
-    backend = BACKEND_NAMES[resolve_backend(config.model.backend, world.device, DTYPES["fp8"])]
+def _fused_sublayers(model: TnlForCausalLM, config: Config, world: World) -> str:
+    precision = config.train.precision
+    backend = BACKEND_NAMES[resolve_backend(config.model.backend, world.device, DTYPES[precision])]
     layers = [layer for block in model.model.layers for layer in (block.mixer, block.mlp)]
-    others = sorted({type(layer).__name__ for layer in layers if not is_fused(layer)})
-    return f"FP8 sublayers ({backend})" + (f" beside {' and '.join(others)} in bf16" if others else "")
+    others = " and ".join(sorted({type(layer).__name__ for layer in layers if not is_fused(layer)}))
+    if precision == "fp8":
+        return f"FP8 sublayers ({backend})" + (f" beside {others} in bf16" if others else "")
+    return f"fused sublayers ({backend})" + (f" except in {others}" if others else "")
 
 
 def _fp8_advice(config: Config, world: World) -> str | None:

@@ -32,7 +32,7 @@ class Compiler:
     @classmethod
     def prepare(cls, model: TnlForCausalLM, train: Train, packed: bool) -> None:
         """Resets the compiler if it last compiled another kind of model, and sets its options for the whole process."""
-        kind = (model.config.architecture, train.precision, train.recompute, train.segment_len, packed)
+        kind = (model.config.architecture, train.precision, train.fused, train.recompute, train.segment_len, packed)
         if train.compile and kind != cls._compiled_for:
             torch.compiler.reset()
             cls._compiled_for = kind

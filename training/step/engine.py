@@ -22,7 +22,7 @@ from ..world import World
 from ..zero import Replicas, Zero, build_model
 from .compiling import Compiler
 from .flops import FlopsByLength
-from .fp8 import use_fp8
+from .fusing import use_fp8, use_fused
 from .graph import GraphedPasses
 from .passes import LossWeights, Passes
 
@@ -63,11 +63,14 @@ class Engine:
         self._fp8 = None
         self.before_passes: Callable[[], None] = lambda: None  # `RankTimer` sets these two hooks to time a step.
         self.after_passes: Callable[[], None] = lambda: None
-        if train.precision == "fp8":
+        if train.fused or train.precision == "fp8":
             Compiler.prepare(self.model, train, self._packed)
-            self._fp8 = use_fp8(self.model, self.dtype, compile_mixers=bool(train.compile))
         elif train.compile:
             Compiler.compile(self.model, train, self._packed)
+        if train.fused:  # An FP8 run validates on these.
+            use_fused(self.model, self.dtype, compile_layers=bool(train.compile))
+        if train.precision == "fp8":
+            self._fp8 = use_fp8(self.model, self.dtype, compile_layers=bool(train.compile))
 
         self.zero = Zero(self.model, train, config.optimizer, config.parallel, world, replicas)
         self._passes = Passes(self.zero, self.mesh, packed=self._packed, segment_len=train.segment_len)

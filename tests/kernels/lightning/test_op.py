@@ -68,14 +68,15 @@ def test_an_overridden_setting_reaches_a_backward_pass_in_another_thread_and_no_
         def __getitem__(self, grid):
             return lambda C, **_: chunk_sizes.append(C)
 
-    monkeypatch.setattr(launcher, "sweep_kernel", Sweep())
+    for kernel in ("sweep_kernel", "pair_kernel"):
+        monkeypatch.setattr(launcher, kernel, Sweep())
     x, log_decay = random(1, 8, 1, 16), torch.zeros(1, device=DEVICE)
     with override_sweep(Setting(key_tile=16, value_tile=16, chunk=128, warps=4, stages=1)):
         o, _ = lightning_attention(x, x, x, log_decay, backend="triton")
         with ThreadPoolExecutor() as thread:
             thread.submit(o.sum().backward).result()
     lightning_attention(x, x, x, log_decay, backend="triton")
-    assert chunk_sizes == [128, 128, 128, 128, 32]
+    assert chunk_sizes == [128, 128, 128, 32]
 
 
 @pytest.mark.parametrize("backend", ["torch", "triton"])

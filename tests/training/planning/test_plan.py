@@ -78,10 +78,30 @@ def test_all_ranks_take_the_choice_of_the_one_with_least_memory():
     assert [config.train.recompute for config in agreed] == ["full:2+mlp"] * 2
 
 
-def test_a_gpu_gets_bf16_compilation_and_a_micro_batch_that_divides_the_batch():
+def test_a_gpu_gets_fused_bf16_and_a_micro_batch_that_divides_the_batch():
     config = planned("train.seq_len=8192", "train.batch_size=6", tokenizer_size=50_257)
-    assert (config.train.precision, config.train.compile, config.train.micro_batch_size) == ("bf16", True, 3)
+    assert (config.train.precision, config.train.fused, config.train.micro_batch_size) == ("bf16", True, 3)
     assert config.model.vocab_size == 50_304
+
+
+@pytest.mark.parametrize(
+    ("overrides", "capability", "fused", "compiled"),
+    [
+        ("model=tnl_50m", 9, True, False),
+        ("model=llama_50m", 9, True, False),
+        ("model=windowed_50m", 9, True, False),
+        ("model=hgrn_50m", 9, True, True),
+        ("model.intermediate_size=100", 9, False, True),
+        ("train.fused=false", 9, False, True),
+        ("model=tnl_50m", 8, False, True),
+        ("train.fused=true", 8, True, False),
+        ("train.precision=fp32", 9, False, True),
+    ],
+)
+def test_bf16_is_fused_on_hopper_and_compiles_what_is_not(monkeypatch, overrides, capability, fused, compiled):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (capability, 0))
+    train = planned(overrides, "train.recompute=none", "train.cuda_graph=false").train
+    assert (train.fused, train.compile) == (fused, compiled)
 
 
 @pytest.mark.parametrize(
@@ -95,7 +115,7 @@ def test_a_gpu_gets_bf16_compilation_and_a_micro_batch_that_divides_the_batch():
     ],
 )
 def test_a_gpu_compiles_by_default_only_where_that_is_safe(overrides, compiled):
-    assert planned(*overrides.split()).train.compile is compiled
+    assert planned(*overrides.split(), "train.fused=false").train.compile is compiled
 
 
 @pytest.mark.parametrize("size", ["0.4b", slow("1b"), slow("3b")])
@@ -128,7 +148,7 @@ def test_the_memory_estimate_is_near_each_measured_peak(size):
 )
 def test_without_recomputation_the_estimate_is_a_little_above_the_peak_on_an_h200(model, rows, length, gib):
     batch = [f"train.seq_len={length}", f"train.batch_size={rows}", f"train.micro_batch_size={rows}"]
-    config = planned(f"model={model}", *batch, tokenizer_size=50_257)
+    config = planned(f"model={model}", *batch, "train.fused=false", tokenizer_size=50_257)
     assert gib < memory.peak_gib(config.model, config.train, config.parallel, ranks=1)["none"] < 1.1 * gib
 
 
@@ -178,6 +198,8 @@ def test_resolving_leaves_the_users_config_as_it_was():
         (["model.hidden_size=1024"], "Raise model.num_attention_heads"),
         (["model.vocab_size=300"], "below the tokenizer's"),
         (["train.precision=fp8", "model.intermediate_size=100"], "multiple of 32"),
+        (["train.fused=true", "model.intermediate_size=100"], "multiple of 32"),
+        (["train.fused=true", "train.precision=fp32"], "needs train.precision=bf16 or fp8"),
         (["train.cuda_graph=true", "parallel.zero_stage=3"], "needs ZeRO-1"),
     ],
 )

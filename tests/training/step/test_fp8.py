@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from families import RECURRENCES
+from fused import FAMILIES, keep_exact_slope, loss_and_gradients
 from helpers import DEVICE, GPU, error, gradients, slow, small_model, worst_error
 from ranks import run_ranks
 from runs import build, column, same_weights, train, weights
@@ -12,8 +12,8 @@ from torch import nn
 
 from tnl.common.errors import RunError
 from tnl.configs.schema import RECOMPUTE_LEVELS
-from tnl.kernels.fp8 import context, gated_unit, loss, matrix, normed, output, projection, reference
 from tnl.kernels.short_conv.reference import Conv
+from tnl.kernels.sublayers import context, gated_unit, loss, matrix, output, projection, reference
 from tnl.model.decoding.cache import TnlCache
 from tnl.model.layout import Layout
 from tnl.model.mixers.linear import LinearAttention
@@ -21,27 +21,9 @@ from tnl.model.parts.sublayer import is_fused
 from tnl.training.huggingface.export import export
 from tnl.training.huggingface.pretrained import load_pretrained
 from tnl.training.planning.activations import Mode, saved_bytes
-from tnl.training.step.fp8 import use_fp8
+from tnl.training.step.fusing import use_fp8
 
-FAMILIES = {
-    "tnl": ["model=tnl_tiny"],
-    "llama": ["model=llama_tiny", "model.vocab_size=389"],
-    "selective": ["model=selective_tiny", "model.learn_lrpe=true", "model.gate_rank=5"],
-    "qkvu": ["model=qkvu_tiny", "model.decay=per_token"],
-    "windowed": ["model=windowed_tiny", "model.mixers=[linear,softmax]", "model.window=40", "model.norm=rms"],
-    "gated_states": ["model=delta_tiny", "model.mixers=[delta,mamba2]"],
-    "hgrn": ["model=hgrn_tiny"],
-    "recurrences": RECURRENCES,
-    "tnn": ["model=tnn_tiny", "data.reset_documents=false"],
-}
 FP8 = "train.precision=fp8"
-
-
-def loss_and_gradients(model, tokens=67, z_loss=0.0):
-    ids = torch.randint(384, (2, tokens), generator=torch.Generator().manual_seed(1)).to(model.device)
-    targets = ids.roll(1).masked_fill(ids < 40, -100)
-    value = model.train()(ids, targets=targets, loss_of=lambda x: model.head_loss(x, targets.flatten(), z_loss)).loss
-    return value, gradients(model, value)
 
 
 def in_fp8(model, **options):
@@ -52,15 +34,9 @@ def in_fp8(model, **options):
 @pytest.fixture
 def no_rounding(monkeypatch):
     """Every FP8 matrix is fp32, and so is SiLU's slope."""
-    for module in (context, gated_unit, loss, normed, output, projection):
+    keep_exact_slope(monkeypatch)
+    for module in (context, gated_unit, loss):
         monkeypatch.setattr(module, "empty", lambda shape, _, *a, **k: matrix.empty(shape, torch.float32, *a, **k))
-    silu_matmul = reference.silu_matmul
-
-    def finer_silu_matmul(a, b, dtype):
-        slope = reference._silu_slope(reference.matmul(a, b, dtype))
-        return silu_matmul(a, b, dtype)[0], slope * matrix.SLOPE_STEPS + matrix.SLOPE_ZERO
-
-    monkeypatch.setattr(reference, "silu_matmul", finer_silu_matmul)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -139,7 +115,7 @@ def test_full_recomputation_leaves_out_each_blocks_last_product(monkeypatch):
 def test_inputs_that_reach_each_bound_stay_finite_and_right(size, silu):
     """A one-hot row reaches the norm's bound. A row along two equal weights reaches both of the gated unit's."""
     d, dtype = 256, torch.bfloat16 if GPU else torch.float32
-    shared = context.Context("triton" if GPU else "torch", DEVICE)
+    shared = context.Fp8Context("triton" if GPU else "torch", DEVICE)
     x = torch.cat([torch.eye(d)[:2], torch.ones(1, d), torch.zeros(1, d)]).mul(size).to(DEVICE, dtype).requires_grad_()
     half = torch.cat([torch.eye(d)[:2] * 50, torch.ones(1, d), torch.zeros(29, d)])
     up, down = (w.to(DEVICE, dtype).requires_grad_() for w in (torch.cat([half, half]), torch.eye(d)[:, :32] * size))
@@ -179,7 +155,7 @@ def test_inputs_that_reach_the_bounds_after_a_convolution_stay_right(one_channel
     x, up, down, eye = (w.to(DEVICE, dtype) for w in (x, up, down, torch.eye(d)))
     options = {
         "eps": 1e-30,
-        "context": context.Context("triton" if GPU else "torch", DEVICE),
+        "context": context.Fp8Context("triton" if GPU else "torch", DEVICE),
         "conv": convolution(taps, 4),
     }
     assert error(projection.norm_project(x, [eye], silu=False, **options)[1][0], y) < 0.07
@@ -196,7 +172,7 @@ def test_a_convolution_costs_a_wide_gated_unit_little_precision():
         n = nn.functional.rms_norm(x.float(), [d], eps=1e-6)
         y = n if conv is None else sum(conv.taps[i] * nn.functional.pad(n, (0, 0, i, -i)) for i in range(4))
         a, b = (y @ up.float().T).chunk(2, 1)
-        shared = context.Context("triton" if GPU else "torch", DEVICE)
+        shared = context.Fp8Context("triton" if GPU else "torch", DEVICE)
         actual = gated_unit.add_gated_unit(
             x, up, down, eps=1e-6, silu=False, recompute=False, context=shared, conv=conv
         )

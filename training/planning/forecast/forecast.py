@@ -50,7 +50,9 @@ def as_on_cluster(config: Config, options: PlanOptions) -> Config:
     if config.train.precision == "fp8" and not gpu.has_fp8:
         raise ConfigError(f"The {gpu.name} has no FP8 arithmetic. Set train.precision=bf16, or another GPU as card.")
     limit = min(config.train.memory_limit_gib or gpu.memory_gib, gpu.memory_gib - RESERVE_GIB)
-    config = replace(config, train=replace(config.train, memory_limit_gib=limit), run=replace(config.run, dry=True))
+    fused = config.train.fused if gpu.is_hopper else bool(config.train.fused)  # By default, a dry run plans for Hopper.
+    train = replace(config.train, memory_limit_gib=limit, fused=fused)
+    config = replace(config, train=train, run=replace(config.run, dry=True))
     world = World(rank=0, size=options.gpus, device=torch.device("cpu"))
     start = find_start(config.run.dir, config.run.branch_from, config.run.branch_step)
     return resolve(config, world, config.model.vocab_size or _vocabulary(config), start)

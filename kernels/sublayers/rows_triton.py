@@ -1,7 +1,7 @@
 # mypy: allow-untyped-defs
 """The Triton kernels that need whole rows: the norms, and the softmax's total. `reference.py` defines them.
 
-A program of a norm holds BM rows of D values, in a tile that is BD wide.
+A program of a norm holds BM rows of D values, in a tile that is BD wide. `tiles_triton.py` describes the layouts.
 """
 
 import triton
@@ -9,6 +9,7 @@ import triton.language as tl
 
 from ..relaunch import relaunched
 from ..tiles_triton import sigmoid
+from .tiles_triton import GRADIENT_MAX, add_count, load_scale, round_and_store, store_part
 
 
 @triton.jit
@@ -29,46 +30,61 @@ def _through_norm(dn, n, inverse_rms, D: tl.constexpr):
 def normalise_kernel(
     X, GATE, SCALE, OUT, INVERSE_RMS, total, gate_stride, eps, D: tl.constexpr, BM: tl.constexpr, BD: tl.constexpr
 ):
-    """Rounds `x / rms(x) / scale`, times `sigmoid(gate)` unless GATE is None."""
+    """Rounds `x / rms(x) / scale`, times `sigmoid(gate)` unless GATE is None. Without INVERSE_RMS, rms(x) is 1."""
     m, c, inside = _rows(total, D, BM, BD)
     x = tl.load(X + m * D + c, inside, other=0.0).to(tl.float32)
     y = x
     if GATE is not None:
         y *= sigmoid(tl.load(GATE + m * gate_stride + c, inside, other=0.0).to(tl.float32))
-    inverse_rms = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) * (1 / D) + eps)
-    tl.store(INVERSE_RMS + m, inverse_rms, m < total)
-    tl.store(OUT + m * D + c, (y * (inverse_rms / tl.load(SCALE))).to(OUT.dtype.element_ty), inside)
+    inverse_rms = 1.0
+    if INVERSE_RMS is not None:
+        inverse_rms = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) * (1 / D) + eps)
+        tl.store(INVERSE_RMS + m, inverse_rms, m < total)
+    tl.store(OUT + m * D + c, (y * (inverse_rms / load_scale(SCALE))).to(OUT.dtype.element_ty), inside)
 
 
 @relaunched
 @triton.jit(do_not_specialize=["total"])
 def norm_backward_kernel(
-    DN, N, SCALE, INVERSE_RMS, D_RESIDUAL, DX, total, D: tl.constexpr, BM: tl.constexpr, BD: tl.constexpr
-):
-    """Computes `dx = d_residual + (dn - n mean(n dn)) / rms(x)`."""
+    DN, N, SCALE, INVERSE_RMS, D_RESIDUAL, DX, DX_ROWS, DX_COLUMNS, DX_SCALE, N_COLUMNS, SATURATED, total, padded,
+    D: tl.constexpr, BM: tl.constexpr, BD: tl.constexpr,
+):  # fmt: skip
+    """Computes `dx = d_residual + (dn - n mean(n dn)) / rms(x)`, and writes those FP8 layouts that are not None."""
     m, c, inside = _rows(total, D, BM, BD)
     at = m * D + c
+    first = tl.program_id(0) * BM
+    zero = tl.zeros_like(first)
     dn = tl.load(DN + at, inside, other=0.0).to(tl.float32)
-    n = tl.load(N + at, inside, other=0.0).to(tl.float32) * tl.load(SCALE)
+    n = tl.load(N + at, inside, other=0.0)
     d_residual = tl.load(D_RESIDUAL + at, inside, other=0.0).to(tl.float32)
-    dx = d_residual + _through_norm(dn, n, tl.load(INVERSE_RMS + m, m < total, other=0.0), D)
+    inverse_rms = tl.load(INVERSE_RMS + m, m < total, other=0.0)
+    dx = d_residual + _through_norm(dn, n.to(tl.float32) * load_scale(SCALE), inverse_rms, D)
     tl.store(DX + at, dx.to(DX.dtype.element_ty), inside)
+    if DX_ROWS is not None:
+        dx *= 1 / tl.load(DX_SCALE)
+        round_and_store(DX_ROWS, DX_COLUMNS, dx, first, zero, total, padded, D, D, padded)
+    if DX_COLUMNS is not None:
+        store_part(N_COLUMNS, padded, zero, first, D, padded, n.T)
+        add_count(SATURATED, tl.abs(dx) > GRADIENT_MAX)
 
 
 @relaunched
 @triton.jit(do_not_specialize=["total"])
 def gated_norm_backward_kernel(
-    DY, X, GATE, INVERSE_RMS, DX, D_GATE, total, gate_stride, D: tl.constexpr, BM: tl.constexpr, BD: tl.constexpr
-):
-    """Computes the gradients of x and the gate, for `y = x / rms(x) * sigmoid(gate)`."""
+    DY, X, GATE, INVERSE_RMS, DX, D_GATE, Y, SCALE, total, gate_stride,
+    D: tl.constexpr, BM: tl.constexpr, BD: tl.constexpr,
+):  # fmt: skip
+    """Computes the gradients of x and the gate for `y = x / rms(x) * sigmoid(gate)`, and rounds `y / scale` again."""
     m, c, inside = _rows(total, D, BM, BD)
     at = m * D + c
-    inverse_rms = tl.load(INVERSE_RMS + m, m < total, other=0.0)
+    inverse_rms = 1.0 if INVERSE_RMS is None else tl.load(INVERSE_RMS + m, m < total, other=0.0)
     n = tl.load(X + at, inside, other=0.0).to(tl.float32) * inverse_rms
     opening = sigmoid(tl.load(GATE + m * gate_stride + c, inside, other=0.0).to(tl.float32))
     dn = tl.load(DY + at, inside, other=0.0).to(tl.float32) * opening
+    tl.store(Y + at, (n * opening * (1 / load_scale(SCALE))).to(Y.dtype.element_ty), inside)
     tl.store(D_GATE + at, (dn * n * (1 - opening)).to(D_GATE.dtype.element_ty), inside)
-    tl.store(DX + at, _through_norm(dn, n, inverse_rms, D).to(DX.dtype.element_ty), inside)
+    dx = dn if INVERSE_RMS is None else _through_norm(dn, n, inverse_rms, D)
+    tl.store(DX + at, dx.to(DX.dtype.element_ty), inside)
 
 
 @relaunched
