@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..handover import peaks_of
 from . import reference
 from .matrix import E4M3, E5M2, LEAST_SCALE, Matrix, bounded_scale, empty, measured_scale, peak
 
@@ -82,7 +83,7 @@ class Fp8Context(Context):
         return empty(shape, E5M2, self.gradient_scale)
 
     def cast(self, x: Tensor) -> Matrix:
-        out = empty(x.shape, E4M3, measured_scale(x))
+        out = empty(x.shape, E4M3, measured_scale(peaks_of(x)))
         self.steps.cast(x, out)
         return out
 

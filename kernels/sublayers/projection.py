@@ -1,6 +1,7 @@
 """The norm and the first matmuls of a sublayer."""
 
 from collections.abc import Sequence
+from functools import partial
 from itertools import accumulate, islice, pairwise
 from typing import Any, NamedTuple
 
@@ -10,9 +11,11 @@ from torch import Tensor
 
 from ..derivatives import refuse_differentiated_backward
 from ..gpu import tile_count
+from ..handover import offer_slot
 from ..short_conv.reference import Conv
 from .context import Context, Weight
 from .followers import Follower
+from .joined import JoinedGradient
 from .matrix import WIDTH_MULTIPLE, Matrix
 from .normed import Normed, conv_arguments, normalise, normalise_backward, with_bounded_conv
 
@@ -25,6 +28,7 @@ class _Options(NamedTuple):
     follower: Follower | None
     context: Context
     has_backward: bool
+    gradient: JoinedGradient
 
 
 def norm_project(
@@ -52,11 +56,15 @@ def norm_project(
 
     conv, weight = with_bounded_conv(conv, stacked, context)
     bounds = list(pairwise(accumulate(heights, initial=0)))
-    options = _Options(stacked, bounds, eps, silu, follower, context, has_backward=torch.is_grad_enabled())
+    gradient = JoinedGradient(x, bounds, context)
+    options = _Options(stacked, bounds, eps, silu, follower, context, torch.is_grad_enabled(), gradient)
     x, *results = _NormProject.apply(options, x, weight(), *conv_arguments(conv))
-    for index, (w, rows) in enumerate(zip(weights, heights), start=len(results) - len(weights)):
+    for index, (w, rows) in enumerate(zip(weights, heights)):
+        place = index - len(weights)  # A follower may have put several results in place of the first.
         if len(w) < rows:
-            results[index] = results[index][:, : len(w)]
+            results[place] = results[place][:, : len(w)]
+        elif index > 0 or not (silu or follower):
+            offer_slot(results[place], partial(gradient.open_slot, index))
     return x, results
 
 
@@ -80,23 +88,30 @@ class _NormProject(torch.autograd.Function):
         ctx.save_for_backward(*normed, *context.weight_to_save(w), *conv, slope, *of_follower)
         ctx.options = options
         ctx.conv_size = len(conv)
+        ctx.likes = [(result.shape, result.dtype) for result in (x, *results)]
+        ctx.set_materialize_grads(False)
         return x.view_as(x), *(result.detach() for result in results)  # Autograd would forbid writing to a view.
 
     @staticmethod
-    def backward(ctx: Any, d_residual: Tensor, *d_results: Tensor) -> tuple:
+    def backward(ctx: Any, *gradients: Any) -> tuple:
         refuse_differentiated_backward("norm_project")
         options = ctx.options
         context = options.context
         steps = context.steps
-        dtype = d_residual.dtype
         saved = iter(ctx.saved_tensors)
         normed = Normed(*islice(saved, len(Normed._fields)))
         w = context.saved_weight(Matrix(*islice(saved, len(Matrix._fields))), options.weight)
         conv = Conv(*islice(saved, ctx.conv_size)) if ctx.conv_size else None
         slope, *of_follower = saved
+        in_slots = {len(gradients) - len(options.bounds) + index for index in options.gradient.opened}
+        d_residual, *d_results = (
+            given if given is not None or place in in_slots else normed.inverse_rms.new_zeros(shape, dtype=dtype)
+            for place, (given, (shape, dtype)) in enumerate(zip(gradients, ctx.likes))
+        )
+        dtype = d_residual.dtype
 
-        if context.is_fp8 or options.silu or options.follower:
-            parts = [_joined_gradient(list(d_results), slope, of_follower, options)]
+        if context.is_fp8 or options.silu or options.follower or in_slots:
+            parts = [_joined_gradient(d_results, slope, of_follower, options)]
             dn = steps.matmul(parts[0], w.T, dtype)
         else:  # Nothing else needs a pass over these gradients, so each gets its own matmuls where it lies.
             parts = [Matrix(d_result) for d_result in d_results]
@@ -112,14 +127,12 @@ class _NormProject(torch.autograd.Function):
 
 def _joined_gradient(d_results: list[Tensor], slope: Tensor | None, saved: list[Tensor], options: _Options) -> Matrix:
     """Returns the gradients of all the matmuls' results, before SiLU and the follower, side by side in one operand."""
-    context = options.context
-    dz = context.gradient((len(d_results[0]), options.bounds[-1][1]), d_results[0])
-    first, *others = (dz.of_columns(start, stop) for start, stop in options.bounds)
-    count = len(d_results) - len(others)
+    dz = options.gradient
+    count = len(d_results) - len(options.bounds) + 1
     if options.follower:
-        options.follower.backward(saved, d_results[:count], slope, first, context)
+        options.follower.backward(saved, d_results[:count], slope, dz.part(0), options.context)
     else:
-        context.steps.cast(d_results[0], first, slope=slope, saturated=context.saturated)
-    for d_result, part in zip(d_results[count:], others):
-        context.steps.cast(d_result, part, saturated=context.saturated)
-    return dz
+        dz.add(0, d_results[0], slope)
+    for index, d_result in enumerate(d_results[count:], start=1):
+        dz.add(index, d_result)
+    return dz.take()

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from ...kernels.backend import resolve_backend
 from ...kernels.dense.gated_norm import gated_norm
+from ...kernels.handover import take_slot
 from ...kernels.lightning.settings import MAX_HEAD_SIZE
 from ...kernels.recurrence.steps import decay_and_strength
 from ...kernels.short_conv.reference import Conv
@@ -110,6 +111,8 @@ class GatedState(FusedMixer):
     ) -> tuple[Tokens, Tensor, Tensor | None]:
         """Returns the tokens, the gate before its SiLU, and the next tail if it is wanted."""
         qkv, gate, controls = sublayer.project(self.qkv, self.gate, self.controls)
+        if want_state or layout.split is not None:
+            take_slot(qkv)  # The tail adds a gradient of its own, so the convolution must not round its part alone.
         conv, tail = conv_over(qkv, self.taps, layout, tail, want_state)
         return Tokens(qkv, conv, *decay_and_strength(controls, self.step_bias, self.log_rate, self.backend)), gate, tail
 

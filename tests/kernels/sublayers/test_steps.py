@@ -1,6 +1,5 @@
 """Each Triton step gives what `reference.py` defines, on sizes that fill no tile and on some that fill several."""
 
-import numpy as np
 import pytest
 import torch
 from helpers import DEVICE, GPU, bounds, error
@@ -16,20 +15,6 @@ WIDE = torch.bfloat16 if GPU else torch.float32
 SIZES = [(1, 32, 32), (133, 64, 288), *([(4099, 1024, 2816)] if GPU else [])]  # tokens, width, hidden width
 # A value near the middle of two FP8 neighbours may fall either way.
 BOUND = {E4M3: 0.012, E5M2: 0.024, torch.uint8: 0.004, torch.bfloat16: 0.004, torch.float32: 1e-3 if GPU else 1e-5}
-
-
-@pytest.fixture(autouse=True)
-def true_rounding(monkeypatch):
-    """Triton's interpreter loses the carry when it rounds to FP8, and does not saturate. A GPU rounds like this."""
-    dtypes = {"fp8e4nv": E4M3, "fp8e5": E5M2, "fp16": torch.float16, "fp32": torch.float32}
-
-    def convert(values, source, target, _):
-        x = torch.from_numpy(np.array(values, ndmin=1)).view(dtypes[source.name]).float()
-        largest = torch.finfo(dtypes[target.name]).max
-        return x.clamp(-largest, largest).to(dtypes[target.name]).contiguous().view(torch.uint8).numpy()
-
-    if not GPU:
-        monkeypatch.setattr("triton.runtime.interpreter._convert_float", convert)
 
 
 def random(*shape):
