@@ -1,5 +1,11 @@
 """Overlapped launches: no kernel may touch what an earlier one does before it has waited."""
 
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 import torch
 from families import MODELS
@@ -11,6 +17,34 @@ from tnl.model.decoding.slots import Slots
 from tnl.model.decoding.step import advance
 
 WIDE = ["model.hidden_size=1024", "model.num_attention_heads=8", "model.intermediate_size=2816"]
+PRINT_PTX = """
+import json, sys, torch
+from ahead_of_time import compile_launches, decoding_shapes
+from tnl.kernels.delta import step_triton as delta
+from tnl.kernels.lightning import step_triton as lightning
+
+def launch():
+    decoding_shapes()
+    q, state = torch.empty(1, 1, 2, 32), torch.empty(1, 2, 32, 32)
+    lightning.launch(q, q, q, q, state, silu=True)
+    delta.launch(q, q, q, q[..., 0], q[..., 0], state, scale=1.0, normalize=True)
+
+print(json.dumps([(k.name, k.metadata.launch_pdl, k.asm["ptx"]) for k in compile_launches(launch, int(sys.argv[1]))]))
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("capability", [86, 90])
+def test_from_hopper_on_each_kernel_waits_before_it_touches_anything_but_weights(capability):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, "-c", PRINT_PTX, str(capability)]
+    output = subprocess.check_output(command, env=environment, cwd=Path(__file__).parents[1])
+    for name, is_overlapped, ptx in json.loads(output):
+        before, wait, _ = ptx.partition("griddepcontrol.wait")
+        assert is_overlapped == bool(wait) == (capability >= 90), name
+        if is_overlapped:
+            assert "st.global" not in before and "cp.async" not in before, name
+            assert ("ld.global" in before) == (name == "row_matmuls_kernel"), name
 
 
 @torch.no_grad()
