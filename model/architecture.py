@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..common.options import (
     FRACTION,
@@ -26,6 +26,21 @@ SIZE = between(1, 4096)
 TAPS = Allowed("0, or from 2 to 8", lambda x: x == 0 or 2 <= x <= 8)
 PICKS = Allowed("a multiple of 4, up to 128", lambda x: 0 < x <= 128 and x % 4 == 0)
 ROTATED = Allowed("a model.rotary_fraction above 0", lambda config: config.model.rotary_fraction > 0)
+EXPERTS = Allowed("model.experts", lambda config: config.model.experts > 0)
+of_experts = partial(defining, needs=EXPERTS)
+of_balancing = partial(option, on_resume=OnResume.IN_BRANCH, needs=EXPERTS)
+
+
+class ExpertSettings(NamedTuple):
+    """The options of a mixture of experts whose defaults follow from other options."""
+
+    size: int
+    router: str
+    normalize: bool
+    shared_gate: bool
+    dense_layers: int
+    balance_rate: float
+    balance_loss: float
 
 
 @dataclass
@@ -49,6 +64,33 @@ class Architecture:
     norm: str = defining("simple", "The RMS norm: rms has weights, and simple has none", one_of("simple", "rms"))
     norm_eps: float = defining(1e-6, "The norms' epsilon", POSITIVE)
     short_conv: int = defining(0, "The taps of a causal convolution on each sublayer's normed input. 0 is none", TAPS)
+
+    # A mixture of experts, which replaces the feed-forward layer
+    experts: int = defining(0, "The experts that a layer chooses from. 0 is a dense model", between(0, 1024))
+    active_experts: int = of_experts(2, "The experts that each token chooses", between(1, 32))
+    shared_experts: int = of_experts(1, "Further experts, which every token uses", between(0, 32))
+    expert_size: int | None = of_experts(
+        None, "An expert's width. By default the chosen and shared ones add up to about intermediate_size", POSITIVE
+    )
+    router: str | None = of_experts(
+        None, "The experts' scores. By default sigmoid, and softmax beside a delta mixer", one_of("sigmoid", "softmax")
+    )
+    normalize_routing: bool | None = of_experts(
+        None, "Divide the chosen experts' scores by their sum. By default, if there are several"
+    )
+    routed_scale: float = of_experts(1.0, "Multiplies the chosen experts' weights", POSITIVE)
+    shared_gate: bool | None = of_experts(
+        None, "Multiply the shared experts' output by sigmoid(x w). By default, with a softmax router"
+    )
+    dense_layers: int | None = of_experts(
+        None, "The first layers, which have no experts. By default 1, and 0 with a softmax router", NOT_NEGATIVE
+    )
+    balance_rate: float | None = of_balancing(
+        None, "The balancing bias's change in a step. By default 0.001, and 0 with a softmax router", FRACTION
+    )
+    balance_loss: float | None = of_balancing(
+        None, "The weight of each layer's balancing loss. By default 0.0001, and 0.01 with a softmax router", FRACTION
+    )
 
     # The embedding and the initial weights
     scale_embedding: bool = defining(True, "Multiply the embedding by sqrt(d)")
@@ -132,6 +174,38 @@ class Architecture:
     def layer_mixers(self) -> list[str]:
         """Returns the name of each layer's mixer."""
         return [self.mixers[layer % len(self.mixers)] for layer in range(self.num_hidden_layers)]
+
+    @property
+    def layer_feed_forwards(self) -> list[str]:
+        """Returns the name of each block's feed-forward layer."""
+        dense = self.expert_settings.dense_layers if self.experts else self.num_hidden_layers
+        return [self.feed_forward if layer < dense else "experts" for layer in range(self.num_hidden_layers)]
+
+    @property
+    def feed_forwards(self) -> list[str]:
+        """Returns the names of the feed-forward layers that the options ask for."""
+        return [self.feed_forward, "experts"] if self.experts else [self.feed_forward]
+
+    @property
+    def expert_settings(self) -> ExpertSettings:
+        """Fills in the defaults. A sigmoid router gets those of DeepSeek-V3, and a softmax those of Qwen3.5-MoE."""
+        router = self.router or ("softmax" if "delta" in self.mixers else "sigmoid")
+        softmax = router == "softmax"
+        share = self.intermediate_size / (self.active_experts + self.shared_experts)
+        sizes = [multiple * max(1, round(share / multiple)) for multiple in (256, 128, 64, 32)]  # The first is fastest.
+
+        def given(value: Any, default: Any) -> Any:
+            return default if value is None else value
+
+        return ExpertSettings(
+            size=given(self.expert_size, next((size for size in sizes if abs(size - share) <= share / 10), sizes[-1])),
+            router=router,
+            normalize=given(self.normalize_routing, self.active_experts > 1),
+            shared_gate=given(self.shared_gate, softmax),
+            dense_layers=given(self.dense_layers, 0 if softmax or self.num_hidden_layers == 1 else 1),
+            balance_rate=given(self.balance_rate, 0.0 if softmax else 1e-3),
+            balance_loss=given(self.balance_loss, 1e-2 if softmax else 1e-4),
+        )
 
 
 # These options only choose kernels, so the same weights work with any of their values.

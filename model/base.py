@@ -20,6 +20,7 @@ class TnlPreTrainedModel(PreTrainedModel):
     config_class = TnlConfig
     base_model_prefix = "model"
     _no_split_modules = ["Block"]
+    _keep_in_fp32_modules_strict = ["balancing_bias"]
     _is_stateful = True  # a state cannot be rolled back, as assisted decoding would need
     supports_gradient_checkpointing = True
 

@@ -50,7 +50,7 @@ class Block(nn.Module):
         self.mixer_norm = norm(architecture)
         self.mlp_norm = norm(architecture)
         self.mixer = find_mixer(architecture.layer_mixers[layer])(architecture, layer)
-        self.mlp = find_feed_forward(architecture.feed_forward)(architecture, layer)
+        self.mlp = find_feed_forward(architecture.layer_feed_forwards[layer])(architecture, layer)
         self.mixer_conv = ShortConv(architecture) if architecture.short_conv else None
         self.mlp_conv = ShortConv(architecture) if architecture.short_conv else None
         for last_layer in (getattr(self.mixer, "out", None), getattr(self.mlp, "down", None)):
@@ -136,6 +136,7 @@ class Block(nn.Module):
 
     def kernel_names(self, device: torch.device, dtype: torch.dtype) -> set[str]:
         names = {self.mixer.kernel_name(device, dtype), *(conv.kernel_name(device, dtype) for conv in self._convs())}
+        names |= {name} if (name := self.mlp.kernel_name(device, dtype)) else set()
         return names | {"Fused sublayers"} if self.fused else names
 
     def _convs(self) -> list[ShortConv]:

@@ -28,6 +28,20 @@ class Constant(nn.Module):
         return self.bits.view(torch.float64)
 
 
+class Matrices(nn.Module):
+    """A weight `[..., outputs, inputs]` that starts as a linear layer's does, for a layer that multiplies it itself.
+
+    It is no `nn.Linear`, so that no library wraps it in an adapter which the layer would bypass. `stacked` has the
+    rows of the maps in each matrix, as in `stacked_linear`.
+    """
+
+    def __init__(self, *shape: int, stacked: Sequence[int] | None = None) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(shape))
+        if stacked:
+            self.stacked = tuple(stacked)
+
+
 def linear(inputs: int, outputs: int) -> nn.Linear:
     return nn.Linear(inputs, outputs, bias=False)
 

@@ -35,14 +35,16 @@ class BodyOutputWithAuxiliary(BaseModelOutputWithPast):
 
     aux_loss: Tensor | None = None  # the sum of the layers' auxiliary losses
     metrics: dict[str, Tensor] | None = None  # named as `name/layer`
+    counts: dict[int, Tensor] | None = None  # by layer
 
 
 @dataclass
 class CausalLMOutputWithAuxiliary(CausalLMOutputWithPast):
-    """The language model's output in training, with the body's `aux_loss` and `metrics`."""
+    """The language model's output in training, with the body's `aux_loss`, `metrics` and `counts`."""
 
     aux_loss: Tensor | None = None
     metrics: dict[str, Tensor] | None = None
+    counts: dict[int, Tensor] | None = None
 
 
 # Both classes are in one file because `save_pretrained` copies only the loaded one's, and the config names both.
@@ -242,7 +244,13 @@ class TnlForCausalLM(TnlPreTrainedModel, TnlGenerationMixin):
             in_step = kwargs.get("num_items_in_batch")
             loss = loss + body.aux_loss * (1 if in_step is None else (labels[..., 1:] != IGNORE).sum() / in_step)
         output = CausalLMOutputWithAuxiliary(
-            loss, logits, body.get(CACHE), hidden_states, aux_loss=body.aux_loss, metrics=body.metrics
+            loss,
+            logits,
+            body.get(CACHE),
+            hidden_states,
+            aux_loss=body.aux_loss,
+            metrics=body.metrics,
+            counts=body.counts,
         )
         return self._as_asked(output, return_dict)
 
@@ -280,6 +288,10 @@ class TnlForCausalLM(TnlPreTrainedModel, TnlGenerationMixin):
     def kernel_names(self, device: torch.device, dtype: torch.dtype) -> list[str]:
         return sorted({name for block in self.model.layers for name in block.kernel_names(device, dtype)})
 
+    def active_parameters(self) -> int:
+        """Returns the number of parameters, without the experts that a token does not choose."""
+        return self.num_parameters() - sum(block.mlp.inactive_parameters() for block in self.model.layers)
+
     def flops_per_token(self, context: float) -> float:
         """Returns the FLOPs of both passes without recomputation, for a token with `context` tokens before it."""
         forward = linear_flops(self.lm_head) + sum(
@@ -299,4 +311,5 @@ def _combined(reports: dict[int, Auxiliary]) -> dict[str, Any]:
     }
     if any(value.ndim for value in (*losses, *metrics.values())):
         raise ValueError("A feed-forward layer's auxiliary loss and metrics must be scalars. Take their mean.")
-    return {"aux_loss": torch.stack(losses).sum() if losses else None, "metrics": metrics}
+    counts = {layer: report.counts for layer, report in reports.items() if report.counts is not None}
+    return {"aux_loss": torch.stack(losses).sum() if losses else None, "metrics": metrics, "counts": counts or None}

@@ -9,13 +9,13 @@ from transformers import initialization as init
 
 from ..common.errors import ConfigError
 from .component import Component, OptimizerRole
-from .layers import Constant
+from .layers import Constant, Matrices
 from .parts.short_conv import ShortConv
 
 
 def initialise(module: nn.Module, std: float) -> None:
     """Gives a module its initial values, after its children have theirs. transformers' `init` spares loaded weights."""
-    if isinstance(module, nn.Linear | nn.Embedding):
+    if isinstance(module, nn.Linear | nn.Embedding | Matrices):
         init.normal_(module.weight, std=getattr(module, "initial_std", std))
         if (bias := getattr(module, "bias", None)) is not None:
             init.zeros_(bias)

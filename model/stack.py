@@ -21,8 +21,8 @@ def mixers_of(architecture: Architecture) -> dict[str, type[Mixer]]:
 
 
 def components_of(architecture: Architecture) -> dict[str, type[Component]]:
-    """Returns the classes of the mixers and of the feed-forward layer, by their names."""
-    return {**mixers_of(architecture), architecture.feed_forward: find_feed_forward(architecture.feed_forward)}
+    """Returns the classes of the mixers and of the feed-forward layers, by their names."""
+    return {**mixers_of(architecture), **{name: find_feed_forward(name) for name in architecture.feed_forwards}}
 
 
 def with_all_options(architecture: Architecture) -> Architecture:
@@ -63,7 +63,9 @@ def check_architecture(architecture: Architecture) -> None:
         for mixer in mixers.values():
             related = [issubclass(other, mixer) or issubclass(mixer, other) for other in classes]
             mixer.check(architecture, layers=[layer for layer, is_related in enumerate(related) if is_related])
-        find_feed_forward(architecture.feed_forward).check(architecture, layers=list(range(len(classes))))
+        for name in architecture.feed_forwards:
+            layers = [layer for layer, own in enumerate(architecture.layer_feed_forwards) if own == name]
+            find_feed_forward(name).check(architecture, layers=layers)
 
 
 def check_use(architecture: Architecture, use: Use) -> None:

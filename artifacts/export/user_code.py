@@ -56,7 +56,7 @@ def _user_classes(settings: dict[str, Any]) -> list[str]:
 def _installed_code(settings: dict[str, Any]) -> dict[str, str]:
     if not _user_classes(settings):
         return {}
-    files = standalone_files(mixers=settings.get("mixers"), feed_forward=settings.get("feed_forward", "glu"))
+    files = standalone_files(mixers=settings.get("mixers"), feed_forwards=[settings.get("feed_forward", "glu")])
     return {name: source for name, source in files.items() if name.startswith("user_")}
 
 

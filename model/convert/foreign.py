@@ -23,6 +23,8 @@ class ForeignModel:
         tuple[str, ...]
     ]  # The class has these mixers of ours. A model must use the first to be saved as it.
 
+    has_experts: ClassVar[bool] = False  # If so, `obstacles` must judge their options.
+
     def obstacles(self, architecture: Architecture) -> list[str]:
         """Returns a clause of an error message for each mixer option that the class cannot express."""
         raise NotImplementedError

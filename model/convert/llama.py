@@ -14,7 +14,8 @@ from .rope import rope_options, rope_settings
 SAME_NAMES = (*SHARED_OPTIONS, "num_hidden_layers", "intermediate_size")
 # LLaMA can express these options of ours only at their defaults.
 LACKING_OPTIONS = (
-    "feed_forward", "short_conv", "window", "qk_norm", "softmax_gate", "rotary_fraction", "softmax_head_size",
+    "feed_forward", "experts", "short_conv", "window", "qk_norm", "softmax_gate", "rotary_fraction",
+    "softmax_head_size",
 )  # fmt: skip
 
 

@@ -42,6 +42,7 @@ def native_architecture(architecture: Architecture, max_length: int) -> Architec
         title = foreign.title
         obstacles = [f"it has no mixer {name}" for name in used if name not in foreign.mixers]
         obstacles += foreign.obstacles(plain) + _unless_default(plain, ["short_conv", "feed_forward"])
+        obstacles += [] if foreign.has_experts else _unless_default(plain, ["experts"])
     elif list(used) == ["softmax"]:
         title = "LLaMA"
         obstacles = _unless_default(plain, list(LACKING_OPTIONS))

@@ -73,6 +73,10 @@ class DecodingSublayer(Sublayer):
         gate, values = self.project(up)[0].chunk(2, -1)
         return self._add(Rows(values, gate=gate, activation="silu" if silu else "none"), down)
 
+    def experts(self, mixture: Any) -> tuple[Tensor, Any]:
+        self._sum, routing = mixture(self._rows.computed(), self._residual)
+        return self._sum, routing
+
     def _apply(self, rows: Rows, *layers: nn.Linear) -> list[Tensor]:
         if self._can_fuse(*layers):
             from ...kernels.dense.few_rows_triton import matmuls

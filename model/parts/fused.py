@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...kernels.backend import resolve_backend
+from ...kernels.experts.sublayer import add_mixture
 from ...kernels.short_conv.op import norm_conv
 from ...kernels.short_conv.reference import Conv
 from ...kernels.sublayers.context import Context
@@ -27,7 +28,7 @@ TUNED_GENERATION = 9  # The fused matmuls are tuned for Hopper, which has this c
 
 def misfit_widths(architecture: Architecture) -> list[str]:
     """Lists the keys whose values keep a model from running on the fused sublayers."""
-    keys = ("hidden_size", "intermediate_size", "softmax_head_size", "state_value_size")
+    keys = ("hidden_size", "intermediate_size", "expert_size", "softmax_head_size", "state_value_size")
     return [key for key in keys if (getattr(architecture, key) or 0) % WIDTH_MULTIPLE]
 
 
@@ -155,6 +156,11 @@ class FusedSublayer(Sublayer):
         else:
             self._sum = self._x + self._unfused().glu(up, down, silu, backend)
         return self._sum
+
+    @torch.compiler.disable
+    def experts(self, mixture: Any) -> tuple[Tensor, Any]:
+        self._sum, routing = add_mixture(self._x, mixture, recompute=self._recompute_glu, **self._input())
+        return self._sum, routing
 
     def _project(self, layers: tuple[nn.Linear, ...], **options: Any) -> list[Tensor]:
         self._x, results = norm_project(self._x, [layer.weight for layer in layers], **options, **self._input())

@@ -1,5 +1,7 @@
 """The interface through which a mixer or a feed-forward layer runs its large matmuls, in any precision."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -15,7 +17,7 @@ class Sublayer:
 
     This class calls the linear layers as they are. The subclasses for training and for decoding fuse each matmul with
     the norm before it or the residual sum after it. A layer must therefore call `project` once and return the result of
-    an output method unchanged, or else return the result of `glu` unchanged.
+    an output method unchanged, or else return the result of `glu` or `experts` unchanged.
     """
 
     can_apply_silu = False
@@ -63,6 +65,10 @@ class Sublayer:
         if torch.compiler.is_compiling() and type(down) is nn.Linear and halves.dtype == down.weight.dtype:
             return glu_linear(halves, down.weight, silu, backend)
         return down(glu(halves, silu))
+
+    def experts(self, mixture: Any) -> tuple[Tensor, Any]:
+        """Computes a `Mixture` of `kernels/experts/` from the normalised input, and returns its `Routing` too."""
+        return mixture(self._x)
 
     def check_returned(self, x: Tensor, layer: Component) -> None:
         """Refuses a layer that changed an output after a subclass had added the residual stream to it."""

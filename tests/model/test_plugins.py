@@ -57,7 +57,7 @@ def test_each_example_has_fewer_than_60_lines():
         ([EXPERTS, "model.options.experts=1"], "active_experts must be at most"),
         (["model.options.experts=3"], "No options are declared by LinearAttention and Glu"),
         (["model.feed_forward=tnl_plugins.mixer.MovingAverage"], "must be a subclass of .*FeedForward"),
-        (["model.feed_forward=swiglu"], "takes glu, or a class of your own"),
+        (["model.feed_forward=swiglu"], "takes experts, glu, or a class of your own"),
     ],
 )
 def test_a_wrong_key_is_refused_with_its_fix(words, message):

@@ -55,10 +55,10 @@ def saved_bytes(architecture: Architecture, layer: int, mode: Mode, rows: int, l
             return {level: one[level] + (two[level] - one[level]) * (rows * length / short - 1) for level in one}
         except Exception as error:  # a user's layer may raise anything on a device that it was not written for
             failure = error
-    stand_in = replace(architecture, mixers=["hgrn"], feed_forward="glu", options={})
+    stand_in = replace(architecture, mixers=["hgrn"], feed_forward="glu", experts=0, options={})
     _warn_once(
-        f"A block of {architecture.layer_mixers[layer]} and {architecture.feed_forward} does not run on a CPU "
-        f"({failure}), so its memory is estimated as that of hgrn and glu. Set train.recompute yourself."
+        f"A block of {architecture.layer_mixers[layer]} and {architecture.layer_feed_forwards[layer]} does not run "
+        f"on a CPU ({failure}), so its memory is estimated as that of hgrn and glu. Set train.recompute yourself."
     )
     return _measure(_block(stand_in, layer, mode, "meta"), mode, rows, length)
 

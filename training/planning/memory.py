@@ -44,6 +44,7 @@ def meta_model(architecture: Architecture) -> TnlForCausalLM:
     """Builds the model on the meta device, where it has shapes and takes no memory."""
     width = architecture.hidden_size
     widest = max(width, architecture.intermediate_size, architecture.gate_rank or 0)
+    widest = max(widest, (architecture.experts + architecture.shared_experts) * architecture.expert_settings.size)
     weights = width * (architecture.num_hidden_layers * widest + (architecture.vocab_size or 0))
     if weights > MOST_WEIGHTS or width > MOST_WIDTH:
         raise ConfigError(

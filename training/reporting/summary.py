@@ -30,7 +30,7 @@ def describe(asked: Config, config: Config, world: World, dataset: TrainingDatas
     model = meta_model(config.model)
     tokens = planned_tokens(config, start)
     lines = {
-        "Model": f"{config.run.name}, {model.num_parameters():,} parameters, from {_initial_weights(config, start)}",
+        "Model": f"{config.run.name}, {_parameters(model)}, from {_initial_weights(config, start)}",
         "Data": f"\n{' ' * LABEL_WIDTH}".join(_data(config, dataset, tokens)),
         "Training": _training(config, tokens),
         "Hardware": _hardware(config, world),
@@ -40,6 +40,11 @@ def describe(asked: Config, config: Config, world: World, dataset: TrainingDatas
     if advice := _fp8_advice(config, world):
         lines["FP8"] = advice
     return "\n".join(f"{name}:".ljust(LABEL_WIDTH) + text for name, text in lines.items())
+
+
+def _parameters(model: TnlForCausalLM) -> str:
+    total, active = model.num_parameters(), model.active_parameters()
+    return f"{total:,} parameters" + (f" of which {active:,} are active" if active < total else "")
 
 
 def data_warnings(config: Config, dataset: TrainingDataset, start: Start | None) -> list[str]:

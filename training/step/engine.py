@@ -21,6 +21,7 @@ from ..objectives.registry import find_objective
 from ..world import World
 from ..zero import Replicas, Zero, build_model
 from .compiling import Compiler
+from .counts import LayerCounts
 from .flops import FlopsByLength
 from .fusing import use_fp8, use_fused
 from .graph import GraphedPasses
@@ -75,6 +76,7 @@ class Engine:
         self.zero = Zero(self.model, train, config.optimizer, config.parallel, world, replicas)
         self._passes = Passes(self.zero, self.mesh, packed=self._packed, segment_len=train.segment_len)
         self._graph = GraphedPasses(self._passes, self.zero, world.device, self._packed) if train.cuda_graph else None
+        self._counts = LayerCounts(self.model, world)
         self._flops = FlopsByLength(self.model)
 
     def step(self, batches: Sequence[Batch], lr: float, masked: bool = False, with_norms: bool = False) -> StepResult:
@@ -88,11 +90,14 @@ class Engine:
         saturated = self._take_saturated().to("cpu", non_blocking=True) if self._fp8 else None
         names, sums = self._passes.take_metrics()
         sums = None if sums is None else self.world.sum(sums).to("cpu", non_blocking=True)
+        self._counts.gather(self._passes.take_counts())
         with record_function("update"):  # Reading the gradients' norm also waits for those copies.
             grad_norm, self.norms = self.zero.update_with_norms(lr) if with_norms else (self.zero.update(lr), None)
         self.saturated = None if saturated is None else int(saturated)
         self.metrics = {} if sums is None else dict(zip(names, (sums / self.mesh.data_ranks).tolist()))
-        return StepResult(loss.item(), grad_norm, skipped=not math.isfinite(grad_norm))
+        skipped = not math.isfinite(grad_norm)
+        self.metrics |= self._counts.end_step(skipped)
+        return StepResult(loss.item(), grad_norm, skipped)
 
     def accumulate(self, batches: Sequence[Batch], ends_step: bool = False, masked: bool = False) -> Tensor:
         """Runs the forward and backward passes, and returns the mean loss of all ranks' targets.

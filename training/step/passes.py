@@ -42,6 +42,7 @@ class Passes:
         self._segment_len = segment_len
         self._objective_metrics: dict[str, Tensor] = {}  # of the latest forward pass
         self._metric_sums: dict[str, Tensor] = {}  # updated in place, so that a CUDA graph can replay the updates
+        self._count_sums: dict[int, Tensor] = {}  # the layers' `Auxiliary.counts`, updated in the same way
 
     def backward(self, batch: Batch, weights: LossWeights, is_last: bool = False) -> Tensor:
         """Runs the forward and the backward pass, and returns this rank's part of the weighted cross-entropy.
@@ -64,6 +65,13 @@ class Passes:
         sums = torch.stack(list(self._metric_sums.values()))
         torch._foreach_zero_(list(self._metric_sums.values()))
         return list(self._metric_sums), sums
+
+    def take_counts(self) -> dict[int, Tensor]:
+        """Returns this rank's sums of each layer's `Auxiliary.counts` since the last call."""
+        sums = {layer: x.clone() for layer, x in self._count_sums.items()}
+        if sums:
+            torch._foreach_zero_(list(self._count_sums.values()))
+        return sums
 
     def losses(self, batch: Batch) -> Iterator[tuple[Tensor, range]]:
         """Yields the mean cross-entropy of each range of columns that this rank handles."""
@@ -137,6 +145,10 @@ class Passes:
         self._add_metrics({f"objective/{name}": x for name, x in metrics.items()}, by_targets)
         if "metrics" not in output:
             return loss.detach(), loss
+        for layer, counts in (output.counts or {}).items():
+            if layer not in self._count_sums:
+                self._count_sums[layer] = torch.zeros_like(counts)
+            self._count_sums[layer] += counts
         by_tokens = weights.tokens * (len(columns) / batch.labels.shape[1])
         self._add_metrics(
             ({} if output.aux_loss is None else {"aux_loss": output.aux_loss}) | output.metrics, by_tokens

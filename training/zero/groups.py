@@ -47,8 +47,9 @@ class Groups:
                 lr_ratio = settings.embedding_lr_ratio if twin in embeddings else settings.vector_lr_ratio
                 key = GroupKey(roles[twin] is OptimizerRole.DECAYED, lr_ratio=lr_ratio)
             elif optimizer_class.separates_matrices:
-                key = GroupKey(has_weight_decay=True, matrix_columns=twin.shape[1])
-                self._matrix_shapes[weight] = [(rows, twin.shape[1]) for rows in stacks.get(twin, [len(twin)])]
+                key = GroupKey(has_weight_decay=True, matrix_columns=twin.shape[-1])
+                of_one = [(rows, twin.shape[-1]) for rows in stacks.get(twin, [twin.shape[-2]])]
+                self._matrix_shapes[weight] = of_one * twin.shape[:-2].numel()  # Each expert has its own.
             else:
                 key = GroupKey(has_weight_decay=True)
             members.setdefault(key, []).append(weight)

@@ -1,0 +1,76 @@
+"""A whole layer of experts: its router, its routed experts and its shared one."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..backend import resolve_backend
+from ..sublayers.matrix import WIDTH_MULTIPLE
+from .op import add_experts
+from .routing import Routing, Rule, route
+
+
+class Glus(NamedTuple):
+    """The weights of E experts."""
+
+    up: Tensor  # [E, 2 width, d]
+    down: Tensor  # [E, d, width]
+
+
+class Mixture(NamedTuple):
+    """The tensors and settings of one layer. Calling it computes the layer in the dtype of its input."""
+
+    router: Tensor  # [E, d]
+    bias: Tensor  # [E]
+    rule: Rule
+    routed: Glus
+    shared: Glus | None  # one expert, which every token uses
+    shared_gate: Tensor | None  # [1, d]. The sigmoid of its product with a token weighs the shared expert.
+    silu: bool
+    backend: str
+
+    def __call__(self, n: Tensor, base: Tensor | None = None) -> tuple[Tensor, Routing]:
+        """Returns `base` plus the layer's output for the normalised tokens n `[N, d]`, and their routing."""
+        device = n.device.type
+        is_autocast = not n.is_meta and torch.is_autocast_enabled(device)
+        dtype = torch.get_autocast_dtype(device) if is_autocast else n.dtype
+        backend = grouped_backend(self.backend, n.device, dtype, self.routed.down.shape[1:])
+        wide = torch.promote_types(n.dtype, torch.float32)
+        with torch.autocast("cpu" if n.is_meta else device, enabled=False):
+            routing, gate = self.decide(F.linear(n.to(wide), self.deciding_rows().to(wide)), backend)
+        n = n.to(dtype)
+        if self.shared is not None:
+            up, down = (w.to(dtype) for w in self.shared)
+            base = add_experts(base, n, up, down, torch.zeros_like(gate, dtype=torch.int32), gate, self.silu, backend)
+        up, down = (w.to(dtype) for w in self.routed)
+        return add_experts(base, n, up, down, routing.chosen, routing.weights, self.silu, backend), routing
+
+    def deciding_rows(self) -> Tensor:
+        """Returns the router's rows, followed by that of the shared expert's gate if it has one."""
+        return self.router if self.shared_gate is None else torch.cat([self.router, self.shared_gate])
+
+    def decide(self, logits: Tensor, backend: str) -> tuple[Routing, Tensor]:
+        """Returns the routing and the shared expert's weight `[N, 1]`, from the tokens' products with those rows."""
+        experts = self.router.shape[0]
+        if self.shared_gate is None:
+            return route(logits, self.bias, self.rule, backend), torch.ones_like(logits[:, :1])
+        return route(logits[:, :experts], self.bias, self.rule, backend), logits[:, experts : experts + 1].sigmoid()
+
+
+def kernels_fit(widths: tuple[int, ...]) -> bool:
+    """Returns whether the Triton kernels take a model and experts of these widths."""
+    return all(width % WIDTH_MULTIPLE == 0 for width in widths)
+
+
+def grouped_backend(backend: str, device: torch.device, dtype: torch.dtype, widths: tuple[int, ...]) -> str:
+    """Returns `"triton"` or `"torch"`, as `resolve_backend` does, for a model and experts of these widths."""
+    if kernels_fit(widths):
+        return resolve_backend(backend, device, dtype)
+    if backend == "triton" and device.type != "meta":
+        raise ValueError(
+            f"The experts' Triton kernels need widths that are multiples of {WIDTH_MULTIPLE}, not {list(widths)}. "
+            "Use backend='torch'."
+        )
+    return "torch"
