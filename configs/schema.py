@@ -311,7 +311,7 @@ class Run:
     dir: str | None = option(None, "The run folder. An existing run resumes. By default a new folder in runs/")
     seed: int = fixed(0, "The seed of the initial weights and the data order", NOT_NEGATIVE)
     init_from: str | None = option(
-        None, "An export or a run, which supplies the architecture, the tokenizer and the initial weights"
+        None, "A model's folder or hub name, or a run. It supplies the architecture, tokenizer and initial weights"
     )
     init_step: int | None = option(
         None, "The step of the run in run.init_from. By default its newest checkpoint", POSITIVE, needs=INITIALISING

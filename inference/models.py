@@ -1,4 +1,4 @@
-"""Decides whether tnl's decoder can run a model, and converts a transformers LLaMA for it."""
+"""Decides whether tnl's decoder can run a model, and converts a transformers LLaMA, Mistral or Qwen for it."""
 
 from dataclasses import asdict
 from typing import Any
@@ -7,7 +7,7 @@ import torch
 
 from ..common.errors import RunError
 from ..model.configuration import TnlConfig
-from ..model.convert.llama import from_llama_weights, llama_architecture
+from ..model.convert.llama import GAINS, LLAMA_KINDS, from_llama_weights, llama_architecture
 from ..model.layers import Constant
 from ..model.modeling import TnlForCausalLM
 from ..model.stack import check_device, mixers_of
@@ -23,13 +23,15 @@ def is_recurrent(model: Any) -> bool:
 
 
 def decodable(model: Any, tokenizer: Any) -> TnlForCausalLM:
-    """Returns the model itself or, for a transformers LLaMA, a copy in tnl's class."""
+    """Returns the model itself or, for a transformers LLaMA, Mistral or Qwen, a copy in tnl's class."""
     if not tokenizer.is_fast:
         raise NoDecoder("its tokenizer has no tokenizer.json")
-    if model.config.model_type == "llama":
+    if model.config.model_type in LLAMA_KINDS:
         model = _from_llama(model)
     if not isinstance(model, TnlForCausalLM):
-        raise NoDecoder(f"it is a {type(model).__name__}, and neither a TnlForCausalLM nor a LLaMA")
+        raise NoDecoder(
+            f"it is a {type(model).__name__}, and neither a TnlForCausalLM nor a LLaMA, Mistral, Qwen2 or Qwen3"
+        )
     architecture = model.config.architecture
     for name, mixer in mixers_of(architecture).items():
         if not mixer.has_slots(architecture):
@@ -47,7 +49,10 @@ def _from_llama(theirs: Any) -> TnlForCausalLM:
         ours = TnlForCausalLM(TnlConfig(**asdict(architecture)))
     ours.to(theirs.dtype).to_empty(device=theirs.device)
     ours.tie_weights()
-    ours.load_state_dict(from_llama_weights(theirs.state_dict(), architecture.num_hidden_layers))
+    for name, weight in ours.named_parameters():
+        if name.endswith(GAINS):
+            weight.data = weight.data.float()
+    ours.load_state_dict(from_llama_weights(theirs.state_dict(), architecture))
     for module in ours.modules():
         if isinstance(module, Constant):
             module.reset_parameters()

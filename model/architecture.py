@@ -26,6 +26,7 @@ SIZE = between(1, 4096)
 TAPS = Allowed("0, or from 2 to 8", lambda x: x == 0 or 2 <= x <= 8)
 PICKS = Allowed("a multiple of 4, up to 128", lambda x: 0 < x <= 128 and x % 4 == 0)
 ROTATED = Allowed("a model.rotary_fraction above 0", lambda config: config.model.rotary_fraction > 0)
+STRETCHED = Allowed("a model.rope_factor above 1", lambda config: config.model.rope_factor > 1)
 EXPERTS = Allowed("model.experts", lambda config: config.model.experts > 0)
 of_experts = partial(defining, needs=EXPERTS)
 of_balancing = partial(option, on_resume=OnResume.IN_BRANCH, needs=EXPERTS)
@@ -123,16 +124,17 @@ class Architecture:
         None, "The tokens that a softmax layer sees, its own among them. By default all", between(2, 2**20)
     )
     qk_norm: bool = defining(False, "Normalise each head of q and k in the softmax layers, with a learned gain")
+    qkv_bias: bool = defining(False, "Add a learned bias to q, k and v in the softmax layers")
     softmax_gate: bool = defining(False, "Multiply softmax attention's output by sigmoid(x W)")
     rope_base: float = of_context(10000.0, "The base of softmax attention's rotary embeddings", POSITIVE, needs=ROTATED)
     rope_factor: float = of_context(
-        1.0, "Stretch the rotary embeddings by YaRN, for a context this many times as long", at_least(1), needs=ROTATED
+        1.0, "Stretch the rotary embeddings, for a context this many times as long", at_least(1), needs=ROTATED
     )
     rope_original_length: int | None = of_context(
-        None,
-        "The length of the context before YaRN stretches it",
-        POSITIVE,
-        needs=Allowed("a model.rope_factor above 1", lambda config: config.model.rope_factor > 1),
+        None, "The length of the context before it is stretched", POSITIVE, needs=STRETCHED
+    )
+    rope_stretch: str = of_context(
+        "yarn", "How to stretch them: by YaRN, or as Llama 3 does", one_of("yarn", "llama3"), needs=STRETCHED
     )
     rotary_fraction: float = defining(
         1.0, "The fraction of each head's channels that rotary embeddings rotate. 0 gives no positions", FRACTION

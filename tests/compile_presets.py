@@ -20,6 +20,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from tnl.configs.catalogue import families
 from tnl.configs.presets import preset_config
 from tnl.kernels.dense.cross_entropy import token_losses
+from tnl.kernels.dense.kl_divergence import linear_kl_divergence
 from tnl.model.configuration import TnlConfig
 from tnl.model.decoding.cache import TnlCache
 from tnl.model.decoding.slots import Slots
@@ -86,6 +87,7 @@ def train_and_generate(model):
         model(ids, targets=ids).loss.backward()
     with torch.no_grad():
         token_losses(model.lm_head.weight[:TOKENS], model.lm_head.weight, ids[0, :TOKENS], "triton")
+        linear_kl_divergence(*[model.lm_head.weight[:TOKENS], model.lm_head.weight] * 2, ids[0, :TOKENS], 0, "triton")
         cache = TnlCache()
         for _ in ("from no state", "from a state"):
             model(ids, cache=cache, logits_to_keep=1)

@@ -8,14 +8,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import LlamaConfig, PreTrainedConfig
+from transformers import AutoConfig, PreTrainedConfig
 
 from ...common.errors import RunError
 from ...model.architecture import Architecture
 from ...model.configuration import TnlConfig
 from ...model.convert.foreign import IDLE_LAYERS, ForeignModel, idle_prefix
 from ...model.convert.links import EMBEDDING, HEAD, Link, renamed, their_weights
-from ...model.convert.llama import llama_architecture, llama_links
+from ...model.convert.llama import LLAMA_KINDS, llama_architecture, llama_links
 from ...model.convert.native import FOREIGN_MODELS, of_model_type
 from ...model.convert.transnormer import MODEL_TYPE as TRANSNORMER
 from ...model.convert.transnormer import transnormer_architecture, transnormer_links
@@ -50,15 +50,15 @@ def folder_architecture(folder: Path) -> Architecture:
     kind = config.get("model_type")
     if kind == TnlConfig.model_type:
         return TnlConfig.from_dict(config).architecture
-    if kind == LLAMA:
-        return llama_architecture(LlamaConfig.from_dict(config))
-    if foreign := of_model_type(kind):
+    if kind in LLAMA_KINDS:
+        architecture = llama_architecture(AutoConfig.for_model(**config))
+    elif foreign := of_model_type(kind):
         architecture = foreign.architecture(config)
     elif kind == TRANSNORMER:
         architecture = transnormer_architecture(config, names=WeightFiles(folder).shapes)
     else:
-        native = ", ".join(name for known in FOREIGN_MODELS for name in known.model_types)
-        raise ValueError(f"its model_type is {kind}, and only tnl, {LLAMA}, {native} and {TRANSNORMER} can be trained")
+        native = ", ".join([*LLAMA_KINDS, *(name for known in FOREIGN_MODELS for name in known.model_types)])
+        raise ValueError(f"its model_type is {kind}, and only tnl, {native} and {TRANSNORMER} can be trained")
     check_architecture(architecture)
     return architecture
 
@@ -149,7 +149,7 @@ def _links_and_shapes(kind: str, architecture: Architecture) -> tuple[list[Link]
     elif kind == TRANSNORMER:
         links = transnormer_links(architecture, ours)
     else:
-        links = llama_links(architecture.num_hidden_layers) if kind == LLAMA else [renamed(name, name) for name in ours]
+        links = llama_links(architecture) if kind in LLAMA_KINDS else [renamed(name, name) for name in ours]
     return links, {name: tuple(x.shape) for name, x in their_weights(links, ours).items()}
 
 

@@ -39,7 +39,7 @@ def token_losses(x: Tensor, weight: Tensor, targets: Tensor, backend: str = "aut
 
 
 def _token_losses(x: Tensor, weight: Tensor, targets: Tensor, backend: str) -> Tensor:
-    rows = _slice_rows(weight, backend)
+    rows = slice_rows(weight, backend)
     losses = [
         _losses(x_slice @ weight.T, target_slice, with_gradient=False, backend=backend)
         for x_slice, target_slice in zip(x.split(rows), targets.split(rows))
@@ -52,7 +52,7 @@ class _SummedLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, targets: Tensor, backend: str, z_loss: float) -> Tensor:
-        rows = _slice_rows(weight, backend)
+        rows = slice_rows(weight, backend)
         wide = torch.promote_types(x.dtype, torch.float32)
         dx = x.new_empty(x.shape)
         d_weight = torch.zeros_like(weight, dtype=wide)
@@ -63,10 +63,7 @@ class _SummedLoss(torch.autograd.Function):
                 losses.append(_losses(logits, target_slice, with_gradient=True, backend=backend, z_loss=z_loss))
                 d_logits = logits  # overwritten by now
                 torch.mm(d_logits, weight, out=dx_slice)
-                if x.is_cuda and x.dtype != wide:
-                    torch.addmm(d_weight, d_logits.T, x_slice, out_dtype=wide, out=d_weight)
-                else:
-                    d_weight.addmm_(d_logits.T.to(wide), x_slice.to(wide))
+                add_head_gradient(d_weight, d_logits, x_slice)
                 del logits, d_logits  # This frees them before the next slice's are allocated.
         ctx.save_for_backward(dx, d_weight)
         return torch.cat(losses).sum()
@@ -81,7 +78,15 @@ class _SummedLoss(torch.autograd.Function):
         return scaled_dx, scaled_d_weight, None, None, None
 
 
-def _slice_rows(weight: Tensor, backend: str) -> int:
+def add_head_gradient(d_weight: Tensor, d_logits: Tensor, x: Tensor) -> None:
+    """Adds a slice's `d_logits.T @ x` to the weight's gradient, which may have a wider dtype."""
+    if x.is_cuda and x.dtype != d_weight.dtype:
+        torch.addmm(d_weight, d_logits.T, x, out_dtype=d_weight.dtype, out=d_weight)
+    else:
+        d_weight.addmm_(d_logits.T.to(d_weight.dtype), x.to(d_weight.dtype))
+
+
+def slice_rows(weight: Tensor, backend: str) -> int:
     """Returns how many tokens' logits fit in SLICE_BYTES."""
     bytes_per_logit = weight.element_size() if backend == "triton" else 16  # PyTorch makes fp32 copies
     rows = SLICE_BYTES // (len(weight) * bytes_per_logit)

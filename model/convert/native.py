@@ -10,7 +10,7 @@ from ..architecture import Architecture
 from .foreign import ForeignModel
 from .granite import Granite
 from .links import EMBEDDING
-from .llama import LACKING_OPTIONS
+from .llama import lacking_options, nearest_kind
 from .qwen import Qwen35
 
 FOREIGN_MODELS = (Qwen35(), Granite())
@@ -41,11 +41,11 @@ def native_architecture(architecture: Architecture, max_length: int) -> Architec
     if foreign := of_architecture(plain):
         title = foreign.title
         obstacles = [f"it has no mixer {name}" for name in used if name not in foreign.mixers]
-        obstacles += foreign.obstacles(plain) + _unless_default(plain, ["short_conv", "feed_forward"])
+        obstacles += foreign.obstacles(plain) + _unless_default(plain, ["short_conv", "feed_forward", "qkv_bias"])
         obstacles += [] if foreign.has_experts else _unless_default(plain, ["experts"])
     elif list(used) == ["softmax"]:
-        title = "LLaMA"
-        obstacles = _unless_default(plain, list(LACKING_OPTIONS))
+        title = nearest_kind(plain).title
+        obstacles = _unless_default(plain, lacking_options(nearest_kind(plain)))
     else:
         raise ConfigError(
             f"transformers has no class for model.mixers=[{','.join(architecture.mixers)}]. format=native takes the "

@@ -22,8 +22,8 @@ from .sublayer import FusedMixer, Sublayer
 class AttentionLayer(FusedMixer):
     """`attend(q, k, v) Wo`, where `q, k, v = x Wqkv`, and q and k are rotated by their positions.
 
-    `qk_norm` makes each head of q and k `(1 + offset) x / rms(x)` before its rotation, and `softmax_gate` multiplies
-    the attention's output by `sigmoid(x Wg)`.
+    `qkv_bias` adds a bias to q, k and v. `qk_norm` makes each head of q and k `(1 + offset) x / rms(x)` before its
+    rotation, and `softmax_gate` multiplies the attention's output by `sigmoid(x Wg)`.
 
     Unless a subclass bounds it, the state is all keys and values so far, each `[documents, G, positions, D]`. In slots
     they are one tensor, `[rows, capacity, 2 G, D]`.
@@ -31,7 +31,7 @@ class AttentionLayer(FusedMixer):
 
     own_keys: ClassVar[tuple[str, ...]] = (
         "queries_per_key", "qk_norm", "softmax_gate", "softmax_head_size", "rotary_fraction", "rope_base",
-        "rope_factor", "rope_original_length",
+        "rope_factor", "rope_original_length", "rope_stretch", "qkv_bias",
     )  # fmt: skip
 
     def __init__(self, architecture: Architecture, layer: int) -> None:
@@ -45,6 +45,8 @@ class AttentionLayer(FusedMixer):
         width = self.heads * self.head_size
         key_width = self.key_heads * self.head_size
         self.qkv = stacked_linear(d, [width, key_width, key_width])
+        # The bias is no part of the linear layer, because the fused matmuls take none.
+        self.qkv_bias = nn.Parameter(torch.zeros(width + 2 * key_width)) if architecture.qkv_bias else None
         self.out = linear(width, d)
         self.gate = linear(d, width) if architecture.softmax_gate else None
         self.gain_offset = nn.Parameter(torch.zeros(2, self.head_size)) if architecture.qk_norm else None  # of q and k
@@ -58,7 +60,8 @@ class AttentionLayer(FusedMixer):
         raise NotImplementedError
 
     def initial_values(self) -> dict[str, Tensor]:
-        return {} if self.gain_offset is None else {"gain_offset": torch.zeros(2, self.head_size)}
+        gains = {} if self.gain_offset is None else {"gain_offset": torch.zeros(2, self.head_size)}
+        return gains | ({} if self.qkv_bias is None else {"qkv_bias": torch.zeros(self.qkv.out_features)})
 
     def optimizer_roles(self) -> dict[str, OptimizerRole]:
         return {} if self.gain_offset is None else {"gain_offset": OptimizerRole.UNDECAYED}
@@ -70,11 +73,11 @@ class AttentionLayer(FusedMixer):
         self, sublayer: Sublayer, layout: Layout, state: State | None, want_state: bool
     ) -> tuple[Tensor, State | None]:
         layers = [self.qkv] if self.gate is None else [self.qkv, self.gate]
-        if self.has_llama_heads and layout.rotary is not None and sublayer.can_join(*layers):
+        if self.has_llama_heads and self.qkv_bias is None and layout.rotary is not None and sublayer.can_join(*layers):
             q, k, v, *gate = sublayer.project_and_rotate(*layers, waves=layout.rotary)
         else:
             qkv, *gate = sublayer.project(*layers)
-            q, k, v = self._heads(qkv, layout)
+            q, k, v = self._heads(qkv if self.qkv_bias is None else qkv + self.qkv_bias.to(qkv.dtype), layout)
         o, state = self.attend(q, k, v, layout, state, want_state)
         y = o.flatten(1)
         y = sublayer.gated_output(y, gate[0], None, self.out) if gate else sublayer.output(y, self.out)

@@ -1,4 +1,4 @@
-"""Rotary embeddings for softmax attention: which channels they turn, how fast, and how YaRN stretches them."""
+"""Rotary embeddings for softmax attention: which channels they turn, how fast, and how they are stretched."""
 
 import math
 
@@ -10,6 +10,7 @@ from ..layers import Constant, cos_sin
 # YaRN (arXiv 2309.00071) keeps the frequencies that turn more often than the first of these within the original
 # context, slows those that turn less often than the second, and blends in between. They are transformers' defaults.
 YARN_TURNS = (32, 1)
+LLAMA3_TURNS = (4, 1)  # Llama 3 does the same between these, but blends by the number of turns, not by its logarithm.
 
 
 def head_size(architecture: Architecture) -> int:
@@ -33,8 +34,12 @@ class Rotary(Constant):
     def __init__(self, architecture: Architecture) -> None:
         size = rotary_size(architecture)
         frequencies = [architecture.rope_base ** (-i / size) / math.tau for i in range(0, size, 2)]
-        super().__init__(frequencies if architecture.rope_factor == 1 else _with_yarn(frequencies, architecture))
-        self.amplitude = 1 + 0.1 * math.log(architecture.rope_factor)  # YaRN sharpens attention as it stretches.
+        factor, is_yarn = architecture.rope_factor, architecture.rope_stretch == "yarn"
+        if factor > 1:
+            blends = (_yarn_blends if is_yarn else _llama3_blends)(frequencies, architecture)
+            frequencies = [x * (1 - blend + blend / factor) for x, blend in zip(frequencies, blends)]
+        super().__init__(frequencies)
+        self.amplitude = 1 + 0.1 * math.log(factor) if is_yarn else 1  # YaRN sharpens attention as it stretches.
 
     def waves(self, positions: Tensor) -> Tensor:
         """Returns the factors that rotate each pair of channels, `[N, 2, pairs]`: the cosines, and the sines."""
@@ -42,13 +47,20 @@ class Rotary(Constant):
         return waves if self.amplitude == 1 else waves * self.amplitude
 
 
-def _with_yarn(frequencies: list[float], architecture: Architecture) -> list[float]:
+def _yarn_blends(frequencies: list[float], architecture: Architecture) -> list[float]:
+    """Returns how much YaRN slows each frequency, from 0 for not at all to 1 for the whole factor."""
     assert architecture.rope_original_length is not None
     pairs, turns_of_first = len(frequencies), architecture.rope_original_length / math.tau
     fast, slow = (pairs * math.log(turns_of_first / turns, architecture.rope_base) for turns in YARN_TURNS)
     low, high = max(math.floor(fast), 0), min(math.ceil(slow), 2 * pairs - 1)
-    blends = (min(max((pair - low) / (high - low or 1e-3), 0), 1) for pair in range(pairs))
-    return [x * (1 - blend + blend / architecture.rope_factor) for x, blend in zip(frequencies, blends)]
+    return [min(max((pair - low) / (high - low or 1e-3), 0), 1) for pair in range(pairs)]
+
+
+def _llama3_blends(frequencies: list[float], architecture: Architecture) -> list[float]:
+    """Returns how much Llama 3 slows each frequency, from 0 for not at all to 1 for the whole factor."""
+    assert architecture.rope_original_length is not None
+    fast, slow = LLAMA3_TURNS
+    return [min(max((fast - x * architecture.rope_original_length) / (fast - slow), 0), 1) for x in frequencies]
 
 
 def check_rotary(architecture: Architecture) -> None:

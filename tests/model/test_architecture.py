@@ -63,7 +63,7 @@ def test_llama_weights_give_the_same_logits_in_transformers(option):
     assert is_llama(model.config.architecture)
     assert llama_architecture(llama_config(model.config.architecture)) == model.config.architecture
     theirs = LlamaForCausalLM(llama_config(model.config.architecture))
-    theirs.load_state_dict(to_llama_weights(model.state_dict()))
+    theirs.load_state_dict(to_llama_weights(model.state_dict(), model.config.architecture))
     assert error(model(ids).logits, theirs(ids).logits) < 1e-5
 
 

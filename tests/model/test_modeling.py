@@ -78,7 +78,7 @@ def twins():
     """Our model as a LLaMA, and transformers' with the same weights."""
     ours = new_model("model=llama_tiny", "model.tie_word_embeddings=false")
     llama = LlamaForCausalLM(llama_config(ours.config.architecture)).eval()
-    llama.load_state_dict(to_llama_weights(ours.state_dict()))
+    llama.load_state_dict(to_llama_weights(ours.state_dict(), ours.config.architecture))
     llama.generation_config = ours.generation_config
     return ours, llama
 

@@ -67,12 +67,12 @@ def checkpoint_model(
 def as_exported(model: TnlForCausalLM, tokenizer: Any, max_length: int, native: bool = False) -> Any:
     """Converts a model to the class that it is exported as, and sets its special tokens and context length.
 
-    A LLaMA always becomes transformers' `LlamaForCausalLM`. With `native`, others become its Qwen3.5 or Granite.
+    A LLaMA always becomes transformers' `LlamaForCausalLM`. With `native`, others become one of its classes too.
     """
     architecture = model.config.architecture
-    if is_llama(architecture):
-        weights = to_llama_weights(model.state_dict())
-        model = model_with_weights(transformers.LlamaForCausalLM, llama_config(architecture), weights, model.dtype)
+    if is_llama(architecture) or (native and of_architecture(architecture) is None):
+        config, weights = llama_config(architecture), to_llama_weights(model.state_dict(), architecture)
+        model = model_with_weights(transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)], config, weights, model.dtype)
     elif native:
         model = as_foreign(model)
     ids = {name: getattr(tokenizer, name) for name in SPECIAL_IDS}

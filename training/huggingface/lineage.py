@@ -11,6 +11,7 @@ from transformers import GenerationConfig
 
 from ...artifacts.checkpoint.folder import Manifest, read_manifest
 from ...artifacts.checkpoint.reading import find_checkpoint
+from ...artifacts.export.hub import model_folder
 from ...artifacts.export.record import read_record
 from ...artifacts.export.weights import read_config
 from ...artifacts.run_files import TOKENIZER, is_run_folder
@@ -39,7 +40,7 @@ def inherited_lineage(run: Run, saved: Manifest | None, parent: Path | None) -> 
     if saved is None and run.init_from and is_run_folder(origin := Path(run.init_from)):
         return asdict(trained_tokenizer(origin, read_manifest(find_checkpoint(origin, run.init_step)))[1])
     if saved is None:
-        return asdict(_of_folder(Path(run.init_from)) if run.init_from else Lineage())
+        return asdict(_of_folder(model_folder(run.init_from, "run.init_from")) if run.init_from else Lineage())
     return asdict(trained_tokenizer(parent, saved)[1] if parent and saved.chat else _of_checkpoint(saved))
 
 

@@ -16,6 +16,7 @@ from ...data.chat import Template, change_templates
 from ...data.errors import DataError
 from ...data.store.shards import digest
 from ...data.tokenizer import PADDING_TOKEN, Encoder, load_tokenizer
+from ...model.convert.llama import LLAMA_KINDS
 from ...model.decoding.padding import lift_padding_ban
 
 # A copy of a tokenizer needs these settings too. Not every release of transformers has them all.
@@ -24,7 +25,7 @@ SETTINGS = (
     "split_special_tokens",
 )  # fmt: skip
 RESTORE = "Restore it from the run's corpus, or from a copy of the run."
-OUR_TYPES = ("tnl", "llama", "qwen3_5_text", "granitemoehybrid")  # the `model_type`s that an export can have
+OUR_TYPES = ("tnl", *LLAMA_KINDS, "qwen3_5_text", "granitemoehybrid")  # the `model_type`s that an export can have
 
 # AutoTokenizer looks into an export's config, and warns when it may not run the code that defines the config's class.
 transformers_logging.get_logger("transformers.configuration_utils").addFilter(

@@ -51,6 +51,8 @@ class Start(NamedTuple):
         stored = self.manifest.config["run"][key]
         if given is None:
             return stored and next(filter(is_there, reversed(self.places_of(stored))), stored)  # A copy names its own.
+        if given == stored:  # This may be a name on the hub, which is no path.
+            return given
         path = user_path(given, f"run.{key}")
         if stored is None or os.path.realpath(path) not in map(os.path.realpath, self.places_of(stored)):
             raise RunError(

@@ -1,4 +1,4 @@
-"""Implements `run.init_from`, which takes the architecture, tokenizer and initial weights from an export or a run."""
+"""Implements `run.init_from`, which takes the architecture, tokenizer and initial weights from a model or a run."""
 
 from collections.abc import Mapping
 from dataclasses import fields, replace
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ...artifacts.checkpoint.folder import read_manifest
 from ...artifacts.checkpoint.reading import find_checkpoint
+from ...artifacts.export.hub import is_hub_model, model_folder
 from ...artifacts.export.record import check_settings_files, read_record
 from ...artifacts.export.user_code import check_user_code, refuse_named_code
 from ...artifacts.export.weights import FolderWeights, folder_architecture
@@ -35,7 +36,8 @@ def with_export(config: Config, start: Start | None = None) -> Config:
     source = start.began_from("init_from", config.run.init_from) if start else config.run.init_from
     if source is None:
         return config
-    folder = user_path(source, "run.init_from").absolute()
+    folder = user_path(source, "run.init_from").absolute() if start else model_folder(source, "run.init_from")
+    source = source if is_hub_model(source) else str(folder)
     step = config.run.init_step
     if start:
         architecture, tokenizer = run_architecture(start.manifest), start.run / TOKENIZER
@@ -56,8 +58,8 @@ def with_export(config: Config, start: Start | None = None) -> Config:
     brings_its_tokenizer = data.tokenizer or (data.path and is_prepared(user_path(data.path, "data.path")))
     if not brings_its_tokenizer:
         data = replace(data, tokenizer=str(tokenizer))
-    name = folder.name if config.run.name == DEFAULT_MODEL else config.run.name
-    run = replace(config.run, init_from=str(folder), init_step=step, name=name)
+    name = Path(source).name if config.run.name == DEFAULT_MODEL else config.run.name
+    run = replace(config.run, init_from=source, init_step=step, name=name)
     return replace(config, model=_with_given_options(architecture, config), data=data, run=run)
 
 
@@ -86,13 +88,13 @@ def initial_weights(config: Config, mixture: TokenSource) -> Mapping[str, Tensor
     """
     if config.run.init_from is None:
         return None
-    folder = user_path(config.run.init_from, "run.init_from")
+    folder = model_folder(config.run.init_from, "run.init_from")
     checkpoint = find_checkpoint(folder, config.run.init_step) if is_run_folder(folder) else None
     fingerprint = read_manifest(checkpoint).tokenizer if checkpoint else Encoder(str(folder)).fingerprint
     if fingerprint != mixture.tokenizer_fingerprint:
         raise ConfigError(
-            f"The data's tokenizer is not that of run.init_from={folder}. Leave data.tokenizer out for raw text, "
-            f"or prepare the text again with tokenizer={folder / TOKENIZER if checkpoint else folder}."
+            f"The data's tokenizer is not that of run.init_from={config.run.init_from}. Leave data.tokenizer out for "
+            f"raw text, or prepare the text again with tokenizer={folder / TOKENIZER if checkpoint else folder}."
         )
     if checkpoint:
         return RunWeights(checkpoint)

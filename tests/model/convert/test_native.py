@@ -118,7 +118,7 @@ def test_a_scaled_embedding_plain_norms_and_a_window_that_covers_the_context_fol
             "model.short_conv=4; model.glu_activation must be silu. Leave out format=native",
         ),
         ("model=mamba2_tiny model.state_heads=5", "as Granite 4.0: model.state_heads times .*160, must be a multiple"),
-        ("model=llama_tiny model.qk_norm=true", "as LLaMA: it has no model.qk_norm=True"),
+        ("model=llama_tiny model.qk_norm=true model.qkv_bias=true", "as Qwen3: it has no model.qkv_bias=True"),
     ],
 )
 def test_all_that_stands_in_the_way_is_named(overrides, message):

@@ -30,11 +30,15 @@ def test_the_frequencies_and_the_amplitude_are_those_of_transformers(base, facto
 
 def test_a_llama_with_yarn_has_its_logits_and_gradients_as_theirs_and_comes_back():
     ours, ids = small_model("model=llama_tiny", "model.tie_word_embeddings=false", *YARN), torch.randint(384, (2, 99))
-    config, weights = llama_config(ours.config.architecture), to_llama_weights(ours.state_dict())
+    config, weights = (
+        llama_config(ours.config.architecture),
+        to_llama_weights(ours.state_dict(), ours.config.architecture),
+    )
     theirs = model_with_weights(transformers.LlamaForCausalLM, config, weights, torch.float32)
     actual, expected = (model(ids, labels=ids) for model in (ours, theirs))
     assert error(actual.logits, expected.logits) < 1e-5
-    assert worst_error(to_llama_weights(gradients(ours, actual.loss)), gradients(theirs, expected.loss)) < 1e-4
+    as_theirs = to_llama_weights(gradients(ours, actual.loss), ours.config.architecture)
+    assert worst_error(as_theirs, gradients(theirs, expected.loss)) < 1e-4
     assert vars(llama_architecture(config)) == vars(ours.config.architecture)
 
 
@@ -49,7 +53,7 @@ def test_a_native_qwen_with_yarn_has_our_logits_and_comes_back():
 @pytest.mark.parametrize(
     ("rope", "message"),
     [
-        ({"rope_type": "linear"}, "rope_type=default or yarn, and this one has linear"),
+        ({"rope_type": "linear"}, "rope_type=default, yarn or llama3, and this one has linear"),
         ({"rope_type": "yarn", "beta_fast": 16}, "YaRN with beta_fast=32, and this one has 16"),
         ({"rope_type": "yarn", "truncate": False}, "YaRN with truncate=True, and this one has False"),
         ({"rope_type": "yarn", "partial_rotary_factor": 0.5}, "partial_rotary_factor=1, and this one has 0.5"),

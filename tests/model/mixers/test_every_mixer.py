@@ -9,6 +9,7 @@ from helpers import DEVICE, compiling_with, error, gradients, slow, small_model,
 from ranks import run_ranks
 from runs import column, train
 
+from tnl.artifacts.export.weights import folder_architecture
 from tnl.configs.load import compose
 from tnl.configs.schema import RECOMPUTE_LEVELS, recompute_levels
 from tnl.model.convert.llama import from_llama_weights
@@ -138,5 +139,5 @@ def train_and_export(text, folder, overrides):
 def test_each_learns_in_bf16_and_exports_its_weights(text, tmp_path, kind):
     [(weights, exported)] = run_ranks(1, train_and_export, text, tmp_path, MODELS[kind])
     assert column(tmp_path / "run", "val_loss")[-1] < column(tmp_path / "run", "loss")[0] - 1
-    exported = from_llama_weights(exported, 2) if kind == "llama" else exported
+    exported = from_llama_weights(exported, folder_architecture(tmp_path / "export")) if kind == "llama" else exported
     assert all(torch.equal(exported[name], weight) for name, weight in weights.items())

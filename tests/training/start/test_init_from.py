@@ -71,7 +71,7 @@ def test_each_weight_is_read_when_it_is_asked_for(text, monkeypatch, kind, parts
     assert weights["model.layers.1.mixer.qkv.weight"].shape == (96, 32)
     assert len(reads) == parts
     expected = read_model(str(exported(kind).folder), torch.float32).state_dict()
-    assert same_weights(weights, from_llama_weights(expected, layers=2) if kind == "llama" else expected)
+    assert same_weights(weights, from_llama_weights(expected, weights.architecture) if kind == "llama" else expected)
 
 
 def test_a_body_that_was_saved_alone_in_bf16_supplies_a_tied_model(tmp_path, text):
