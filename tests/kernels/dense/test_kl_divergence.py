@@ -20,9 +20,10 @@ def problem(tokens, vocab, teacher_vocab=None, d=32, dtype=torch.float32, device
     return *head(vocab, d), *head(teacher_vocab or vocab, d + 16), torch.randint(vocab, (tokens,), device=device)
 
 
-def plain_sums(x, weight, teacher_x, teacher_weight, targets):
-    """Returns the summed KL and cross-entropy, from whole logits."""
-    log_q, log_p = (x @ weight.T).log_softmax(-1), (teacher_x @ teacher_weight[: len(weight)].T).log_softmax(-1)
+def plain_sums(x, weight, teacher_x, teacher_weight, targets, dtype):
+    """Returns the summed KL and cross-entropy from whole logits, rounded as a model in this dtype gives them."""
+    both = x @ weight.T, teacher_x @ teacher_weight[: len(weight)].T
+    log_q, log_p = ((logits + (logits.to(dtype) - logits).detach()).log_softmax(-1) for logits in both)
     kl = F.kl_div(log_q[:, : log_p.shape[1]], log_p, reduction="none", log_target=True)[targets >= 0].sum()
     return kl, F.nll_loss(log_q, targets, reduction="sum")
 
@@ -38,7 +39,7 @@ def test_the_losses_and_gradients_are_those_of_plain_pytorch(
     *tensors, targets = problem(tokens, vocab, teacher_vocab, dtype=dtype)
     targets[::3] = -100
     exact = [y.detach().double().requires_grad_() for y in tensors]
-    kl, labels = (total / (targets >= 0).sum() for total in plain_sums(*exact, targets))
+    kl, labels = (total / (targets >= 0).sum() for total in plain_sums(*exact, targets, dtype))
     expected = ((1 - label_weight) * kl + label_weight * labels, kl, labels)
     actual = linear_kl_divergence(*tensors, targets, label_weight, backend)
     *ours, of_teacher = torch.autograd.grad(actual.loss / 3, tensors[:3], allow_unused=True)
@@ -102,7 +103,8 @@ def test_the_longest_sequence_adds_under_4_gib(d):
     exact = [y.detach().float().requires_grad_() for y in (x, weight)]
     expected, wide_weight = 0, teacher_weight.detach().float()
     for rows in torch.arange(len(x), device=DEVICE).split(2048):
-        part = plain_sums(exact[0][rows], exact[1], teacher_x.detach()[rows].float(), wide_weight, targets[rows])[0]
+        teacher = teacher_x.detach()[rows].float(), wide_weight
+        part, _ = plain_sums(exact[0][rows], exact[1], *teacher, targets[rows], torch.bfloat16)
         (part / len(x)).backward()
         expected += part.detach() / len(x)
     assert error(loss, expected) < 1e-4
