@@ -90,6 +90,12 @@ def store_tile(X, rows, stride, real, columns, D: tl.constexpr, x):
 
 
 @triton.jit
+def expm1(x):
+    """Computes `exp(x) - 1` for x <= 0, precisely also near 0."""
+    return tl.where(x > -0.1, x + x * x * (1 / 2 + x * (1 / 6 + x * (1 / 24 + x / 120))), tl.exp(x) - 1)
+
+
+@triton.jit
 def log2_decay(LOG_DECAY, h):
     return tl.maximum(tl.load(LOG_DECAY + h) * LOG2E, LOG2_ZERO)
 
@@ -117,8 +123,7 @@ def token_decays(CLOCK, t, lo, hi, scale, C: tl.constexpr, LATER_ROWS: tl.conste
     causal = r[:, None] >= r[None, :] if LATER_ROWS else r[None, :] >= r[:, None]
     M = tl.where(causal, scale * _decay(tl.minimum(gap, 0)), 0.0)
     x = (end - start).to(tl.float32) * (1 / LOG2E / 2**CLOCK_BITS)  # the log of the whole chunk's decay
-    decay_minus_1 = tl.where(x > -0.1, x + x * x * (1 / 2 + x * (1 / 6 + x * (1 / 24 + x / 120))), tl.exp(x) - 1)
-    return scale * _decay(now - _coarse(start)), _decay(_coarse(end) - now), M, decay_minus_1
+    return scale * _decay(now - _coarse(start)), _decay(_coarse(end) - now), M, expm1(x)
 
 
 @triton.jit

@@ -25,6 +25,7 @@ LAYERS = Allowed("positive and at most 4,096", lambda x: 0 < x <= 4096)
 SIZE = between(1, 4096)
 TAPS = Allowed("0, or from 2 to 8", lambda x: x == 0 or 2 <= x <= 8)
 PICKS = Allowed("a multiple of 4, up to 128", lambda x: 0 < x <= 128 and x % 4 == 0)
+FLOOR = Allowed("negative, and at least -100", lambda x: -100 <= x < 0)
 ROTATED = Allowed("a model.rotary_fraction above 0", lambda config: config.model.rotary_fraction > 0)
 STRETCHED = Allowed("a model.rope_factor above 1", lambda config: config.model.rope_factor > 1)
 EXPERTS = Allowed("model.experts", lambda config: config.model.experts > 0)
@@ -125,7 +126,9 @@ class Architecture:
     )
     qk_norm: bool = defining(False, "Normalise each head of q and k in the softmax layers, with a learned gain")
     qkv_bias: bool = defining(False, "Add a learned bias to q, k and v in the softmax layers")
-    softmax_gate: bool = defining(False, "Multiply softmax attention's output by sigmoid(x W)")
+    softmax_gate: bool = defining(
+        False, "Multiply softmax attention's output by sigmoid(x W). mla has one for each head"
+    )
     rope_base: float = of_context(10000.0, "The base of softmax attention's rotary embeddings", POSITIVE, needs=ROTATED)
     rope_factor: float = of_context(
         1.0, "Stretch the rotary embeddings, for a context this many times as long", at_least(1), needs=ROTATED
@@ -147,15 +150,29 @@ class Architecture:
     sparse_picks: int = of_context(16, "The earlier blocks that each head of a query picks", PICKS)
     sparse_block: int = of_context(64, "The keys of a block", one_of(16, 32, 64))
 
-    # The states of Gated DeltaNet, GLA and the Mambas
-    state_heads: int | None = defining(
-        None, "The heads of a delta, gla or mamba2 layer. By default num_attention_heads, for mamba2 twice that", SIZE
+    # Latent attention, which also reads softmax_head_size, softmax_gate and the rotary keys
+    mla_rank: int | None = defining(None, "The size of mla's cached latent. By default four times the head size", SIZE)
+    mla_query_rank: int | None = defining(None, "The size of a latent for mla's queries. By default none", SIZE)
+    mla_shared_size: int | None = defining(
+        None,
+        "The channels that mla adds to each key, which all heads share and rotary turns. By default half a head",
+        SIZE,
     )
-    state_key_heads: int | None = defining(None, "The key heads of a delta layer. By default one for each head", SIZE)
+    mla_value_size: int | None = defining(None, "The size of mla's values. By default the head size", SIZE)
+
+    # The states of Gated DeltaNet, KDA, GLA and the Mambas
+    state_heads: int | None = defining(
+        None, "The heads of delta, kda, gla or mamba2. By default num_attention_heads, for mamba2 twice that", SIZE
+    )
+    state_key_heads: int | None = defining(None, "The key heads of delta or kda. By default one for each head", SIZE)
     state_key_size: int | None = defining(
         None, "K of their states [K, V]. By default the head size, for gla half. Also mamba's N, by default 16", SIZE
     )
     state_value_size: int | None = defining(None, "V of their states [K, V]. By default the head size", SIZE)
+    kda_floor: float | None = defining(
+        -5.0, "The lowest log decay of a kda layer. null leaves it unbounded, as in Kimi Linear", FLOOR
+    )
+    kda_rank: int | None = defining(None, "The rank of a kda layer's decay and output gate. By default full", SIZE)
 
     # The kernels
     backend: str = option(

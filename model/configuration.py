@@ -21,6 +21,7 @@ ADDED_OPTIONS = {
     **dict.fromkeys(("experts", "active_experts", "shared_experts", "expert_size", "dense_layers", "shared_gate"), 4),
     **dict.fromkeys(("router", "normalize_routing", "routed_scale", "balance_rate", "balance_loss"), 4),
     **dict.fromkeys(("rope_factor", "rope_original_length", "sparse_window", "sparse_picks", "sparse_block"), 4),
+    **dict.fromkeys(("kda_floor", "kda_rank", "mla_rank", "mla_query_rank", "mla_shared_size", "mla_value_size"), 4),
 }
 
 

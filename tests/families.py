@@ -9,6 +9,8 @@ MODELS = {
     "selective": ["model=selective_tiny"],
     "hybrid": ["model.mixers=[linear,softmax]"],
     "delta": ["model=delta_tiny", "model.state_key_heads=1", "model.state_value_size=16"],
+    "kda": ["model=kda_tiny", "model.state_value_size=16"],
+    "mla": ["model=kda_hybrid_tiny", "model.mixers=[mla]"],
     "mamba2": ["model=mamba2_tiny"],
     "gla": ["model=gla_tiny"],
     "mamba": ["model=mamba_tiny"],

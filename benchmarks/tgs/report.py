@@ -20,6 +20,8 @@ FAMILIES = {
     "hybrid": "Hybrid",
     "delta": "Gated DeltaNet",
     "delta_hybrid": "Gated DeltaNet with softmax",
+    "kda": "KDA",
+    "kda_hybrid": "KDA with latent attention",
     "mamba2": "Mamba-2",
     "gla": "GLA",
     "mamba": "Mamba",

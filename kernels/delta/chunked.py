@@ -20,6 +20,17 @@ class _Sweep(NamedTuple):
     leaving: Tensor  # the state that leaves each document
 
 
+class ChunkGradients(NamedTuple):
+    """The gradients from which those of the queries, the keys and the decays follow."""
+
+    P: Tensor
+    A: Tensor
+    read: Tensor  # This and the next two are the inter-chunk parts of dQ and dK.
+    erased: Tensor  # This leaves out beta.
+    written: Tensor
+    decay: Tensor  # `S * dS'`, whose sum is the gradient of c_last
+
+
 class TorchPasses:
     """Implements `Passes` in PyTorch, and saves nothing: the backward pass computes the states again.
 
@@ -28,12 +39,11 @@ class TorchPasses:
 
     def __init__(self, call: Call) -> None:
         self._call = call
-        self._chunks = chunks = Chunks(call.cu_seqlens, call.log_decay, scale=1.0, dtype=call.log_decay.dtype)
+        self._chunks = chunks = self._cut(call)
         self._Q = call.scale * self._for_each_head(call.q)
         self._K = self._for_each_head(call.k)
         self._beta = chunks.split(call.beta[..., None])
-        self._overlaps = (self._K @ self._K.mT).mul_(chunks.M).tril_(-1)  # This is A without beta.
-        self._P = (self._Q @ self._K.mT).mul_(chunks.M)
+        self._P, self._overlaps = self._scores()
         identity = torch.eye(self._P.shape[-1], dtype=chunks.dtype, device=call.q.device)
         self._W = torch.linalg.solve_triangular(self._beta * self._overlaps, identity, upper=False, unitriangular=True)
         self._erasing = self._W @ (self._K * (self._beta * chunks.from_start))  # U = W beta V - erasing S
@@ -50,37 +60,26 @@ class TorchPasses:
 
     def backward(self, initial: Tensor | None, do: Tensor, d_final: Tensor | None, want_initial: bool) -> Gradients:
         call, chunks = self._call, self._chunks
-        Q, K, beta = self._Q, self._K, self._beta
         V = chunks.split(call.v)
         dO = chunks.split(do)
         S, U, _ = self._sweep_forward(V, initial)
         dS, dU, d_initial = self._sweep_backward(dO, d_final)
         dR = self._W.mT @ dU
-        dP = dO @ U.mT
-        dA = -(dR @ U.mT).tril_(-1)
-
-        # These are the inter-chunk parts of dQ and dK, which the gradients of the gates need separately.
-        d_read = (dO @ S.mT).mul_(chunks.from_start)
-        d_erased = (dR @ S.mT).mul_(-chunks.from_start)
-        d_written = (U @ dS.mT).mul_(chunks.to_end)
-        erased = (K * d_erased).sum(-1)
-        d_beta = (0 if call.weighted else (dR * V).sum(-1)) + (dA * self._overlaps).sum(-1) + erased
-
-        # The docstring of `gradient_kernel` explains the terms of the decay's gradient.
-        pairs = (dP * self._P).tril_(-1) + dA * beta * self._overlaps
-        from_t_on = pairs.sum(-1) - pairs.sum(-2) + (Q * d_read).sum(-1) + beta[..., 0] * erased
-        before_t = F.pad((K * d_written).sum(-1), (1, -1))
-        outside = (S * dS).sum((-1, -2))[..., None] * chunks.log_total[..., 0].exp()
-        d_log_decay = from_t_on.flip(-1).cumsum(-1).flip(-1) + before_t.cumsum(-1) + outside
-
-        d_scores = dP * chunks.M
-        d_overlaps = dA * beta * chunks.M
-        dQ = d_read + d_scores @ K
-        dK = d_written + beta * d_erased + d_scores.mT @ Q + (d_overlaps + d_overlaps.mT) @ K
+        d = ChunkGradients(
+            P=dO @ U.mT,
+            A=-(dR @ U.mT).tril_(-1),
+            read=(dO @ S.mT).mul_(chunks.from_start),
+            erased=(dR @ S.mT).mul_(-chunks.from_start),
+            written=(U @ dS.mT).mul_(chunks.to_end),
+            decay=S * dS,
+        )
+        erased = (self._K * d.erased).sum(-1)
+        d_beta = (0 if call.weighted else (dR * V).sum(-1)) + (d.A * self._overlaps).sum(-1) + erased
+        dQ, dK, d_log_decay = self._key_gradients(d)
         return Gradients(
             q=self._gradient_of(call.q, call.scale * dQ),
             k=self._gradient_of(call.k, dK),
-            v=chunks.join(dR if call.weighted else beta * dR, call.v.dtype),
+            v=chunks.join(dR if call.weighted else self._beta * dR, call.v.dtype),
             log_decay=chunks.join(d_log_decay, chunks.dtype),
             beta=chunks.join(d_beta, chunks.dtype),
             initial=d_initial if want_initial else None,
@@ -91,6 +90,30 @@ class TorchPasses:
 
     def initial_gradients(self, do: Tensor) -> Tensor:
         return self._sweep_backward(self._chunks.split(do), None).leaving
+
+    def _cut(self, call: Call) -> Chunks:
+        """Returns the chunks, with the decays within each."""
+        return Chunks(call.cu_seqlens, call.log_decay, scale=1.0, dtype=call.log_decay.dtype)
+
+    def _scores(self) -> tuple[Tensor, Tensor]:
+        """Returns P, and A without its beta."""
+        Q, K, M = self._Q, self._K, self._chunks.M
+        return (Q @ K.mT).mul_(M), (K @ K.mT).mul_(M).tril_(-1)
+
+    def _key_gradients(self, d: ChunkGradients) -> tuple[Tensor, Tensor, Tensor]:
+        """Returns the gradients of Q, K and the log decays. `gradient_kernel` explains the terms of the last."""
+        Q, K, beta, chunks = self._Q, self._K, self._beta, self._chunks
+        pairs = (d.P * self._P).tril_(-1) + d.A * beta * self._overlaps
+        from_t_on = pairs.sum(-1) - pairs.sum(-2) + (Q * d.read).sum(-1) + beta[..., 0] * (K * d.erased).sum(-1)
+        before_t = F.pad((K * d.written).sum(-1), (1, -1))
+        outside = d.decay.sum((-1, -2))[..., None] * chunks.log_total[..., 0].exp()
+        d_log_decay = from_t_on.flip(-1).cumsum(-1).flip(-1) + before_t.cumsum(-1) + outside
+
+        d_scores = d.P * chunks.M
+        d_overlaps = d.A * beta * chunks.M
+        dQ = d.read + d_scores @ K
+        dK = d.written + beta * d.erased + d_scores.mT @ Q + (d_overlaps + d_overlaps.mT) @ K
+        return dQ, dK, d_log_decay
 
     def _sweep_forward(self, V: Tensor, initial: Tensor | None) -> _Sweep:
         U = self._W @ (V if self._call.weighted else self._beta * V)

@@ -27,6 +27,8 @@ CARRY_SLICE = 64  # `carry_kernel` holds this many rows of a transition at once.
 
 def prepare(call: Call, want_gradients: bool) -> "TritonPasses":
     """Returns the passes of a new call, after computing everything in its chunks that needs no state."""
+    if call.is_per_channel:
+        raise NotImplementedError("A decay per channel has no Triton kernels yet. Use backend='torch'.")
     passes = TritonPasses(call, empty_kept(call.k, call.v, call.cu_seqlens, want_gradients), has_transitions=False)
     passes.prepare_chunks()
     return passes

@@ -1,6 +1,7 @@
 """Wraps the gated delta rule in a pair of `torch.library` ops, which `torch.compile` keeps whole.
 
 Their first arguments are those of a `Call`. `first`, `last`, `continues` and `group` are those of a `Split`, or None.
+So are `log_rate`, `bias` and `floor` of a `ForgetGate`.
 An op cannot return None, so a result that was not asked for is an empty tensor.
 """
 
@@ -11,12 +12,14 @@ from torch import Tensor
 
 from ..derivatives import define_op
 from ..lightning.split import Edges
+from .channel_chunked import ChannelPasses
 from .chunked import TorchPasses
+from .forget_gate import gate_of
 from .passes import Call, Passes, check_values
 from .settings import empty_kept
 from .split import arriving_states, final_gradients, row_transitions
 
-TENSORS = 10  # `delta_rule` takes this many tensors before its options.
+TENSORS = 12  # `delta_rule` takes this many tensors before its options.
 
 
 def _empty_results(
@@ -27,10 +30,13 @@ def _empty_results(
     beta: Tensor,
     cu_seqlens: Tensor,
     initial: Tensor | None,
+    log_rate: Tensor | None,
+    bias: Tensor | None,
     first: Tensor | None,
     last: Tensor | None,
     continues: Tensor | None,
     group: str | None,
+    floor: float | None,
     scale: float,
     normalize: bool,
     weighted: bool,
@@ -55,10 +61,13 @@ def delta_rule(
     beta: Tensor,
     cu_seqlens: Tensor,
     initial: Tensor | None,
+    log_rate: Tensor | None,
+    bias: Tensor | None,
     first: Tensor | None,
     last: Tensor | None,
     continues: Tensor | None,
     group: str | None,
+    floor: float | None,
     scale: float,
     normalize: bool,
     weighted: bool,
@@ -70,7 +79,7 @@ def delta_rule(
 
     If rows are split between ranks, that begins with the state that arrives in each row, and the row's transition.
     """
-    call = Call(q, k, v, log_decay, beta, cu_seqlens, scale, normalize, weighted)
+    call = Call(q, k, v, log_decay, beta, cu_seqlens, scale, normalize, weighted, gate_of(log_rate, bias, floor))
     if backend == "torch" or not q.is_cuda:
         check_values(call)
     from_ranks = []
@@ -94,10 +103,12 @@ def _empty_gradients(
     beta: Tensor,
     cu_seqlens: Tensor,
     initial: Tensor | None,
+    log_rate: Tensor | None,
+    bias: Tensor | None,
     *_: Any,
 ) -> list[Tensor]:
-    d_initial = beta.new_empty((0,) if initial is None else initial.shape)
-    return [*(x.new_empty(x.shape) for x in (q, k, v, log_decay, beta)), d_initial]
+    optional = (beta.new_empty((0,) if x is None else x.shape) for x in (initial, log_rate, bias))
+    return [*(x.new_empty(x.shape) for x in (q, k, v, log_decay, beta)), *optional]
 
 
 @define_op("delta_rule_backward", fake=_empty_gradients)
@@ -109,10 +120,13 @@ def delta_rule_backward(
     beta: Tensor,
     cu_seqlens: Tensor,
     initial: Tensor | None,
+    log_rate: Tensor | None,
+    bias: Tensor | None,
     first: Tensor | None,
     last: Tensor | None,
     continues: Tensor | None,
     group: str | None,
+    floor: float | None,
     scale: float,
     normalize: bool,
     weighted: bool,
@@ -121,8 +135,8 @@ def delta_rule_backward(
     do: Tensor,
     d_final: Tensor | None,
 ) -> list[Tensor]:
-    """Returns the gradients of q, k, v, `log_decay`, `beta` and `initial`."""
-    call = Call(q, k, v, log_decay, beta, cu_seqlens, scale, normalize, weighted)
+    """Returns the gradients of q, k, v, `log_decay`, `beta`, `initial`, `log_rate` and `bias`."""
+    call = Call(q, k, v, log_decay, beta, cu_seqlens, scale, normalize, weighted, gate_of(log_rate, bias, floor))
     want_initial = initial is not None
     with torch.autocast(q.device.type, enabled=False):
         if group is None:
@@ -139,7 +153,7 @@ def delta_rule_backward(
 
 def _new_passes(call: Call, backend: str, want_gradients: bool) -> Passes:
     if backend == "torch":
-        return TorchPasses(call)
+        return _torch_passes(call)
     from .launcher import prepare
 
     return prepare(call, want_gradients)
@@ -147,10 +161,14 @@ def _new_passes(call: Call, backend: str, want_gradients: bool) -> Passes:
 
 def _restored_passes(call: Call, backend: str, kept: list[Tensor]) -> Passes:
     if backend == "torch":
-        return TorchPasses(call)
+        return _torch_passes(call)
     from .launcher import restore
 
     return restore(call, kept)
+
+
+def _torch_passes(call: Call) -> Passes:
+    return ChannelPasses(call) if call.is_per_channel else TorchPasses(call)
 
 
 def _edges(first: Tensor | None, last: Tensor | None, continues: Tensor | None) -> Edges:
@@ -174,14 +192,14 @@ def _save(ctx: Any, inputs: tuple, output: list[Tensor]) -> None:
 
 def _differentiate(ctx: Any, d_results: list[Tensor | None]) -> tuple:
     saved = ctx.saved_tensors
-    _, _, v, _, _, _, initial, *_ = saved
+    _, _, v, _, _, _, *optional = saved
     do, d_final, *_ = d_results
     if do is None:  # The loss used only the final states.
         do = v.new_zeros(v.shape)
-    *d_inputs, d_initial = delta_rule_backward(
+    found = delta_rule_backward(
         *saved[:TENSORS], *ctx.options, list(saved[TENSORS:]), do, d_final if ctx.want_final else None
     )
-    gradients = (*d_inputs, None, None if initial is None else d_initial)
+    gradients = (*found[:5], None, *(None if x is None else dx for x, dx in zip(optional, found[5:])))
     return gradients + (None,) * (len(ctx.needs_input_grad) - len(gradients))
 
 

@@ -12,6 +12,9 @@ The backward pass carries dS, the gradient of the state, against time:
 
 The gradient of A follows without differentiating the inverse W: `dA = -tril(dR U^T, -1)`.
 
+With a decay for each key channel (KDA), c is a vector that scales the columns of Q and K and the rows of S. The decay
+between two tokens then lies inside the sum over the channels, as in `P[i, j] = sum(q_i k_j c_i / c_j)`.
+
 Any run of tokens acts on the state as `S -> M S + own`, with a *transition* M of `[K, K]`, and on its gradient as
 `dS -> M^T dS + own`. That is how time is split exactly, between the programs of one GPU and between ranks.
 """
@@ -22,6 +25,7 @@ import torch
 from torch import Tensor
 
 from ..checks import check_bounds
+from .forget_gate import ForgetGate
 
 LARGEST_BETA = 2.0  # Up to this beta, and for keys no longer than 1, no token amplifies the old state.
 LONGEST_KEY = 1.02  # This leaves room for the rounding of a key that was normalised in bf16.
@@ -33,12 +37,17 @@ class Call(NamedTuple):
     q: Tensor  # [N, G, K]
     k: Tensor  # [N, G, K]
     v: Tensor  # [N, H, V]
-    log_decay: Tensor  # [N, H], in the dtype of the states
+    log_decay: Tensor  # [N, H] in the dtype of the states, or [N, H, K] in any dtype
     beta: Tensor  # [N, H], in the dtype of the states
     cu_seqlens: Tensor
     scale: float
     normalize: bool
     weighted: bool = False  # whether v holds `beta v`
+    gate: ForgetGate | None = None  # If there is one, in the dtype of the states, `log_decay` holds its logits.
+
+    @property
+    def is_per_channel(self) -> bool:
+        return self.log_decay.ndim == 3
 
 
 class Gradients(NamedTuple):
@@ -48,6 +57,8 @@ class Gradients(NamedTuple):
     log_decay: Tensor
     beta: Tensor
     initial: Tensor | None
+    log_rate: Tensor | None = None  # These two are those of the gate.
+    bias: Tensor | None = None
 
 
 class Passes(Protocol):
@@ -71,7 +82,7 @@ class Passes(Protocol):
 
 def check_values(call: Call) -> None:
     """Refuses values outside their ranges. This would make the CPU wait for a GPU, so Triton has its own check."""
-    if not (call.log_decay <= 0).all():
+    if call.gate is None and not (call.log_decay <= 0).all():
         raise ValueError(
             f"log_decay must be at most 0 and not NaN, but reaches {call.log_decay.max():g}. For a slope s, pass -s."
         )

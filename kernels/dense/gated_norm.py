@@ -1,4 +1,4 @@
-"""The RMS norm and the SiLU gate on a recurrence's outputs, as an op that saves only its inputs."""
+"""The RMS norm and the gate on a recurrence's outputs, as an op that saves only its inputs."""
 
 from typing import Any
 
@@ -19,6 +19,7 @@ def gated_norm(
     backend: str = "auto",
     *,
     gate_first: bool = False,
+    sigmoid: bool = False,
     shortcut: Tensor | None = None,
 ) -> Tensor:
     """Computes `weight * norm(o) * silu(gate)` as Gated DeltaNet does, or `weight * norm(o * silu(gate))` as Mamba-2.
@@ -29,9 +30,12 @@ def gated_norm(
         o, gate: `[N, width]`.
         weight: `[size]`. Each run of `size` channels is normalised on its own.
         gate_first: whether the gate comes before the norm.
+        sigmoid: whether the gate passes a sigmoid instead of SiLU, as in KDA.
         shortcut: `[N, width]` in the dtype of o, to which it is added first.
     """
-    y, peaks = _forward(o, shortcut, gate, weight, eps, gate_first, resolve_backend(backend, o.device, o.dtype))
+    y, peaks = _forward(
+        o, shortcut, gate, weight, eps, gate_first, sigmoid, resolve_backend(backend, o.device, o.dtype)
+    )
     attach_peaks(y, peaks)
     return y
 
@@ -43,17 +47,24 @@ def _empty_results(o: Tensor, shortcut: Tensor | None, gate: Tensor, weight: Ten
 
 @define_op("gated_norm", fake=_empty_results)
 def _forward(
-    o: Tensor, shortcut: Tensor | None, gate: Tensor, weight: Tensor, eps: float, gate_first: bool, backend: str
+    o: Tensor,
+    shortcut: Tensor | None,
+    gate: Tensor,
+    weight: Tensor,
+    eps: float,
+    gate_first: bool,
+    sigmoid: bool,
+    backend: str,
 ) -> tuple[Tensor, Tensor]:
     """Returns the result, and its largest magnitude in each run of channels."""
     y, peaks = _empty_results(o, shortcut, gate, weight)
     if backend == "triton":
         from .gated_norm_triton import forward
 
-        forward(o, shortcut, gate, weight, eps, gate_first, y, peaks)
+        forward(o, shortcut, gate, weight, eps, gate_first, sigmoid, y, peaks)
         return y, peaks
     o, gate = _in_runs(o, shortcut, weight), _in_runs(gate, None, weight)
-    gated = o * F.silu(gate)
+    gated = o * (gate.sigmoid() if sigmoid else F.silu(gate))
     result = gated * _inverse_rms(gated if gate_first else o, eps) * weight
     return y.copy_(result.flatten(1)), peaks.copy_(result.abs().amax(2))
 
@@ -73,6 +84,7 @@ def _gradients(
     weight: Tensor,
     eps: float,
     gate_first: bool,
+    sigmoid: bool,
     backend: str,
 ) -> list[Tensor]:
     """Returns the gradients of the gate, o and the weight. That of o is also the shortcut's."""
@@ -80,19 +92,20 @@ def _gradients(
         from .gated_norm_triton import backward
 
         d_gate = gate.new_empty(gate.shape)
-        return [d_gate, *backward(dy, o, shortcut, gate, weight, eps, gate_first, Slot(d_gate))]
+        return [d_gate, *backward(dy, o, shortcut, gate, weight, eps, gate_first, sigmoid, Slot(d_gate))]
     results = _empty_gradients(dy, o, shortcut, gate, weight)
     o, gate, dy = _in_runs(o, shortcut, weight), _in_runs(gate, None, weight), _in_runs(dy, None, weight)
-    silu = F.silu(gate)
-    gated = o * silu
+    factor = gate.sigmoid() if sigmoid else F.silu(gate)
+    gated = o * factor
     x = gated if gate_first else o
     inverse_rms = _inverse_rms(x, eps)
     d_gated = dy * inverse_rms * weight  # This leaves out the norm's own term, which the next line computes.
     through_norm = x * ((d_gated * gated).mean(2, keepdim=True) * inverse_rms.square())
     if gate_first:
         d_gated -= through_norm
-    do = d_gated * silu if gate_first else d_gated * silu - through_norm
-    gradients = (torch.ops.aten.silu_backward(d_gated * o, gate), do, (dy * inverse_rms * gated).sum((0, 1)))
+    do = d_gated * factor if gate_first else d_gated * factor - through_norm
+    d_gate = d_gated * gated * (1 - factor) if sigmoid else torch.ops.aten.silu_backward(d_gated * o, gate)
+    gradients = (d_gate, do, (dy * inverse_rms * gated).sum((0, 1)))
     return [result.copy_(gradient.reshape(result.shape)) for result, gradient in zip(results, gradients)]
 
 
@@ -116,17 +129,20 @@ def _save(ctx: Any, inputs: tuple, output: tuple[Tensor, Tensor]) -> None:
 
 def _backward(ctx: Any, dy: Tensor | None, _: None) -> tuple:
     if dy is None:
-        return (None,) * 7
+        return (None,) * 8
     o, shortcut, gate, weight = ctx.saved_tensors
-    eps, gate_first, backend = ctx.options
+    eps, gate_first, sigmoid, backend = ctx.options
     if ctx.open_slot is None:
-        d_gate, do, d_weight = _gradients(dy, o, shortcut, gate, weight, eps, gate_first, backend)
+        d_gate, do, d_weight = _gradients(dy, o, shortcut, gate, weight, eps, gate_first, sigmoid, backend)
     else:
         from .gated_norm_triton import backward
 
         refuse_differentiated_backward("gated_norm")
-        d_gate, (do, d_weight) = None, backward(dy, o, shortcut, gate, weight, eps, gate_first, ctx.open_slot())
-    return do, None if shortcut is None else do, d_gate, d_weight, None, None, None
+        d_gate, (do, d_weight) = (
+            None,
+            backward(dy, o, shortcut, gate, weight, eps, gate_first, sigmoid, ctx.open_slot()),
+        )
+    return do, None if shortcut is None else do, d_gate, d_weight, None, None, None, None
 
 
 _forward.register_autograd(_backward, setup_context=_save)

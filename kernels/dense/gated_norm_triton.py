@@ -62,12 +62,13 @@ def _mean(x, SIZE: tl.constexpr):
 @triton.jit(do_not_specialize=["total"])
 def gated_norm_kernel(
     O, SHORTCUT, GATE, WEIGHT, Y, PEAKS, total, eps, gate_gap: tl.constexpr,
-    GROUPS: tl.constexpr, SIZE: tl.constexpr, GATE_FIRST: tl.constexpr, BR: tl.constexpr, BS: tl.constexpr,
+    GROUPS: tl.constexpr, SIZE: tl.constexpr, BR: tl.constexpr, BS: tl.constexpr,
+    GATE_FIRST: tl.constexpr, SIGMOID: tl.constexpr,
 ):  # fmt: skip
     """Computes one tile of Y, and each row's largest magnitude. `gate_gap` values lie between the gate's tokens."""
     row, at, is_row, real = _tile(tl.program_id(0), total, GROUPS, SIZE, BR, BS)
     o, gate, opening = _inputs(O, SHORTCUT, GATE, at, at + row // GROUPS * gate_gap, real)
-    y = o * gate * opening
+    y = o * opening if SIGMOID else o * gate * opening
     x = y if GATE_FIRST else o
     c = tl.broadcast_to(tl.arange(0, BS)[None, :], [BR, BS])  # A single row would load in another layout.
     y *= tl.rsqrt(_mean(x * x, SIZE) + eps) * _load(WEIGHT, c, c < SIZE)
@@ -80,7 +81,8 @@ def gated_norm_kernel(
 def gated_norm_backward_kernel(
     O, SHORTCUT, GATE, WEIGHT, DY, DO, D_GATE, SCALE, SUMS, total, eps,
     gate_gap: tl.constexpr, d_gate_gap: tl.constexpr, TILES: tl.constexpr,
-    GROUPS: tl.constexpr, SIZE: tl.constexpr, GATE_FIRST: tl.constexpr, BR: tl.constexpr, BS: tl.constexpr,
+    GROUPS: tl.constexpr, SIZE: tl.constexpr, BR: tl.constexpr, BS: tl.constexpr,
+    GATE_FIRST: tl.constexpr, SIGMOID: tl.constexpr,
 ):  # fmt: skip
     """Computes the gradients of o and the gate for TILES tiles. SUMS gets their share of the weight's gradient.
 
@@ -94,8 +96,8 @@ def gated_norm_backward_kernel(
         row, at, is_row, real = _tile(tl.program_id(0) * TILES + step, total, GROUPS, SIZE, BR, BS)
         o, gate, opening = _inputs(O, SHORTCUT, GATE, at, at + row // GROUPS * gate_gap, real)
         dy = _load(DY, at, real)
-        silu = gate * opening
-        gated = o * silu
+        factor = opening if SIGMOID else gate * opening
+        gated = o * factor
         x = gated if GATE_FIRST else o
         inverse_rms = tl.where(is_row, tl.rsqrt(_mean(x * x, SIZE) + eps), 0.0)
         d_weight += dy * inverse_rms * gated
@@ -103,8 +105,8 @@ def gated_norm_backward_kernel(
         through_norm = x * (_mean(d_gated * gated, SIZE) * inverse_rms * inverse_rms)
         if GATE_FIRST:
             d_gated -= through_norm
-        do = d_gated * silu if GATE_FIRST else d_gated * silu - through_norm
-        d_gate = d_gated * o * (opening + silu - silu * opening)
+        do = d_gated * factor if GATE_FIRST else d_gated * factor - through_norm
+        d_gate = d_gated * o * (factor - factor * opening if SIGMOID else opening + factor - factor * opening)
         tl.store(DO + at, do.to(DO.dtype.element_ty), real)
         tl.store(D_GATE + at + row // GROUPS * d_gate_gap, (d_gate * unit).to(D_GATE.dtype.element_ty), real)
     tl.store(SUMS + tl.program_id(0).to(tl.int64) * SIZE + c, tl.sum(d_weight, 0, keep_dims=True), c < SIZE)
@@ -117,13 +119,14 @@ def forward(
     weight: Tensor,
     eps: float,
     gate_first: bool,
+    is_sigmoid: bool,
     y: Tensor,
     peaks: Tensor,
 ) -> None:
     """Fills y and `peaks`."""
     programs, shared = _arguments(o, shortcut, gate, weight, FORWARD)
     with on_device_of(o):
-        gated_norm_kernel[(programs,)](**shared, Y=y, PEAKS=peaks, eps=eps, GATE_FIRST=gate_first)
+        gated_norm_kernel[(programs,)](**shared, Y=y, PEAKS=peaks, eps=eps, GATE_FIRST=gate_first, SIGMOID=is_sigmoid)
 
 
 def backward(
@@ -134,6 +137,7 @@ def backward(
     weight: Tensor,
     eps: float,
     gate_first: bool,
+    is_sigmoid: bool,
     d_gate: Slot,
 ) -> list[Tensor]:
     """Fills `d_gate`, and returns the gradients of o and the weight."""
@@ -144,7 +148,7 @@ def backward(
     with on_device_of(o):
         gated_norm_backward_kernel[(programs,)](
             **shared, DY=dy.contiguous(), DO=do, D_GATE=d_gate.rows, d_gate_gap=_gap(d_gate.rows), SCALE=d_gate.scale,
-            SUMS=sums, eps=eps, GATE_FIRST=gate_first, TILES=BACKWARD.tiles,
+            SUMS=sums, eps=eps, GATE_FIRST=gate_first, SIGMOID=is_sigmoid, TILES=BACKWARD.tiles,
         )  # fmt: skip
     return [do, sums.sum(0).to(weight.dtype)]
 

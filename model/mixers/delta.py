@@ -1,9 +1,12 @@
 """Gated DeltaNet's token mixer (arXiv 2412.06464), as Qwen3.5 computes it."""
 
+from typing import ClassVar
+
 import torch
 from torch import Tensor, nn
 
 from ...kernels.backend import BACKEND_NAMES, resolve_backend
+from ...kernels.delta.forget_gate import ForgetGate
 from ...kernels.delta.step import delta_rule_step
 from ...kernels.delta_rule import gated_delta_rule
 from ...kernels.short_conv.silu_conv import silu_conv
@@ -21,7 +24,7 @@ class GatedDeltaNet(GatedState):
     CONTROLS = 2
     GATE_FIRST = False
     card_title = "A Gated DeltaNet language model"
-    own_keys = (*GatedState.own_keys, "state_key_heads")
+    own_keys: ClassVar[tuple[str, ...]] = (*GatedState.own_keys, "state_key_heads")
 
     def __init__(self, architecture: Architecture, layer: int) -> None:
         super().__init__(architecture, layer)
@@ -49,13 +52,21 @@ class GatedDeltaNet(GatedState):
             cu_seqlens=layout.cu_seqlens,
             backend=self.backend,
             v_is_weighted=True,
+            gate=self.forget_gate(),
             split=layout.split,
         )
         return Outputs(o, S)
 
     def recur_once(self, tokens: Tokens, S: Tensor, overwrite: bool) -> Outputs:
         q, k, v, log_decay, beta = (x[:, None] for x in (*self._convolve(tokens), tokens.log_decay, tokens.strength))
-        return Outputs(*delta_rule_step(q, k, v, log_decay, beta, S, self.scale, self.backend, overwrite=overwrite))
+        o, S = delta_rule_step(
+            q, k, v, log_decay, beta, S, self.scale, self.backend, gate=self.forget_gate(), overwrite=overwrite
+        )
+        return Outputs(o, S)
+
+    def forget_gate(self) -> ForgetGate | None:
+        """Returns the gate whose logits `Tokens.log_decay` holds, or None if that holds the log decays themselves."""
+        return None
 
     def _convolve(self, tokens: Tokens, on_v: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
         """Returns q and k `[N, G, K]` of norm 1, and v `[N, H, V]`, times the factors `on_v` if they are given."""

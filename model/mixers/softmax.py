@@ -1,7 +1,6 @@
 """Softmax attention: LLaMA's token mixer, and with its options a windowed layer."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ...kernels.backend import BACKEND_NAMES, resolve_backend
@@ -13,7 +12,15 @@ from ...kernels.window.ring import fill_ring, ring_attention
 from ..architecture import Architecture
 from ..layout import Layout, extend_history
 from ..mixer import State, Use
-from ..parts.attention import AttentionLayer, check_head_size, history_from_earlier_ranks, mean_keys, with_earlier_ranks
+from ..parts.attention import (
+    AttentionLayer,
+    attend_to_history,
+    check_head_size,
+    check_packing,
+    history_from_earlier_ranks,
+    mean_keys,
+    with_earlier_ranks,
+)
 
 
 class SoftmaxAttention(AttentionLayer):
@@ -48,7 +55,7 @@ class SoftmaxAttention(AttentionLayer):
             history = extend_history(None, (k, v), layout) if want_state else None
             return self._attend_within_pass(q, k, v, layout), history
         history = extend_history(state, (k, v), layout)
-        return _attend_to_history(q, history, layout), history
+        return attend_to_history(q, history, layout), history
 
     def _attend_within_pass(self, q: Tensor, k: Tensor, v: Tensor, layout: Layout) -> Tensor:
         """Attends within documents that begin in this pass. Without a window, it uses LLaMA's kernels where it can."""
@@ -116,11 +123,7 @@ class SoftmaxAttention(AttentionLayer):
 
     @classmethod
     def check_use(cls, architecture: Architecture, use: Use) -> None:
-        if use.packed and architecture.softmax_kernel == "cudnn":
-            raise ValueError(
-                "model.softmax_kernel=cudnn cannot keep packed documents apart, which data.reset_documents=true asks "
-                "for. Set data.reset_documents=false or model.softmax_kernel=flash."
-            )
+        check_packing(architecture, use)
         if use.sliced and architecture.window is None:
             check_head_size(architecture, "Under parallel.sequence, full softmax attention needs")
 
@@ -160,16 +163,3 @@ def _decode(q: Tensor, kv: Tensor, history: History) -> tuple[Tensor, State]:
     size = window.shape[1]
     k, v = window.chunk(2, 2)
     return window_step(q, k, v, visible=newest(counts, size)), (window[:, 1:], counts.clamp(max=size - 1))
-
-
-def _attend_to_history(q: Tensor, history: State, layout: Layout) -> Tensor:
-    """Attends from queries `[N, H, D]` to their documents' keys so far, by way of one padded row for each document."""
-    keys, values = history
-    document = layout.token_documents()
-    column = torch.arange(len(q), device=q.device) - layout.cu_seqlens[document]
-    rows = q.new_zeros(len(keys), layout.longest, *q.shape[1:]).index_put((document, column), q)
-    positions = layout.positions.new_zeros(rows.shape[:2]).index_put((document, column), layout.positions)
-    visible = torch.arange(keys.shape[2], device=q.device) <= positions[:, None, :, None]
-    grouped = keys.shape[1] < q.shape[1]
-    o = F.scaled_dot_product_attention(rows.transpose(1, 2), keys, values, attn_mask=visible, enable_gqa=grouped)
-    return o.transpose(1, 2)[document, column]

@@ -3,6 +3,7 @@
 from typing import ClassVar
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...kernels.baselines.rotary import rotate_qkv
@@ -14,7 +15,7 @@ from ...kernels.window.ring import fill_ring
 from ..architecture import Architecture
 from ..layers import linear, stacked_linear
 from ..layout import Layout
-from ..mixer import OptimizerRole, State
+from ..mixer import OptimizerRole, State, Use
 from .rotary import Rotary, check_rotary, head_size, head_size_keys
 from .sublayer import FusedMixer, Sublayer
 
@@ -129,11 +130,23 @@ class AttentionLayer(FusedMixer):
 
     @classmethod
     def check_device(cls, architecture: Architecture, device: torch.device, dtype: torch.dtype) -> None:
-        if device.type == "cuda" and dtype == torch.float32:
-            raise ValueError(
-                "The softmax-attention kernels do not run in fp32 on a GPU. "
-                "Set train.precision=bf16 for a run, and dtype=bf16 or device=cpu for a trained model."
-            )
+        check_precision(device, dtype)
+
+
+def check_precision(device: torch.device, dtype: torch.dtype) -> None:
+    if device.type == "cuda" and dtype == torch.float32:
+        raise ValueError(
+            "The softmax-attention kernels do not run in fp32 on a GPU. "
+            "Set train.precision=bf16 for a run, and dtype=bf16 or device=cpu for a trained model."
+        )
+
+
+def check_packing(architecture: Architecture, use: Use) -> None:
+    if use.packed and architecture.softmax_kernel == "cudnn":
+        raise ValueError(
+            "model.softmax_kernel=cudnn cannot keep packed documents apart, which data.reset_documents=true asks "
+            "for. Set data.reset_documents=false or model.softmax_kernel=flash."
+        )
 
 
 def check_head_size(architecture: Architecture, subject: str) -> None:
@@ -163,3 +176,16 @@ def with_earlier_ranks(k: Tensor, v: Tensor, layout: Layout) -> tuple[Tensor, Te
     kv, bounds = prepend(history, layout.split.edges.first, kv, layout.cu_seqlens, documents=layout.token_places()[0])
     k, v = kv.chunk(2, 1)
     return k, v, bounds
+
+
+def attend_to_history(q: Tensor, history: State, layout: Layout) -> Tensor:
+    """Attends from queries `[N, H, D]` to their documents' keys so far, by way of one padded row for each document."""
+    keys, values = history
+    document = layout.token_documents()
+    column = torch.arange(len(q), device=q.device) - layout.cu_seqlens[document]
+    rows = q.new_zeros(len(keys), layout.longest, *q.shape[1:]).index_put((document, column), q)
+    positions = layout.positions.new_zeros(rows.shape[:2]).index_put((document, column), layout.positions)
+    visible = torch.arange(keys.shape[2], device=q.device) <= positions[:, None, :, None]
+    grouped = keys.shape[1] < q.shape[1]
+    o = F.scaled_dot_product_attention(rows.transpose(1, 2), keys, values, attn_mask=visible, enable_gqa=grouped)
+    return o.transpose(1, 2)[document, column]

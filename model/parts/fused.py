@@ -28,7 +28,14 @@ TUNED_GENERATION = 9  # The fused matmuls are tuned for Hopper, which has this c
 
 def misfit_widths(architecture: Architecture) -> list[str]:
     """Lists the keys whose values keep a model from running on the fused sublayers."""
-    keys = ("hidden_size", "intermediate_size", "expert_size", "softmax_head_size", "state_value_size")
+    keys = (
+        "hidden_size",
+        "intermediate_size",
+        "expert_size",
+        "softmax_head_size",
+        "state_value_size",
+        "mla_value_size",
+    )
     return [key for key in keys if (getattr(architecture, key) or 0) % WIDTH_MULTIPLE]
 
 

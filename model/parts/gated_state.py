@@ -1,4 +1,4 @@
-"""The base class of Gated DeltaNet and Mamba-2: a state `[K, V]` in each head, with a data-dependent decay."""
+"""The base class of Gated DeltaNet, KDA and Mamba-2: a state `[K, V]` in each head, with a data-dependent decay."""
 
 import math
 from typing import ClassVar, NamedTuple
@@ -40,7 +40,7 @@ class Tokens(NamedTuple):
 
     qkv: Tensor  # [N, sum(widths)]
     conv: Conv
-    log_decay: Tensor  # [N, H], in fp32 or more
+    log_decay: Tensor  # [N, H] in fp32 or more, or the logits [N, H, K] of KDA's forget gate
     strength: Tensor  # [N, H], in fp32 or more: the delta rule's beta, or Mamba-2's step
 
 
@@ -58,6 +58,7 @@ class GatedState(FusedMixer):
 
     CONTROLS: ClassVar[int]  # how many numbers each token gives each head, such as its step
     GATE_FIRST: ClassVar[bool]  # whether the gate comes before the norm
+    SIGMOID_GATE: ClassVar[bool] = False  # whether a sigmoid replaces the SiLU of the gate
     norm: nn.RMSNorm
     format_version = 3
     card_tag = "linear-attention"
@@ -89,6 +90,11 @@ class GatedState(FusedMixer):
         """Does the work of `recur` for one token in each row, without gradients. It may `overwrite` S."""
         raise NotImplementedError
 
+    def project(self, sublayer: Sublayer) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Returns qkv, the gate before its activation, and the `log_decay` and the `strength` of `Tokens`."""
+        qkv, gate, controls = sublayer.project(self.qkv, self.gate, self.controls)
+        return qkv, gate, *decay_and_strength(controls, self.step_bias, self.log_rate, self.backend)
+
     def prepare(self, layout: Layout) -> Layout:
         return layout._replace(places=layout.token_places())
 
@@ -109,18 +115,27 @@ class GatedState(FusedMixer):
     def _read(
         self, sublayer: Sublayer, layout: Layout, tail: Tensor | None, want_state: bool
     ) -> tuple[Tokens, Tensor, Tensor | None]:
-        """Returns the tokens, the gate before its SiLU, and the next tail if it is wanted."""
-        qkv, gate, controls = sublayer.project(self.qkv, self.gate, self.controls)
+        """Returns the tokens, the gate before its activation, and the next tail if it is wanted."""
+        qkv, gate, log_decay, strength = self.project(sublayer)
         if want_state or layout.split is not None:
             take_slot(qkv)  # The tail adds a gradient of its own, so the convolution must not round its part alone.
         conv, tail = conv_over(qkv, self.taps, layout, tail, want_state)
-        return Tokens(qkv, conv, *decay_and_strength(controls, self.step_bias, self.log_rate, self.backend)), gate, tail
+        return Tokens(qkv, conv, log_decay, strength), gate, tail
 
     def _write(self, sublayer: Sublayer, outputs: Outputs, gate: Tensor) -> Tensor:
         weight, eps = self.norm.weight, self.norm.eps
         assert eps is not None
         o = outputs.o.reshape(gate.shape)  # Indexing its one row would make the backward pass copy the gradient.
-        y = gated_norm(o, gate, weight, eps, self.backend, gate_first=self.GATE_FIRST, shortcut=outputs.shortcut)
+        y = gated_norm(
+            o,
+            gate,
+            weight,
+            eps,
+            self.backend,
+            gate_first=self.GATE_FIRST,
+            sigmoid=self.SIGMOID_GATE,
+            shortcut=outputs.shortcut,
+        )
         return sublayer.output(y, self.out)
 
     def empty_state(self, documents: int, device: torch.device) -> State:

@@ -29,10 +29,10 @@ def rotary_size(architecture: Architecture) -> int:
 
 
 class Rotary(Constant):
-    """Holds the frequencies, in turns per token. There are none in a layer without positions."""
+    """Holds the frequencies of `size` channels, in turns per token. There are none in a layer without positions."""
 
-    def __init__(self, architecture: Architecture) -> None:
-        size = rotary_size(architecture)
+    def __init__(self, architecture: Architecture, size: int | None = None) -> None:
+        size = rotary_size(architecture) if size is None else size
         frequencies = [architecture.rope_base ** (-i / size) / math.tau for i in range(0, size, 2)]
         factor, is_yarn = architecture.rope_factor, architecture.rope_stretch == "yarn"
         if factor > 1:
@@ -74,6 +74,10 @@ def check_rotary(architecture: Architecture) -> None:
             f"Rotary embeddings turn pairs of channels, and model.rotary_fraction={fraction} of a head's "
             f"{head_size(architecture)} is {size}. Choose a fraction that is an even number above 0, or 0 for none."
         )
+    check_yarn(architecture)
+
+
+def check_yarn(architecture: Architecture) -> None:
     if architecture.rope_factor > 1 and architecture.rope_original_length is None:
         raise ValueError(
             f"model.rope_factor={architecture.rope_factor} stretches a context. Set model.rope_original_length to the "

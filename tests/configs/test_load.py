@@ -117,7 +117,7 @@ def test_an_experiment_sets_the_model_and_the_command_line_overrides_it():
         ("model.mixers=[]", "one or more"),
         (
             "model.mixers=[mambo]",
-            "takes delta, gla, hgrn, linear, .*, softmax, sparse, tnn, or a class of your own",
+            "takes delta, gla, hgrn, kda, linear, .*, softmax, sparse, tnn, or a class of your own",
         ),
         ("model.mixers=[no_such_package.Mixer]", "cannot be imported.*PYTHONPATH"),
         ("model.mixers=[pathlib.Path]", "must be a subclass of tnl.model.mixer.Mixer"),

@@ -5,10 +5,9 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from delta_cases import assert_right, errors, random_inputs
+from delta_cases import assert_right, cut_short_spans, errors, random_inputs
 from helpers import DEVICE, GPU, PATHS, bounds, error
 
-from tnl.kernels.delta import settings
 from tnl.kernels.delta.reference import recurrent_delta_rule
 from tnl.kernels.delta.step import delta_rule_step
 from tnl.kernels.delta_rule import gated_delta_rule
@@ -16,14 +15,6 @@ from tnl.kernels.delta_rule import gated_delta_rule
 pytestmark = pytest.mark.usefixtures("nan_in_fresh_memory")
 ALL_PATHS = pytest.mark.parametrize(("backend", "dtype"), PATHS)
 BACKENDS = pytest.mark.parametrize("backend", ["torch", "triton"])
-
-
-@pytest.fixture
-def short_spans(monkeypatch):
-    """Six spans, of as few tokens as that takes, so that short documents cross several."""
-    monkeypatch.setattr(settings, "SHORT_SPAN", 64 if GPU else 32)
-    monkeypatch.setattr(settings, "SPLIT_COST", 0)
-    monkeypatch.setattr(settings, "_filling_spans", lambda *_: 6)
 
 
 @BACKENDS
@@ -61,7 +52,8 @@ def test_value_heads_share_key_heads_which_may_be_normalised_inside(backend, dty
 @ALL_PATHS
 @pytest.mark.parametrize("with_states", [False, True])
 @pytest.mark.parametrize("lengths", [[1, 63, 0, 65, 7], [0, 5, 190, 0, 38, 0]])
-def test_packed_documents_are_separate_wherever_spans_cut_them(short_spans, backend, dtype, lengths, with_states):
+def test_packed_documents_are_separate_wherever_spans_cut_them(monkeypatch, backend, dtype, lengths, with_states):
+    cut_short_spans(monkeypatch)
     inputs = random_inputs(T=sum(lengths), dtype=dtype, slope=0.01, states=len(lengths) if with_states else 0)
     assert_right(inputs, backend=backend, cu_seqlens=bounds(*lengths), output_final_state=with_states)
 
@@ -77,8 +69,9 @@ def test_nothing_crosses_from_one_document_to_the_next(backend):
 
 @ALL_PATHS
 @pytest.mark.parametrize("slope", [0, 6])
-def test_a_state_passes_through_many_spans_or_decays_within_them(short_spans, backend, dtype, slope):
+def test_a_state_passes_through_many_spans_or_decays_within_them(monkeypatch, backend, dtype, slope):
     """Keys of 48 values leave much of the state that enters a span. The fast decay lets `fold_kernel` skip chunks."""
+    cut_short_spans(monkeypatch)
     assert_right(random_inputs(T=400 if GPU or slope else 150, K=48, dtype=dtype, slope=slope), backend=backend)
 
 
@@ -88,7 +81,8 @@ def test_rows_of_a_batch_are_documents(backend, dtype):
 
 
 @ALL_PATHS
-def test_slow_decays_stay_exact_beside_resets(short_spans, backend, dtype):
+def test_slow_decays_stay_exact_beside_resets(monkeypatch, backend, dtype):
+    cut_short_spans(monkeypatch)
     inputs = random_inputs(T=130, dtype=dtype, slope=1e-3)
     inputs.log_decay[:, [3, 4, 5, 40, 64]] = -torch.inf
     assert_right(inputs, backend=backend)
@@ -163,7 +157,7 @@ def test_a_step_refuses_several_tokens_and_gradients():
         ("v", lambda x: x[:, :, :3], "3 heads of v must be a multiple of the 2 heads"),
         ("v", lambda x: x.double(), "must share one of"),
         ("k", lambda x: 2 * x, "one has 2. Normalise them, or pass normalize_qk=True"),
-        ("log_decay", lambda x: x[..., :2], r"log_decay must be \[H\] = \[4\]"),
+        ("log_decay", lambda x: x[..., :2], r"log_decay must be \[4\] or \[1, 8, 4\] or \[1, 8, 4, 16\]"),
         ("log_decay", lambda x: -x, "at most 0"),
         ("log_decay", lambda x: x * torch.nan, "not NaN"),
         ("beta", lambda x: x[..., None], r"beta must be \[1, 8, 4\]"),

@@ -31,11 +31,11 @@ def results(tokens, **options):
 @BACKENDS
 def test_the_op_declares_what_it_does(backend):
     *tokens, state = leaves(T=20, G=1, H=2, V=8, states=2)
-    no_split = (None,) * 4
+    no_gate_or_split = (None,) * 7
     tensors = (*(x[0].detach().requires_grad_() for x in tokens), bounds(7, 13), state)
     checks = ("test_schema", "test_autograd_registration", "test_faketensor")
     found = torch.library.opcheck(
-        delta_rule, (*tensors, *no_split, 1.0, True, False, backend, True, True), test_utils=checks
+        delta_rule, (*tensors, *no_gate_or_split, 1.0, True, False, backend, True, True), test_utils=checks
     )
     assert set(found.values()) == {"SUCCESS"}
 

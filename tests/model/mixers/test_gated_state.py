@@ -22,9 +22,10 @@ BOTH = ["model=delta_tiny", "model.mixers=[delta,mamba2]"]
 
 @pytest.mark.parametrize("size", [size if size in ("tiny", "50m", "0.4b") else slow(size) for size in sizes()])
 def test_each_preset_has_about_tnls_parameters_and_widths_that_fp8_takes(size):
-    tnl, *others = (preset_config(f"{family}_{size}").model for family in ("tnl", "delta", "delta_hybrid", "mamba2"))
+    families = ("tnl", "delta", "delta_hybrid", "mamba2", "kda", "kda_hybrid")
+    tnl, *others = (preset_config(f"{family}_{size}").model for family in families)
     expected = pytest.approx(meta_model(tnl).num_parameters(), rel=0.03 if size == "tiny" else 0.011)
-    assert [meta_model(model).num_parameters() for model in others] == [expected] * 3
+    assert [meta_model(model).num_parameters() for model in others] == [expected] * 5
     assert not any(map(misfit_widths, others))
 
 
