@@ -42,6 +42,16 @@ def test_outputs_and_gradients(nan_in_fresh_memory, backend, dtype, gate_first, 
     assert_same(ours, lambda *inputs: formula(gate_first, *inputs), inputs, dy)
 
 
+@pytest.mark.parametrize(("backend", "dtype"), PATHS)
+def test_a_sigmoid_may_replace_silu(backend, dtype):
+    o, gate, dy = torch.randn(3, 7, 256, device=DEVICE).to(dtype)
+
+    def theirs(o, gate, weight):
+        return formula(False, o, gate, weight) / gate
+
+    assert_same(lambda *inputs: gated_norm(*inputs, 1e-3, backend, sigmoid=True), theirs, [o, gate, dy[0, :128]], dy)
+
+
 def test_the_peaks_give_the_largest_magnitude_unless_the_result_has_changed():
     o, gate = torch.randn(2, 7, 96, device=DEVICE)
     y, changed = (gated_norm(o, gate, o[0, :32], 1e-6, "triton") for _ in range(2))
