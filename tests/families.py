@@ -5,6 +5,7 @@ MODELS = {
     "tnn": ["model=tnn_tiny", "data.reset_documents=false"],
     "tnl": ["model=tnl_tiny"],
     "qkvu": ["model=qkvu_tiny"],
+    "ling": ["model=ling_tiny"],
     "llama": ["model=llama_tiny"],
     "selective": ["model=selective_tiny"],
     "hybrid": ["model.mixers=[linear,softmax]"],

@@ -16,7 +16,7 @@ from ...model.configuration import TnlConfig
 from ...model.convert.foreign import IDLE_LAYERS, ForeignModel, idle_prefix
 from ...model.convert.links import EMBEDDING, HEAD, Link, renamed, their_weights
 from ...model.convert.llama import LLAMA_KINDS, llama_architecture, llama_links
-from ...model.convert.native import FOREIGN_MODELS, of_model_type
+from ...model.convert.native import FOREIGN_MODELS, of_config
 from ...model.convert.transnormer import MODEL_TYPE as TRANSNORMER
 from ...model.convert.transnormer import transnormer_architecture, transnormer_links
 from ...model.modeling import TnlForCausalLM
@@ -52,7 +52,7 @@ def folder_architecture(folder: Path) -> Architecture:
         return TnlConfig.from_dict(config).architecture
     if kind in LLAMA_KINDS:
         architecture = llama_architecture(AutoConfig.for_model(**config))
-    elif foreign := of_model_type(kind):
+    elif foreign := of_config(config):
         architecture = foreign.architecture(config)
     elif kind == TRANSNORMER:
         architecture = transnormer_architecture(config, names=WeightFiles(folder).shapes)
@@ -77,11 +77,11 @@ class FolderWeights(Mapping[str, Tensor]):
         config = read_config(folder)
         kind = config["model_type"]
         self._stored_names = _with_body_prefix(self._files.shapes)
-        if foreign := of_model_type(kind):
+        if foreign := of_config(config):
             self._stored_names = _language_model(self._stored_names, foreign)
         if config.get(IDLE_LAYERS):
             self._drop_idle_layer()
-        links, needed = _links_and_shapes(kind, self.architecture)
+        links, needed = _links_and_shapes(config, self.architecture)
         self._links = {name: link for link in links for name in link.ours}
         if self.architecture.tie_word_embeddings:
             self._links[HEAD] = renamed(HEAD, EMBEDDING)
@@ -140,11 +140,12 @@ class FolderWeights(Mapping[str, Tensor]):
         return RunError(f"The weights of {self._folder} do not fit its config: {fault}. Copy or export it again.")
 
 
-def _links_and_shapes(kind: str, architecture: Architecture) -> tuple[list[Link], Shapes]:
-    """Returns the links between our layout and that of a `model_type`, and the shapes that its files must hold."""
+def _links_and_shapes(config: dict[str, Any], architecture: Architecture) -> tuple[list[Link], Shapes]:
+    """Returns the links between our layout and that of a folder's config, and the shapes that its files must hold."""
+    kind = config["model_type"]
     with torch.device("meta"):
         ours = TnlForCausalLM(TnlConfig(**asdict(architecture))).state_dict()
-    if foreign := of_model_type(kind):
+    if foreign := of_config(config):
         links = foreign.links(architecture)
     elif kind == TRANSNORMER:
         links = transnormer_links(architecture, ours)

@@ -24,6 +24,11 @@ class ForeignModel:
     ]  # The class has these mixers of ours. A model must use the first to be saved as it.
 
     has_experts: ClassVar[bool] = False  # If so, `obstacles` must judge their options.
+    is_in_transformers: ClassVar[bool] = True  # Otherwise only serving engines have the class.
+
+    def reads(self, config: dict[str, Any]) -> bool:
+        """Returns whether a folder's config describes this class."""
+        return config.get("model_type") in self.model_types
 
     def obstacles(self, architecture: Architecture) -> list[str]:
         """Returns a clause of an error message for each mixer option that the class cannot express."""
@@ -46,6 +51,10 @@ class ForeignModel:
     def text_name(self, stored: str) -> str | None:
         """Returns a stored tensor's name in the text-only model, or None if it belongs to another part."""
         return stored
+
+    def stored_name(self, name: str) -> str:
+        """Inverts `text_name`, for a class that is not in transformers."""
+        return name
 
     def links(self, architecture: Architecture) -> list[Link]:
         """Returns the links of all tensors."""

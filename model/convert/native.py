@@ -1,6 +1,7 @@
 """Chooses the transformers class that `format=native` saves a model as, or reports what prevents that."""
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,15 +10,24 @@ from ...common.errors import ConfigError
 from ..architecture import Architecture
 from .foreign import ForeignModel
 from .granite import Granite
-from .links import EMBEDDING
+from .lightning import Ling26, ling_architecture, ling_weights
+from .links import EMBEDDING, HEAD
 from .llama import lacking_options, nearest_kind
 from .qwen import Qwen35
 
-FOREIGN_MODELS = (Qwen35(), Granite())
+FOREIGN_MODELS = (Ling26(), Qwen35(), Granite())
 
 
-def of_model_type(model_type: str | None) -> ForeignModel | None:
-    return next((foreign for foreign in FOREIGN_MODELS if model_type in foreign.model_types), None)
+class NotNative(ConfigError):
+    """No class of transformers or of a serving engine computes a model."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(f"This model {reason}. Leave out format=native, and the export carries its own code.")
+        self.reason = reason
+
+
+def of_config(config: dict[str, Any]) -> ForeignModel | None:
+    return next((foreign for foreign in FOREIGN_MODELS if foreign.reads(config)), None)
 
 
 def of_architecture(architecture: Architecture) -> ForeignModel | None:
@@ -28,8 +38,9 @@ def of_architecture(architecture: Architecture) -> ForeignModel | None:
 def native_architecture(architecture: Architecture, max_length: int) -> Architecture:
     """Returns an architecture that transformers has, and that computes the same up to `max_length`.
 
-    If there is none, it raises a `ConfigError` that lists every obstacle.
+    If there is none, it raises `NotNative` with every obstacle.
     """
+    architecture = ling_architecture(architecture)
     plain = replace(
         architecture,
         norm="rms",
@@ -47,23 +58,22 @@ def native_architecture(architecture: Architecture, max_length: int) -> Architec
         title = nearest_kind(plain).title
         obstacles = _unless_default(plain, lacking_options(nearest_kind(plain)))
     else:
-        raise ConfigError(
-            f"transformers has no class for model.mixers=[{','.join(architecture.mixers)}]. format=native takes the "
-            "families delta, delta_hybrid, mamba2 and llama. Leave it out, and the export carries its own code."
+        known = ", ".join(dict.fromkeys(foreign.mixers[0] for foreign in FOREIGN_MODELS))
+        raise NotNative(
+            f"has no native class for model.mixers=[{','.join(architecture.mixers)}]. There are classes for linear, "
+            f"{known} and softmax"
         )
     if plain.glu_activation != "silu":
         obstacles.append("model.glu_activation must be silu")
     if obstacles:
-        raise ConfigError(
-            f"This model cannot be saved as {title}: {'; '.join(obstacles)}. "
-            "Leave out format=native, and the export carries its own code."
-        )
+        raise NotNative(f"cannot be saved as {title}: {'; '.join(obstacles)}")
     return plain
 
 
 def native_weights(architecture: Architecture, weights: dict[str, Tensor]) -> dict[str, Tensor]:
     """Adapts weights to `native_architecture`: the embedding absorbs its scale, and an unweighted norm gets ones."""
-    weights = dict(weights)
+    weights = {HEAD: weights[EMBEDDING]} | weights  # A checkpoint has no tied head, and scaling unties it.
+    weights = ling_weights(architecture, weights)
     if architecture.scale_embedding:
         weights[EMBEDDING] = weights[EMBEDDING] * architecture.hidden_size**0.5
     if architecture.norm == "simple":

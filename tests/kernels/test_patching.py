@@ -22,7 +22,8 @@ QWEN = SHAPE | {
 }  # fmt: skip
 EXPERTS = {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 8, "shared_expert_intermediate_size": 8}
 LATENT = SHAPE | {
-    "kv_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 16, "mlp_layer_types": ["dense"] * 2,
+    "kv_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 16,
+    "mlp_layer_types": ["dense"] * 2,
 }  # fmt: skip
 CONFIGS = {
     "qwen3_5_text": QWEN,

@@ -1,12 +1,13 @@
 """Builds a transformers model from a checkpoint, and converts it to the class and the settings of an export."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from huggingface_hub import save_torch_state_dict
 from transformers import GenerationConfig
 
 from ...artifacts.checkpoint.folder import Manifest, read_manifest
@@ -28,6 +29,20 @@ from .tokenizer import count_ids, reserve_padding
 SPECIAL_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 DOCUMENT_START = "tnl_document_start_id"  # A config has this key if documents do not start with `bos_token_id`.
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+@dataclass
+class EngineModel:
+    """The files of a model whose class only serving engines have. It saves them as a transformers model would."""
+
+    config: Any
+    weights: dict[str, torch.Tensor]
+    generation_config: Any = None
+
+    def save_pretrained(self, folder: Path, max_shard_size: str) -> None:
+        self.config.save_pretrained(folder)
+        self.generation_config.save_pretrained(folder)
+        save_torch_state_dict(self.weights, folder, max_shard_size=max_shard_size)
 
 
 def weights_dtype(precision: str) -> str:
@@ -83,13 +98,17 @@ def as_exported(model: TnlForCausalLM, tokenizer: Any, max_length: int, native: 
 
 
 def as_foreign(model: TnlForCausalLM) -> Any:
-    """Converts a model to transformers' Qwen3.5 or Granite. Its architecture must be a `native_architecture`."""
+    """Converts a model to the class of another library, such as Qwen3.5. Its architecture must be a `native_architecture`."""
     architecture = model.config.architecture
     foreign = of_architecture(architecture)
     assert foreign is not None
-    their_class = getattr(transformers, foreign.class_name)
     config = foreign.config(architecture)
     weights = their_weights(foreign.links(architecture), model.state_dict())
+    if not foreign.is_in_transformers:
+        config.dtype = model.dtype
+        weights[HEAD] = weights[HEAD].clone()  # vLLM reads a head from the files even if it is tied.
+        return EngineModel(config, {foreign.stored_name(name): x for name, x in weights.items()})
+    their_class = getattr(transformers, foreign.class_name)
     with torch.device("meta"):
         shapes = their_class(config).state_dict()
     idle = idle_prefix(architecture)

@@ -17,6 +17,7 @@ from ...artifacts.checkpoint.folder import read_manifest
 from ...artifacts.checkpoint.reading import find_checkpoint
 from ...artifacts.export.record import CARD, stamp_weights, write_record
 from ...artifacts.export.staging import check_replaceable, staged
+from ...artifacts.export.weights import read_config
 from ...artifacts.run_files import TOKENIZER
 from ...common.errors import ConfigError, RunError, WriteError, one_line
 from ...common.files import write_text
@@ -24,7 +25,7 @@ from ...common.options import check_values
 from ...common.paths import output_folder, user_path
 from ...data.chat import probe_ids
 from ...data.tokenizer import PROBE, Encoder, load_tokenizer
-from ...model.convert.native import of_model_type
+from ...model.convert.native import of_config
 from ...model.convert.standalone import add_code
 from ...model.convert.their_kernels import without_gpu_kernels
 from ...model.modeling import TnlForCausalLM
@@ -32,6 +33,7 @@ from .conversion import DTYPES, as_exported, checkpoint_model, match_training, w
 from .lineage import Lineage, trained_tokenizer
 from .model_card import model_card, run_facts
 from .options import ExportOptions
+from .pretrained import read_native_export
 from .tokenizer import count_ids, describe_vocabulary
 
 log = logging.getLogger(__name__)
@@ -87,7 +89,7 @@ def export(
     if earlier:  # No logged loss belongs to the averaged weights.
         facts |= {"averaged": steps, "loss": None, "val_loss": None}
     model = as_exported(model.to(DTYPES[dtype]), tokenizer, max_length, native=is_native)
-    facts["class"] = type(model).__name__
+    facts["class"] = (model.config.architectures or [type(model).__name__])[0]
     match_training(model, tokenizer, lineage)
     try:
         with staged(out, overwrite) as folder:
@@ -143,8 +145,12 @@ def _save(model: Any, tokenizer: Any, folder: Path, shard_size: str) -> bool:
 
 def _verify_model(folder: Path, probe: Tensor, expected: Tensor, own_code: bool) -> float:
     """Loads the folder as a user will, through any code of its own. Returns the largest difference in a logit."""
-    reloaded = AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=own_code, dtype=torch.float32)
-    is_foreign = of_model_type(reloaded.config.model_type) is not None
+    foreign = of_config(read_config(folder))
+    is_foreign = foreign is not None and foreign.is_in_transformers
+    if foreign and not is_foreign:
+        reloaded = read_native_export(folder, torch.float32)
+    else:
+        reloaded = AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=own_code, dtype=torch.float32)
     with without_gpu_kernels(type(reloaded)) if is_foreign else nullcontext():
         difference = float((_logits(reloaded, probe) - expected).abs().max())
     tolerance = FOREIGN_TOLERANCE if is_foreign else TOLERANCE

@@ -14,12 +14,13 @@ from ...data.tokenizer import Encoder
 from ...model.architecture import Architecture
 from ...model.configuration import stated_options
 from ...model.convert.llama import is_llama
+from ...model.convert.native import FOREIGN_MODELS
 from ...model.modeling import TnlForCausalLM
 from ...model.stack import mixers_of
 
 CARD = """\
 ---
-library_name: transformers
+library_name: {library}
 pipeline_tag: text-generation
 tags:
 - {tag}
@@ -30,20 +31,34 @@ tags:
 {kind} with {parameters:,} parameters, pretrained with tnl {version}.
 {use}
 
+{usage}
+{rows}"""
+IN_TRANSFORMERS = """\
 ```python
 from transformers import pipeline
 
 generate = pipeline("text-generation", {literal}{trust})  # this folder, or its name on the hub
 print(generate({prompt}, max_new_tokens=50)[0]["generated_text"])
 ```
-{code}
-{rows}"""
+{code}"""
+IN_VLLM = """\
+```python
+from vllm import LLM
+
+llm = LLM({literal}, mamba_cache_dtype="float32")  # this folder, or its name on the hub
+print(llm.{method}({prompt})[0].outputs[0].text)
+```
+
+transformers has no class for this model.
+"""
 AS_BASE = {
     "use": "It is a base model: it continues text, and has had no instruction or safety tuning.",
+    "method": "generate",
     "prompt": '"Once upon a time"',
 }
 AS_CHAT = {
     "use": "It was tuned on conversations, and answers in its tokenizer's chat template.",
+    "method": "chat",
     "prompt": '[{"role": "user", "content": "Hello!"}]',
 }
 CODE = """
@@ -104,16 +119,23 @@ def model_card(name: str, facts: dict[str, Any], own_code: bool) -> str:
     }
     architecture = Architecture(**model)
     tag, kind = ("llama", "A LLaMA language model") if is_llama(architecture) else _family(architecture)
-    return CARD.format(
-        **(AS_CHAT if facts.get("chat") else AS_BASE),
-        name=escape(name),
+    wording = AS_CHAT if facts.get("chat") else AS_BASE
+    needs_engine = any(x.class_name == facts.get("class") and not x.is_in_transformers for x in FOREIGN_MODELS)
+    usage = (IN_VLLM if needs_engine else IN_TRANSFORMERS).format(
+        **wording,
         literal=_quoted(name),
+        trust=", trust_remote_code=True" if own_code else "",
+        code=CODE if own_code else "",
+    )
+    return CARD.format(
+        library="vllm" if needs_engine else "transformers",
+        use=wording["use"],
+        usage=usage,
+        name=escape(name),
         tag=_quoted(tag),
         kind=escape(kind),
         parameters=facts["parameters"],
         version=facts["tnl"],
-        trust=", trust_remote_code=True" if own_code else "",
-        code=CODE if own_code else "",
         rows=table(["", ""], [row for row in rows.items() if row[1]], text_columns=2),
     )
 

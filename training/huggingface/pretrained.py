@@ -21,7 +21,7 @@ from ...common.paths import user_path
 from ...data.released_tokenizer import is_transnormer_folder
 from ...data.tokenizer import load_tokenizer
 from ...model.configuration import TnlConfig
-from ...model.convert.native import of_model_type
+from ...model.convert.native import of_config
 from ...model.convert.transnormer import LRPE_OFFSET, MODEL_TYPE
 from ...model.modeling import TnlForCausalLM
 from ...model.stack import check_device
@@ -100,8 +100,9 @@ def _load_saved_model(source: str, path: Path, dtype: torch.dtype | None) -> Pre
     """Loads an export, or any other model in transformers' layout, from a folder or from the hub."""
     check_settings_files(path)
     record = read_record(path) or {}
-    is_native_export = record and of_model_type(read_config(path).get("model_type"))
-    model = _read_native_export(path, dtype) if is_native_export else read_model(source, dtype)
+    foreign = of_config(read_config(path)) if (path / "config.json").is_file() else None
+    is_native_export = foreign and (record or not foreign.is_in_transformers)
+    model = read_native_export(path, dtype) if is_native_export else read_model(source, dtype)
     tokenizer = folder_tokenizer(path) if path.is_dir() else load_tokenizer(source)
     check_fit(tokenizer, model, source, record.get("vocabulary"))
     # Checksums come last, because the other checks give more specific errors.
@@ -120,9 +121,11 @@ def read_model(source: str, dtype: torch.dtype | None) -> Any:
         raise RunError(f"{path} has neither config.json nor checkpoints. Name an export or a run folder.")
     name = str(path) if path.exists() else source
     try:
-        kind = read_config(name).get("model_type")
-        if kind == MODEL_TYPE:
-            raise ValueError(f"a released TransNormerLLM is read from a folder, as `hf download {name}` gives it")
+        config = read_config(name)
+        kind, foreign = config.get("model_type"), of_config(config)
+        if kind == MODEL_TYPE or (foreign and not foreign.is_in_transformers):
+            title = foreign.title if foreign else "released TransNormerLLM"
+            raise ValueError(f"a {title} is read from a folder, as `hf download {name}` gives it")
         is_tnl = kind == TnlConfig.model_type
         model, report = (TnlForCausalLM if is_tnl else AutoModelForCausalLM).from_pretrained(
             name, dtype=dtype or "auto", trust_remote_code=False, output_loading_info=True
@@ -136,14 +139,15 @@ def read_model(source: str, dtype: torch.dtype | None) -> Any:
     return model.eval()
 
 
-def _read_native_export(folder: Path, dtype: torch.dtype | None) -> TnlForCausalLM:
+def read_native_export(folder: Path, dtype: torch.dtype | None) -> TnlForCausalLM:
     """Loads a `format=native` export, such as a Qwen3.5, into tnl's class, which has faster kernels."""
     model, _ = _convert_to_tnl(folder, dtype)
     settings = read_config(folder)
     model.config.update(
         {name: settings.get(name) for name in (*SPECIAL_IDS, DOCUMENT_START, "max_position_embeddings")}
     )
-    model.generation_config = GenerationConfig.from_pretrained(folder)
+    if (folder / "generation_config.json").is_file():
+        model.generation_config = GenerationConfig.from_pretrained(folder)
     return model
 
 

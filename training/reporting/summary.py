@@ -7,6 +7,8 @@ import torch
 from ...configs.schema import RECOMPUTE_LEVELS, STANDARD_LIBRARY, Config, optimizer_name, recompute_levels
 from ...data.sampling.recall import RecallTask
 from ...kernels.backend import BACKEND_NAMES, resolve_backend, triton_obstacle
+from ...model.convert.llama import nearest_kind
+from ...model.convert.native import NotNative, native_architecture, of_architecture
 from ...model.modeling import TnlForCausalLM
 from ...model.parts.fused import TUNED_GENERATION, misfit_widths
 from ...model.parts.sublayer import is_fused
@@ -36,6 +38,7 @@ def describe(asked: Config, config: Config, world: World, dataset: TrainingDatas
         "Hardware": _hardware(config, world),
         "Kernels": _kernels(model, config, world),
         "Memory": _memory(config, world, was_chosen=asked.train.recompute == "auto"),
+        "Export": _native_export(config),
     }
     if advice := _fp8_advice(config, world):
         lines["FP8"] = advice
@@ -153,6 +156,15 @@ def _fused_sublayers(model: TnlForCausalLM, config: Config, world: World) -> str
     if precision == "fp8":
         return f"FP8 sublayers ({backend})" + (f" beside {others} in bf16" if others else "")
     return f"fused sublayers ({backend})" + (f" except in {others}" if others else "")
+
+
+def _native_export(config: Config) -> str:
+    try:
+        native = native_architecture(config.model, max_length=config.train.seq_len)
+    except NotNative as refusal:
+        return f"only with its own code, as it {refusal.reason}"
+    limit = f", up to max_length={config.model.window}" if config.model.window != native.window else ""
+    return f"format=native saves it as {(of_architecture(native) or nearest_kind(native)).title}{limit}"
 
 
 def _fp8_advice(config: Config, world: World) -> str | None:
