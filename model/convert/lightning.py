@@ -114,7 +114,9 @@ def ling_architecture(architecture: Architecture) -> Architecture:
             tie_word_embeddings=False,
         )
     if _has_sglu(architecture):
-        architecture = replace(architecture, glu_activation="silu", intermediate_size=2 * architecture.intermediate_size)
+        architecture = replace(
+            architecture, glu_activation="silu", intermediate_size=2 * architecture.intermediate_size
+        )
     return architecture
 
 

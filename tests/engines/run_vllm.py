@@ -23,10 +23,17 @@ def run_on_a_cpu():
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # vLLM then keeps Triton although it finds no driver.
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # The changes below must hold in the engine's process.
     from triton.runtime.autotuner import Autotuner
+    from triton.runtime.interpreter import InterpretedFunction
     from vllm.platforms.cpu import CpuPlatform
     from vllm.v1.attention.backends.registry import AttentionBackendEnum as Backend
 
     Autotuner.prune_configs = lambda self, _: self.configs[:1]  # Timing the launch settings needs a GPU.
+    # A grid function of vLLM's writes to its argument, which only the interpreter would pass on to the kernel.
+    launcher = InterpretedFunction.__getitem__
+    InterpretedFunction.__getitem__ = lambda self, grid: launcher(
+        self, (lambda x: grid({**x})) if callable(grid) else grid
+    )
+    torch.cuda.get_device_capability = lambda *_: (8, 0)  # Some launchers choose their tiles by it.
     torch.ops._C.init_cpu_memory_env = lambda nodes: None  # It only binds memory to a NUMA node.
     CpuPlatform.get_attn_backend_cls = lambda *_, attn_selector_config, **__: (
         Backend.TRITON_MLA if attn_selector_config.use_mla else Backend.TRITON_ATTN

@@ -98,7 +98,7 @@ def as_exported(model: TnlForCausalLM, tokenizer: Any, max_length: int, native: 
 
 
 def as_foreign(model: TnlForCausalLM) -> Any:
-    """Converts a model to the class of another library, such as Qwen3.5. Its architecture must be a `native_architecture`."""
+    """Converts a model of a `native_architecture` to the class of another library, such as Qwen3.5."""
     architecture = model.config.architecture
     foreign = of_architecture(architecture)
     assert foreign is not None

@@ -110,7 +110,7 @@ def test_a_scaled_embedding_plain_norms_and_a_window_that_covers_the_context_fol
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
-        ("model=tnl_tiny", r"no class for model.mixers=\[linear\]"),
+        ("model=gla_tiny", r"no native class for model.mixers=\[gla\]"),
         ("model=delta_tiny model.mixers=[delta,mamba2]", "as Qwen3.5: it has no mixer mamba2"),
         (
             "model=delta_tiny model.mixers=[delta,softmax] model.window=8 model.short_conv=4 model.glu_activation=none",

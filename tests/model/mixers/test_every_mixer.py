@@ -20,8 +20,8 @@ from tnl.training.huggingface.export import export
 from tnl.training.huggingface.pretrained import load_pretrained
 from tnl.training.planning.activations import Mode, saved_bytes
 
-# The first two add no mixer, and test_sparse.py repeats the main checks on documents that are long enough to pick.
-KINDS = [slow(kind) if kind in ("hybrid", "selective", "sparse") else kind for kind in MODELS]
+# The first three add little or nothing to `linear`, and test_sparse.py repeats the main checks on longer documents.
+KINDS = [slow(kind) if kind in ("hybrid", "selective", "ling", "sparse") else kind for kind in MODELS]
 
 
 class TestEachFamily(MixerTests):
