@@ -26,6 +26,7 @@ from tnl.kernels.dense import few_rows_triton, target_scores_triton
 from tnl.kernels.dense.few_rows import Rows
 from tnl.kernels.gla import launcher as gla_launcher
 from tnl.kernels.handover import Slot
+from tnl.kernels.latent import step_triton as latent_triton
 from tnl.kernels.lightning import launcher
 from tnl.kernels.lightning.settings import span_count
 from tnl.kernels.recurrence import scan_triton
@@ -201,12 +202,18 @@ def decoding_shapes():
         few_rows_triton.add_matmul(Rows(x, gate=x, activation="silu"), matrix, x.new_empty(count, 1024))
     q, ring = x.new_empty(1, 8, 128), x.new_empty(1, 4096, 4, 128)
     ring_triton.launch(q, q[:, :2], q[:, :2], ring, torch.zeros(1, dtype=torch.int64))
+    latent_shapes(rank=512)
+
+
+def latent_shapes(rank=1024):
+    q, cache = (torch.empty(1, count, rank + 64, dtype=torch.bfloat16) for count in (8, 4096))
+    latent_triton.launch(q, q[:, 0], cache, torch.zeros(1, dtype=torch.int64), rank, 1.0)
 
 
 # By capability. 8.9 has the memory and the settings of 8.6, and adds FP8. What takes little compiles for one card.
 LAUNCHES = {
     80: [largest_shapes],
-    86: [largest_shapes, channel_decay_shapes, scoring_shapes],
+    86: [largest_shapes, channel_decay_shapes, scoring_shapes, latent_shapes],
     89: [sublayer_shapes],
     90: [largest_shapes, sublayer_shapes, channel_decay_shapes, selective_shapes, windowed_shapes, decoding_shapes],
 }

@@ -1,6 +1,6 @@
 """Compiles the delta rule's kernels for a GPU that is not there. Prints each one's shared memory and spills as JSON.
 
-usage: compile_delta.py CAPABILITY [DTYPE,K,V ...]    By default, one shape for every launch setting.
+usage: compile_delta.py CAPABILITY [--per-channel] [DTYPE,K,V ...]    By default, one shape for every launch setting.
 """
 
 import json
@@ -8,14 +8,18 @@ import re
 import subprocess
 import sys
 import tempfile
+from functools import partial
+from unittest import mock
 
 import torch
 from ahead_of_time import SHARED_BYTES, compile_launches
 from triton import knobs
 
-from tnl.kernels.delta import launcher, step_triton
-from tnl.kernels.delta.passes import Call
+from tnl.kernels.delta import op
+from tnl.kernels.delta.forget_gate import ForgetGate
 from tnl.kernels.delta.settings import choose_settings
+from tnl.kernels.delta.step import delta_rule_step
+from tnl.kernels.delta_rule import gated_delta_rule
 
 
 def shape_of_each_setting(shared_bytes):
@@ -24,14 +28,17 @@ def shape_of_each_setting(shared_bytes):
     return list({choose_settings(K, V, dtype, shared_bytes): (dtype, K, V) for dtype, K, V in shapes}.values())
 
 
-def launch_all(dtype, K, V):
-    """As a model does: normalised, and with states."""
-    q, v = (torch.empty(64, 8, size, dtype=dtype) for size in (K, V))
-    gate, state = torch.zeros(64, 8), torch.empty(1, 8, K, V)
-    passes = launcher.prepare(Call(q, q, v, gate, gate, torch.tensor([0, 64]).int(), 1.0, True), want_gradients=True)
-    passes.forward(state, want_final=True)
-    passes.backward(state, v, state, want_initial=True)
-    step_triton.launch(q[None, :1], q[None, :1], v[None, :1], gate, gate, state, scale=1.0, normalize=True)
+def launch_all(dtype, K, V, per_channel=False):
+    """With every option that needs registers. A decay per channel has a gate."""
+    q, v = (torch.empty(1, 64, 8, size, dtype=dtype, requires_grad=True) for size in (K, V))
+    beta, state = torch.zeros(1, 64, 8), torch.empty(1, 8, K, V, requires_grad=True)
+    log_decay, gate = (q, ForgetGate(beta[0, 0], state[0, :, :, 0], -5.0)) if per_channel else (beta, None)
+    tokens, options = (q, q, v, log_decay, beta), {"backend": "triton", "normalize_qk": True, "gate": gate}
+    with mock.patch("tnl.kernels.backend.triton_obstacle", return_value=None), mock.patch.object(op, "check_values"):
+        o, final = gated_delta_rule(*tokens, initial_state=state, output_final_state=True, **options)
+        torch.autograd.backward((o, final), (v, state))
+        with torch.no_grad():
+            delta_rule_step(*(x[:, :1] for x in tokens), state, **options)
 
 
 def stack_bytes(kernel):
@@ -45,8 +52,10 @@ def stack_bytes(kernel):
 
 if __name__ == "__main__":
     capability = int(sys.argv[1])
-    asked = [(getattr(torch, dtype), int(K), int(V)) for dtype, K, V in (word.split(",") for word in sys.argv[2:])]
+    per_channel = "--per-channel" in sys.argv
+    words = [word.split(",") for word in sys.argv[2 + per_channel :]]
+    asked = [(getattr(torch, dtype), int(K), int(V)) for dtype, K, V in words]
     for shape in asked or shape_of_each_setting(SHARED_BYTES[capability]):
-        for kernel in compile_launches(lambda shape=shape: launch_all(*shape), capability):
+        for kernel in compile_launches(partial(launch_all, *shape, per_channel), capability):
             usage = {"shared": kernel.metadata.shared, "spilled": stack_bytes(kernel)}
             print(json.dumps({"shape": str(shape), "kernel": kernel.name, **usage}), flush=True)

@@ -31,7 +31,7 @@ from tnl.training.step.fusing import use_fp8, use_fused
 # Together these launch every kernel. The first has more ids than the largest tile of logits, and the others need few.
 FIRST_PRESET = ("tnl", "model.vocab_size=16512")
 OTHER_KERNELS = ("tnl", "model.linear_kernel=lightning1", "model.lrpe_layers=[]", "model.gate_rank=256")
-QUICK_FAMILIES = ("delta_hybrid", "gla", "hgrn", "llama", "mamba", "mamba2", "sparse", "windowed")
+QUICK_FAMILIES = ("delta_hybrid", "gla", "hgrn", "kda_hybrid", "llama", "mamba", "mamba2", "sparse", "windowed")
 TOKENS = 32
 DECODING_BATCHES = (1, 64, 65)  # each takes another kernel
 

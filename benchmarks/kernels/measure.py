@@ -39,6 +39,7 @@ def run(options: Options, out: Path) -> None:
     pending: dict[str, Iterable[Row]] = {  # a study measures only when its rows are asked for
         "cases": bench.cases(sizes.cases),
         "delta": bench.delta(sizes.cases),
+        "kda": bench.kda(sizes.cases),
         "gla": bench.gla(sizes.cases),
         "mamba": bench.mamba(sizes.cases),
         "lengths": bench.lengths(sorted(set(options.lengths)) or sizes.lengths),

@@ -8,7 +8,12 @@ from ...common.figures import length_axis, panels, series_style
 from ...common.files import write_text
 
 FLOOR = "Memory floor"  # This names the time that a kernel's memory traffic alone would take.
-OTHER_OPS = {"delta": "The gated delta rule", "gla": "Gated linear attention", "mamba": "Mamba's selective scan"}
+OTHER_OPS = {
+    "delta": "The gated delta rule",
+    "kda": "Kimi Delta Attention",
+    "gla": "Gated linear attention",
+    "mamba": "Mamba's selective scan",
+}
 LENGTH_PANELS = {"forward_ms": "Forward, ms", "backward_ms": "Backward, ms", "extra_gib": "Extra memory, GiB"}
 WALL_CLOCK = "ms by the clock, called eagerly"
 

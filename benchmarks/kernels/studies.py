@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -21,6 +22,7 @@ from ...kernels.gpu import padded
 from ...kernels.lightning.settings import Setting, override_sweep
 from ...kernels.selective_scan import selective_scan
 from ..timing import Passes, clock_ms, forward_and_backward, move_ms, time_passes
+from .kda import cudnn_rule, has_cudnn, kda_cases
 from .report import FLOOR, Row
 
 log = logging.getLogger(__name__)
@@ -29,8 +31,7 @@ OURS = "Lightning Attention-2"
 DELTA = "Gated delta rule"
 GLA = "Decay per channel"
 SELECTIVE = "Selective scan"
-PEERS = ("fla-core", "FlashAttention-2", "cuDNN attention")  # Each of these refuses some shapes.
-REFUSALS = (RuntimeError, AssertionError)
+PEERS = ("fla-core", "FlashAttention-2", "cuDNN")  # A peer's name starts with one of these. Each refuses some shapes.
 FLOOR_TENSORS = 4, 7  # The forward and the backward pass must read or write this many tensors.
 # Chunk: value tile, warps and stages. Larger chunks leave shared memory for fewer stages.
 CHUNKS = {16: (128, 8, 4), 32: (128, 8, 4), 64: (128, 8, 3), 128: (64, 8, 2), 256: (32, 8, 1)}
@@ -80,13 +81,15 @@ class Bench:
                 yield self._measure("Packed documents", _ours(g, cu_seqlens=self._packing(length)), rows, length)
 
     def delta(self, shapes: list[tuple[int, int]]) -> Iterator[Row]:
-        """Times the gated delta rule in each of its uses, beside fla-core's."""
+        """Times the gated delta rule in each of its uses, beside fla-core's and cuDNN's."""
         for rows, length in shapes:
             g = self.log_decay * (0.5 + torch.rand(rows, length, self.heads, device=self.device))
             beta = torch.rand_like(g)
             cases: dict[str, tuple[Attend, Tensor]] = {DELTA: (_delta_rule(), g)}
             if (fla := _fla_delta_rule(self.device)) is not None:
                 cases["fla-core"] = fla, g
+            if has_cudnn(self.device):
+                cases["cuDNN"] = cudnn_rule("gated_delta_net", g), g
             cases["No decay"] = _delta_rule(), torch.zeros_like(g)
             cases["Normalising q and k"] = _delta_rule(normalize_qk=True), g
             if rows == 1:
@@ -95,6 +98,13 @@ class Bench:
             for name, (rule, log_decay) in cases.items():
                 q, k = (F.normalize(self._random(rows, length), dim=-1) for _ in range(2))
                 yield self._time(name, rule, [q, k, self._random(rows, length), log_decay, beta])
+
+    def kda(self, shapes: list[tuple[int, int]]) -> Iterator[Row]:
+        """Times the delta rule with a decay per channel, beside fla-core's and cuDNN's."""
+        for rows, length in shapes:
+            yield self._floor(rows, length)
+            for case in kda_cases(partial(self._random, rows, length), with_fla=_has_fla(self.device)):
+                yield self._time(*case)
 
     def gla(self, shapes: list[tuple[int, int]]) -> Iterator[Row]:
         """Times linear attention with a decay per channel, beside fla-core's."""
@@ -214,11 +224,11 @@ class Bench:
                 row |= {"extra_gib": extra / 2**30, "extra_tensors": extra / do.nbytes}
         except torch.OutOfMemoryError:
             row["failure"] = "out of memory"
-        except REFUSALS as error:
-            if name not in PEERS:
+        except Exception as error:  # The peers' errors have no common type.
+            if not name.startswith(PEERS):
                 raise
             row |= {"failure": "refused", "reason": str(error)}
-            with suppress(*REFUSALS):  # it may refuse only the backward pass
+            with suppress(Exception):  # it may refuse only the backward pass
                 forward, _ = time_passes([lambda: attend(*inputs)], self.device)
                 row["forward_ms"] = forward.median
         log.info("%-36s %3d x %-7d %s", name, rows, length, row.get("failure") or f"{row['total_ms']:.3f} ms")

@@ -6,6 +6,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
+from ..tiles_triton import LOG2E
 from .forget_gate import ForgetGate
 
 
@@ -47,13 +48,13 @@ def _rate_and_sum(x, LOG_RATE, BIAS, h, ck, DK: tl.constexpr):
 @triton.jit
 def _sigmoid(x):
     """Keeps its relative precision near 0, where a decay is slow. The one-instruction sigmoid does not."""
-    root = tl.rsqrt(1 + tl.exp(-x))  # This takes fewer instructions than a division.
+    root = tl.rsqrt(1 + tl.exp2(x * -LOG2E))  # This takes fewer instructions than a division.
     return root * root
 
 
 @triton.jit
 def _softplus(x):
-    small = tl.exp(-tl.abs(x))
+    small = tl.exp2(tl.abs(x) * -LOG2E)
     series = small * (
         1 - small * (1 / 2 - small * (1 / 3 - small * (1 / 4 - small / 5)))
     )  # `1 + small` would round it.

@@ -17,7 +17,7 @@ from ..lightning.settings import fold_horizon
 from .gradient_triton import gradient_kernel, join_parts_kernel
 from .passes import Call, Gradients
 from .prepare_triton import check_kernel, chunks_kernel, prepare_kernel
-from .settings import Kept, empty_kept, settings_for, span_length
+from .settings import Kept, settings_for, span_length
 from .sweep_triton import carry_kernel, fold_kernel, sweep_kernel
 
 BLOCK = 1024  # A program of an elementwise kernel takes this many values.
@@ -25,34 +25,23 @@ JOINED_TOKENS = 16  # A program of `join_parts_kernel` takes this many tokens.
 CARRY_SLICE = 64  # `carry_kernel` holds this many rows of a transition at once.
 
 
-def prepare(call: Call, want_gradients: bool) -> "TritonPasses":
-    """Returns the passes of a new call, after computing everything in its chunks that needs no state."""
-    if call.is_per_channel:
-        raise NotImplementedError("A decay per channel has no Triton kernels yet. Use backend='torch'.")
-    passes = TritonPasses(call, empty_kept(call.k, call.v, call.cu_seqlens, want_gradients), has_transitions=False)
-    passes.prepare_chunks()
-    return passes
-
-
-def restore(call: Call, kept: list[Tensor]) -> "TritonPasses":
-    """Returns the passes of a call whose forward pass has run."""
-    return TritonPasses(call, Kept(*kept), has_transitions=True)
-
-
 class TritonPasses:
-    """Implements `Passes` with the Triton kernels. `kept` holds the buffers that the two passes share."""
+    """Implements `Passes` with the Triton kernels. `kept` holds the buffers that the two passes share.
 
-    def __init__(self, call: Call, kept: Kept, has_transitions: bool) -> None:
+    Unless they are restored from a forward pass that has run, `prepare_chunks` must come first.
+    """
+
+    def __init__(self, call: Call, kept: Kept, is_restored: bool) -> None:
         self._call = call._replace(
             q=addressable(call.q),
             k=addressable(call.k),
             v=addressable(call.v),
-            log_decay=call.log_decay.contiguous(),
+            log_decay=addressable(call.log_decay) if call.is_per_channel else call.log_decay.contiguous(),
             beta=call.beta.contiguous(),
             cu_seqlens=call.cu_seqlens.contiguous(),
         )
         self._kept = kept
-        self._has_transitions = has_transitions
+        self._has_transitions = is_restored
         self._settings = settings_for(call.k, call.v)
         self._total = len(call.v)
         self._documents = len(call.cu_seqlens) - 1
@@ -60,19 +49,16 @@ class TritonPasses:
         self._spans = tile_count(self._total, self._span)
 
     def prepare_chunks(self) -> None:
+        """Computes everything in the chunks that needs no state."""
         call, kept = self._call, self._kept
         slots, H, _, C = kept.gates.shape
         sizes = {"total": self._total, "documents": self._documents, "C": C, "BLOCK": BLOCK}
         longest = call.beta.new_empty(slots, H)
         with on_device_of(call.q):
             chunks_kernel[(tile_count(slots, BLOCK),)](CU=call.cu_seqlens, CHUNKS=kept.chunks, **sizes)
-            prepare_kernel[(slots * H,)](
-                **self._chunk_arguments(), LOG_DECAY=call.log_decay, BETAS=call.beta, CHUNKS=kept.chunks,
-                W=kept.W, LONGEST=longest, scale=call.scale, NORMALIZE=call.normalize, num_warps=4, num_stages=1,
-                maxnreg=self._settings.prepare_registers,
-            )  # fmt: skip
+            log_decay = self._prepare(longest)
             check_kernel[(tile_count(max(self._total, slots) * H, BLOCK),)](
-                LOG_DECAY=call.log_decay, BETAS=call.beta, LONGEST=longest, CU=call.cu_seqlens, H=H, **sizes
+                LOG_DECAY=log_decay, BETAS=call.beta, LONGEST=longest, CU=call.cu_seqlens, H=H, **sizes
             )
 
     def forward(self, initial: Tensor | None, want_final: bool) -> tuple[Tensor, Tensor | None]:
@@ -86,31 +72,18 @@ class TritonPasses:
 
     def backward(self, initial: Tensor | None, do: Tensor, d_final: Tensor | None, want_initial: bool) -> Gradients:
         call, kept = self._call, self._kept
-        total, H, V = call.v.shape
-        K = call.k.shape[2]
         do = addressable(do)
         dR = kept.U.new_empty(kept.U.shape)
         d_states = kept.states.new_empty(kept.states.shape)
         d_initial = self._sweep(do, d_final, reverse=True, want_final=want_initial, U=dR, states=d_states)
-
-        setting = self._settings.gradient
-        tiles = tile_count(V, setting.value_tile)
-        dv = dR.to(do.dtype) if call.weighted else do.new_empty(total, H, V)
-        dq, dk = (call.q.new_empty(total, H * tiles, K) for _ in range(2))
-        d_log_decay, d_beta = (call.beta.new_empty(total, H, tiles) for _ in range(2))
+        shared = self._chunk_arguments() | {
+            "V": None if call.weighted else call.v, "v_token": call.v.stride(0), "v_head": call.v.stride(1),
+            "DO": do, "do_token": do.stride(0), "do_head": do.stride(1),
+            "U": kept.U, "DR": dR, "STATES": kept.states, "D_STATES": d_states, "CHUNKS": kept.chunks,
+            "D_V": dR.to(do.dtype) if call.weighted else do.new_empty(do.shape), "DV": do.shape[2],
+        }  # fmt: skip
         with on_device_of(do):
-            gradient_kernel[(len(kept.chunks) * H * tiles,)](
-                **self._chunk_arguments(),
-                V=None if call.weighted else call.v, v_token=call.v.stride(0), v_head=call.v.stride(1),
-                DO=do, do_token=do.stride(0), do_head=do.stride(1),
-                U=kept.U, DR=dR, STATES=kept.states, D_STATES=d_states, CHUNKS=kept.chunks,
-                D_Q=dq, D_K=dk, D_V=dv, D_LOG_DECAY=d_log_decay, D_BETA=d_beta,
-                DV=V, SLICE=setting.key_tile, BV=setting.value_tile, STAGES=setting.stages, num_warps=setting.warps,
-            )  # fmt: skip
-            dq = self._join_parts(call.q, dq)
-            dk = self._join_parts(call.k, dk)
-        d_log_decay, d_beta = (x.sum(2) if tiles > 1 else x.view(total, H) for x in (d_log_decay, d_beta))
-        return Gradients(dq, dk, dv, d_log_decay, d_beta, d_initial)
+            return self._gradients(shared, d_initial)
 
     def final_states(self, v: Tensor, initial: Tensor | None) -> Tensor:
         final = self._sweep(addressable(v), initial, reverse=False, want_final=True)
@@ -121,6 +94,32 @@ class TritonPasses:
         d_initial = self._sweep(addressable(do), None, reverse=True, want_final=True)
         assert d_initial is not None
         return d_initial
+
+    def _prepare(self, longest: Tensor) -> Tensor:
+        """Fills the gates, W, P and `longest`. Returns the log decays `[N, H]` that `check_kernel` is to check."""
+        call, kept = self._call, self._kept
+        prepare_kernel[(longest.numel(),)](
+            **self._chunk_arguments(), LOG_DECAY=call.log_decay, BETAS=call.beta, CHUNKS=kept.chunks,
+            W=kept.W, LONGEST=longest, scale=call.scale, NORMALIZE=call.normalize, num_warps=4, num_stages=1,
+            maxnreg=self._settings.prepare_registers,
+        )  # fmt: skip
+        return call.log_decay
+
+    def _gradients(self, shared: dict[str, Any], d_initial: Tensor | None) -> Gradients:
+        """Computes the gradients from what both sweeps have stored, which is among the `shared` arguments."""
+        call, setting = self._call, self._settings.gradient
+        total, H, V = call.v.shape
+        tiles = tile_count(V, setting.value_tile)
+        dq, dk = (call.q.new_empty(total, H * tiles, call.k.shape[2]) for _ in range(2))
+        d_log_decay, d_beta = (call.beta.new_empty(total, H, tiles) for _ in range(2))
+        gradient_kernel[(len(self._kept.chunks) * H * tiles,)](
+            **shared, D_Q=dq, D_K=dk, D_LOG_DECAY=d_log_decay, D_BETA=d_beta,
+            SLICE=setting.key_tile, BV=setting.value_tile, STAGES=setting.stages, num_warps=setting.warps,
+        )  # fmt: skip
+        dq = self._join_parts(call.q, dq)
+        dk = self._join_parts(call.k, dk)
+        d_log_decay, d_beta = (x.sum(2) if tiles > 1 else x.view(total, H) for x in (d_log_decay, d_beta))
+        return Gradients(dq, dk, shared["D_V"], d_log_decay, d_beta, d_initial)
 
     def _sweep(
         self,
@@ -145,7 +144,7 @@ class TritonPasses:
         if want_final:  # No kernel writes the state of an empty document, which keeps its initial one.
             final = call.beta.new_zeros(self._documents, H, K, V) if start is None else start.clone()
         carry = call.beta.new_empty(len(kept.crossed), H, K, V)
-        shared = self._chunk_arguments() | {
+        shared = self._sweep_arguments() | {
             "X": x, "x_token": x.stride(0), "x_head": x.stride(1),
             "W": kept.W, "CU": call.cu_seqlens, "INITIAL": start, "CARRY": carry, "REVERSE": reverse,
             "WEIGHTED": call.weighted and not reverse,
@@ -187,6 +186,10 @@ class TritonPasses:
             NORMALIZE=self._call.normalize,
         )  # fmt: skip
         return dx
+
+    def _sweep_arguments(self) -> dict[str, Any]:
+        """Returns the arguments from which a sweep reads the queries, the keys and the decays."""
+        return self._chunk_arguments() | {"WRITING": None, "DECAYS": None}
 
     def _chunk_arguments(self) -> dict[str, Any]:
         """Returns the arguments that are common to the kernels which multiply a chunk's tiles."""

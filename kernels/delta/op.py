@@ -5,6 +5,7 @@ So are `log_rate`, `bias` and `floor` of a `ForgetGate`.
 An op cannot return None, so a result that was not asked for is an empty tensor.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from .channel_chunked import ChannelPasses
 from .chunked import TorchPasses
 from .forget_gate import gate_of
 from .passes import Call, Passes, check_values
-from .settings import empty_kept
+from .settings import Kept, empty_kept
 from .split import arriving_states, final_gradients, row_transitions
 
 TENSORS = 12  # `delta_rule` takes this many tensors before its options.
@@ -84,7 +85,8 @@ def delta_rule(
         check_values(call)
     from_ranks = []
     with torch.autocast(q.device.type, enabled=False):
-        passes = _new_passes(call, backend, want_gradients)
+        kept = empty_kept(k, v, cu_seqlens, want_gradients) if backend == "triton" else ()
+        passes = _passes(call, backend, kept, is_restored=False)
         if group is not None:
             edges = _edges(first, last, continues)
             transitions = row_transitions(passes, call, edges)
@@ -140,10 +142,10 @@ def delta_rule_backward(
     want_initial = initial is not None
     with torch.autocast(q.device.type, enabled=False):
         if group is None:
-            passes = _restored_passes(call, backend, kept)
+            passes = _passes(call, backend, kept, is_restored=True)
         else:
             arriving, transitions, *kept = kept
-            passes = _restored_passes(call, backend, kept)
+            passes = _passes(call, backend, kept, is_restored=True)
             edges = _edges(first, last, continues)
             initial = edges.receive(arriving, documents=len(cu_seqlens) - 1)
             d_final = final_gradients(passes, do, transitions, edges, group)
@@ -151,24 +153,17 @@ def delta_rule_backward(
     return [beta.new_empty(0) if gradient is None else gradient for gradient in gradients]
 
 
-def _new_passes(call: Call, backend: str, want_gradients: bool) -> Passes:
+def _passes(call: Call, backend: str, kept: Sequence[Tensor], is_restored: bool) -> Passes:
+    """Returns the passes over a call. `kept` is what its forward pass has filled if it `is_restored`, or is to fill."""
     if backend == "torch":
-        return _torch_passes(call)
-    from .launcher import prepare
+        return ChannelPasses(call) if call.is_per_channel else TorchPasses(call)
+    from .channel_launcher import TritonChannelPasses
+    from .launcher import TritonPasses
 
-    return prepare(call, want_gradients)
-
-
-def _restored_passes(call: Call, backend: str, kept: list[Tensor]) -> Passes:
-    if backend == "torch":
-        return _torch_passes(call)
-    from .launcher import restore
-
-    return restore(call, kept)
-
-
-def _torch_passes(call: Call) -> Passes:
-    return ChannelPasses(call) if call.is_per_channel else TorchPasses(call)
+    passes = (TritonChannelPasses if call.is_per_channel else TritonPasses)(call, Kept(*kept), is_restored)
+    if not is_restored:
+        passes.prepare_chunks()
+    return passes
 
 
 def _edges(first: Tensor | None, last: Tensor | None, continues: Tensor | None) -> Edges:

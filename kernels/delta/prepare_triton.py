@@ -80,14 +80,8 @@ def prepare_kernel(
     beta = tl.load(BETAS + (t + r) * H + h, real, other=0.0)
     g = tl.maximum(tl.load(LOG_DECAY + (t + r) * H + h, real, other=0.0) * LOG2E, LOG2_ZERO).to(tl.float64)
 
-    if NORMALIZE:
-        q_factor = scale * tl.rsqrt(_squared_lengths(q) + EPS)
-        k_factor = tl.rsqrt(_squared_lengths(k) + EPS)
-        tl.store(LONGEST + block, 1.0)
-    else:
-        q_factor = tl.zeros([C], tl.float32) + scale
-        k_factor = tl.full([C], 1.0, tl.float32)
-        tl.store(LONGEST + block, tl.max(_squared_lengths(k)))
+    q_factor, k_factor, longest = norm_factors(q, k, scale, NORMALIZE)
+    tl.store(LONGEST + block, longest)
     log2_c = tl.cumsum(g, 0)
     log2_last = tl.sum(g)
     c = tl.exp2(log2_c.to(tl.float32))
@@ -108,10 +102,27 @@ def prepare_kernel(
     square = block * (C * C) + (r[:, None] * C + r[None, :])
     tl.store(P + square, (tl.dot(q, tl.trans(k), input_precision=PRECISION) * D * q_factor[:, None]).to(k.dtype))
     A = tl.dot(k, tl.trans(k), input_precision=PRECISION) * D * (beta * k_factor)[:, None]
+    store_inverse(W + square, A, C, PRECISION)
+
+
+@triton.jit
+def norm_factors(q, k, scale, NORMALIZE: tl.constexpr):
+    """Returns the gates Q_FACTOR and K_FACTOR, and the largest squared norm among the keys times their factors."""
+    if NORMALIZE:
+        return scale * tl.rsqrt(_squared_lengths(q) + EPS), tl.rsqrt(_squared_lengths(k) + EPS), 1.0
+    else:
+        ones = tl.full([q.shape[0]], 1.0, tl.float32)
+        return tl.zeros_like(ones) + scale, ones, tl.max(_squared_lengths(k))
+
+
+@triton.jit
+def store_inverse(W, A, C: tl.constexpr, PRECISION: tl.constexpr):
+    """Writes `(I + tril(A, -1))^-1` without its diagonal to the pointers W."""
+    r = tl.arange(0, C)
     # No entry of A or W passes 2, so fp16 holds them, with three bits more than bf16.
-    HALF: tl.constexpr = tl.float16 if k.dtype == tl.bfloat16 else tl.float32
+    HALF: tl.constexpr = tl.float16 if W.dtype.element_ty == tl.bfloat16 else tl.float32
     A = tl.where(r[:, None] > r[None, :], A, 0.0).to(HALF)
-    tl.store(W + square, tl.where(r[:, None] > r[None, :], _invert(A, C, PRECISION), 0.0).to(k.dtype))
+    tl.store(W, tl.where(r[:, None] > r[None, :], _invert(A, C, PRECISION), 0.0).to(W.dtype.element_ty))
 
 
 @triton.jit

@@ -25,6 +25,7 @@ class Settings(NamedTuple):
     chunk: int
     sweep: Setting  # A program holds all rows of the state, and `value_tile` of its columns.
     gradient: Setting  # A program holds `value_tile` columns, and takes the key channels `key_tile` at a time.
+    channel_gradient: Setting  # With a decay per channel, it is the other way round.
     prepare_registers: int | None = None  # This caps a thread of `prepare_kernel`. At 168, three programs fit.
 
 
@@ -39,14 +40,16 @@ def choose_settings(K: int, V: int, dtype: torch.dtype, shared_bytes: int, has_t
         BV = min(padded(V), 32)
         sweep = Setting(key_tile=BK, value_tile=BV, warps=4, stages=1)
         gradient = Setting(key_tile=min(BK, 32), value_tile=BV, warps=4, stages=1)
-        return Settings(chunk=16 if BK > 64 else 32, sweep=sweep, gradient=gradient)
+        return Settings(chunk=16 if BK > 64 else 32, sweep=sweep, gradient=gradient, channel_gradient=gradient)
+    channel_gradient = Setting(key_tile=64, value_tile=128, warps=4, stages=1)
     # The accumulators of the larger tiles do not fit in tensor memory, and Triton keeps these small ones out of it.
     if shared_bytes < HOPPER_SHARED_BYTES or has_tensor_memory or K > 128:
         sweep = Setting(key_tile=128 if K <= 128 else 256, value_tile=32, warps=4, stages=2 if K <= 128 else 1)
-        return Settings(chunk=32, sweep=sweep, gradient=Setting(key_tile=64, value_tile=128, warps=4, stages=1))
+        gradient = Setting(key_tile=64, value_tile=128, warps=4, stages=1)
+        return Settings(chunk=32, sweep=sweep, gradient=gradient, channel_gradient=channel_gradient)
     sweep = Setting(key_tile=128, value_tile=128 if V > 64 else 64, warps=8 if V > 64 else 4, stages=2)
     gradient = Setting(key_tile=64, value_tile=128, warps=4, stages=2)
-    return Settings(chunk=64, sweep=sweep, gradient=gradient, prepare_registers=168)
+    return Settings(chunk=64, sweep=sweep, gradient=gradient, channel_gradient=channel_gradient, prepare_registers=168)
 
 
 def settings_for(k: Tensor, v: Tensor) -> Settings:

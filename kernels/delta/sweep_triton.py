@@ -11,7 +11,8 @@ state is *carried*:
 
 X is v, or `beta v` if WEIGHTED. With REVERSE, time runs backward, X is do, and the state is the gradient dS. A program
 holds BV columns of the state, transposed, so that it feeds each matmul from registers. In memory a state is [DK, DV].
-`passes.py` has the formulas, and `tiles_triton.py` the names that all kernels share.
+With a decay per channel, Q, K, WRITING and DECAYS are those of `channel_prepare_triton.py`. Otherwise the last two are
+None. `passes.py` has the formulas, and `tiles_triton.py` the names that all kernels share.
 """
 
 import triton
@@ -28,7 +29,7 @@ LOOKAHEAD = tl.constexpr(128)  # `_chunks_that_count` sums the decays of this ma
 @relaunched
 @triton.jit(do_not_specialize=SIZES)
 def fold_kernel(
-    Q, K, X, GATES, W, P, CU, INITIAL, CARRY, TRANSITIONS, CROSSED,
+    Q, K, WRITING, X, GATES, DECAYS, W, P, CU, INITIAL, CARRY, TRANSITIONS, CROSSED,
     q_token: tl.constexpr, q_head, k_token: tl.constexpr, k_head, x_token: tl.constexpr, x_head,
     total, span, documents,
     H: tl.constexpr, G: tl.constexpr, DK: tl.constexpr, DV: tl.constexpr,
@@ -68,6 +69,7 @@ def fold_kernel(
             S += _load_state(initial, ck, cv, DK, DV, wanted=is_whole & ~enters)
         S = _pass_chunks(
             S, Q=Q + h // (H // G) * q_head, K=K + h // (H // G) * k_head, X=X + h * x_head,
+            WRITING=WRITING, DECAYS=DECAYS,
             GATES=GATES, W=W, P=P, O=None, U=None, STATES=None, q_token=q_token, k_token=k_token, x_token=x_token,
             start=start, end=end, block=block, first=first if REVERSE else last - count, count=count, cv=cv,
             H=H, DK=DK, DV=DV, BK=BK, C=C, REVERSE=REVERSE, WEIGHTED=WEIGHTED, PRECISION=PRECISION, STAGES=STAGES,
@@ -106,7 +108,7 @@ def carry_kernel(
 @relaunched
 @triton.jit(do_not_specialize=SIZES)
 def sweep_kernel(
-    Q, K, X, GATES, W, P, CU, INITIAL, CARRY, O, U, STATES, FINAL,
+    Q, K, WRITING, X, GATES, DECAYS, W, P, CU, INITIAL, CARRY, O, U, STATES, FINAL,
     q_token: tl.constexpr, q_head, k_token: tl.constexpr, k_head, x_token: tl.constexpr, x_head,
     total, span, documents,
     H: tl.constexpr, G: tl.constexpr, DK: tl.constexpr, DV: tl.constexpr,
@@ -144,6 +146,7 @@ def sweep_kernel(
             S = _load_state(state, ck, cv, DK, DV, wanted=True)
         S = _pass_chunks(
             S, Q=Q + h // (H // G) * q_head, K=K + h // (H // G) * k_head, X=X + h * x_head,
+            WRITING=WRITING, DECAYS=DECAYS,
             GATES=GATES, W=W, P=P, O=O, U=U, STATES=STATES, q_token=q_token, k_token=k_token, x_token=x_token,
             start=start, end=end, block=(start // C + document).to(tl.int64) * H + h,
             first=first, count=last - first, cv=cv,
@@ -156,7 +159,8 @@ def sweep_kernel(
 
 @triton.jit
 def _pass_chunks(
-    S, Q, K, X, GATES, W, P, O, U, STATES, q_token: tl.constexpr, k_token: tl.constexpr, x_token: tl.constexpr,
+    S, Q, K, WRITING, X, GATES, DECAYS, W, P, O, U, STATES,
+    q_token: tl.constexpr, k_token: tl.constexpr, x_token: tl.constexpr,
     start, end, block, first, count, cv,
     H: tl.constexpr, DK: tl.constexpr, DV: tl.constexpr, BK: tl.constexpr, C: tl.constexpr,
     REVERSE: tl.constexpr, WEIGHTED: tl.constexpr, PRECISION: tl.constexpr, STAGES: tl.constexpr,
@@ -183,8 +187,23 @@ def _pass_chunks(
         entering = S.to(k.dtype)
         if STATES is not None:
             store_tile(STATES + here * (DK * DV), cv, DK, cv < DV, ck, DK, entering)
-        found = tl.dot(entering, tl.trans(k), input_precision=PRECISION)
-        if REVERSE:
+        if DECAYS is not None:
+            writing = load_tile(WRITING + (t * H + block % H) * DK, r, H * DK, real, ck, DK)
+            decays = DECAYS + here * (2 * DK)
+            if REVERSE:
+                du = tl.dot(entering, tl.trans(writing), input_precision=PRECISION)
+                du = tl.dot(x, p, du, input_precision=PRECISION)
+                u = tl.dot(du.to(k.dtype), w, du, input_precision=PRECISION)
+                S = tl.dot(x, q, _decayed_by_channel(S, decays, DK, k.dtype), input_precision=PRECISION)
+                S = tl.dot(u.to(k.dtype), k, S, input_precision=PRECISION)
+            else:
+                R = x.to(tl.float32) if WEIGHTED else x * load_gate(gates, BETA, C)[None, :]
+                R = tl.dot(entering, tl.trans(k), R, input_precision=PRECISION)
+                u = tl.dot(R.to(k.dtype), tl.trans(w), R, input_precision=PRECISION)
+                S = _decayed_by_channel(S, decays, DK, k.dtype)
+                S = tl.dot(u.to(k.dtype), writing, S, input_precision=PRECISION)
+        elif REVERSE:
+            found = tl.dot(entering, tl.trans(k), input_precision=PRECISION)
             du = tl.dot(x, p, found * load_gate(gates, WRITE, C)[None, :], input_precision=PRECISION)
             u = tl.dot(du.to(k.dtype), w, du, input_precision=PRECISION)
             read = x * load_gate(gates, READ, C)[None, :]
@@ -192,6 +211,7 @@ def _pass_chunks(
             erased = u * -(load_gate(gates, BETA, C) * load_gate(gates, ERASE, C))[None, :]
             S = tl.dot(erased.to(k.dtype), k, S, input_precision=PRECISION)
         else:
+            found = tl.dot(entering, tl.trans(k), input_precision=PRECISION)
             if WEIGHTED:
                 R = x - found * (load_gate(gates, ERASE, C) * load_gate(gates, BETA, C))[None, :]
             else:
@@ -200,7 +220,9 @@ def _pass_chunks(
             written = u * load_gate(gates, WRITE, C)[None, :]
             S = tl.dot(written.to(k.dtype), k, _decayed(S, gates, C, k.dtype), input_precision=PRECISION)
         if O is not None:
-            o = tl.dot(entering, tl.trans(q), input_precision=PRECISION) * load_gate(gates, READ, C)[None, :]
+            o = tl.dot(entering, tl.trans(q), input_precision=PRECISION)
+            if DECAYS is None:
+                o *= load_gate(gates, READ, C)[None, :]
             o = tl.dot(u.to(k.dtype), tl.trans(p), o, input_precision=PRECISION)
             store_tile(O + rows, r, H * DV, real, cv, DV, tl.trans(o))
         if U is not None:
@@ -210,13 +232,23 @@ def _pass_chunks(
 
 @triton.jit
 def _decayed(S, GATES, C: tl.constexpr, OPERAND: tl.constexpr):
+    return _times_decay(S, tl.load(GATES + WHOLE * C + DECAY), tl.load(GATES + WHOLE * C + DECAY_MINUS_1), OPERAND)
+
+
+@triton.jit
+def _decayed_by_channel(S, DECAYS, DK: tl.constexpr, OPERAND: tl.constexpr):
+    ck = tl.arange(0, S.shape[1])
+    decay, decay_minus_1 = tl.load(DECAYS + ck, ck < DK, other=0.0), tl.load(DECAYS + DK + ck, ck < DK, other=0.0)
+    return _times_decay(S, decay[None, :], decay_minus_1[None, :], OPERAND)
+
+
+@triton.jit
+def _times_decay(S, decay, decay_minus_1, OPERAND: tl.constexpr):
     """Computes `c_last S`. A rounded decay near 1 would drift over many chunks, which matters except in bf16."""
-    decay = tl.load(GATES + WHOLE * C + DECAY)
     if tl.bfloat16 == OPERAND:
         return S * decay
     else:
         is_slow = decay > 0.5
-        decay_minus_1 = tl.load(GATES + WHOLE * C + DECAY_MINUS_1)
         return S * tl.where(is_slow, 1.0, decay) + S * tl.where(is_slow, decay_minus_1, 0.0)
 
 

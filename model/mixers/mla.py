@@ -57,7 +57,7 @@ class LatentAttention(FusedMixer):
     format_version = 4
     own_keys = (
         "mla_rank", "mla_query_rank", "mla_shared_size", "mla_value_size", "softmax_head_size", "softmax_gate",
-        "softmax_kernel", "rotary_fraction", "rope_base", "rope_factor", "rope_original_length",
+        "softmax_kernel", "rotary_fraction", "rope_base", "rope_factor", "rope_original_length", "rope_stretch",
     )  # fmt: skip
 
     def __init__(self, architecture: Architecture, layer: int) -> None:

@@ -23,5 +23,7 @@ def test_the_kernel_benchmark_measures_every_study_that_a_cpu_can(tmp_path):
         "Memory floor", "Gated delta rule", "No decay", "Normalising q and k", "Packed documents",
     ]  # fmt: skip
     report = (tmp_path / "kernels.md").read_text()
-    assert all(name in report for name in ("Packed documents", "Decay per channel", "Selective scan"))
+    assert all(
+        name in report for name in ("Packed documents", "KDA, gate inside", "Decay per channel", "Selective scan")
+    )
     assert {"kernels.png", "accuracy.png"} <= {path.name for path in tmp_path.iterdir()}

@@ -4,19 +4,23 @@ import math
 from functools import partial
 
 import delta_cases
+import interpreter
 import pytest
 import torch
 from delta_cases import assert_right, cut_short_spans, errors, with_gate
 from helpers import DEVICE, GPU, PATHS, bounds, error
 
+from tnl.kernels.delta.channel_launcher import TritonChannelPasses
 from tnl.kernels.delta.forget_gate import ForgetGate
+from tnl.kernels.delta.passes import Call
 from tnl.kernels.delta.reference import recurrent_delta_rule
+from tnl.kernels.delta.settings import Kept, empty_kept
 from tnl.kernels.delta.step import delta_rule_step
 from tnl.kernels.delta_rule import gated_delta_rule
 
 pytestmark = pytest.mark.usefixtures("nan_in_fresh_memory")
-ALL_PATHS = pytest.mark.parametrize(("backend", "dtype"), PATHS[:1])
-BACKENDS = pytest.mark.parametrize("backend", ["torch"])
+ALL_PATHS = pytest.mark.parametrize(("backend", "dtype"), PATHS)
+BACKENDS = pytest.mark.parametrize("backend", ["torch", "triton"])
 FLOORS = pytest.mark.parametrize("floor", [-5.0, None])
 random_inputs = partial(delta_cases.random_inputs, per_channel=True)
 
@@ -102,6 +106,41 @@ def test_a_state_passes_through_many_spans_while_any_channel_keeps_it(monkeypatc
     inputs.log_decay[..., :slow_channels] = 0
     inputs.beta.mul_(0.1)
     assert_right(inputs, backend=backend)
+
+
+@BACKENDS
+def test_erasing_can_carry_a_state_through_channels_that_all_forget(monkeypatch, backend):
+    """Each key swaps the first two channels, and whichever one is then empty decays."""
+    cut_short_spans(monkeypatch)
+    q, k, v, log_decay, beta, state = random_inputs(T=200, slope=0)
+    k.zero_()[..., :2] = 0.5**0.5
+    log_decay[:, 0::2, :, 1:] = log_decay[:, 1::2, :, 0] = log_decay[..., 2:] = -7
+    _, final = gated_delta_rule(q, k, 0 * v, log_decay, beta.fill_(2), 1.0, state, True, backend=backend)
+    assert error(final[:, :, 0], state[:, :, 0]) < 1e-4
+
+
+@pytest.mark.parametrize("size", [1e-12, 1e12])
+def test_bf16_meets_its_bound_at_the_floor_for_gradients_of_any_size(monkeypatch, size):
+    """Without a GPU, the interpreter rounds as one does."""
+    if not GPU:
+        interpreter.compute_bf16_rightly(monkeypatch)
+    inputs = random_inputs(T=2000 if GPU else 70, dtype=torch.bfloat16, **{} if GPU else {"G": 1, "H": 1})
+    inputs.log_decay[..., 0::2], inputs.log_decay[..., 1::2] = -5, 0
+    inputs.v.mul_(size)
+    inputs.initial_state.mul_(size)
+    assert_right(inputs, backend="triton")
+
+
+@pytest.mark.parametrize(("lowest", "block"), [(-1, 64), (-5, 16), (-6, 8), (-50, 1)])
+def test_in_bf16_decays_down_to_the_floor_take_blocks_of_16_tokens(monkeypatch, lowest, block):
+    if not GPU:
+        interpreter.compute_bf16_rightly(monkeypatch)
+    q, k, v, log_decay, beta, _ = random_inputs(T=64, G=1, H=1, K=64, dtype=torch.bfloat16)
+    call = Call(q[0], k[0], v[0], log_decay[0].fill_(lowest), beta[0], bounds(64), scale=1.0, normalize=False)
+    kept = empty_kept(call.k, call.v, call.cu_seqlens, want_gradients=False)
+    kept.chunks.copy_(torch.tensor([0, kept.gates.shape[3]]))
+    passes = TritonChannelPasses(call, Kept(*(x[:1] for x in kept)), is_restored=True)
+    assert 2 ** passes._levels.item() == min(block, kept.gates.shape[3])
 
 
 def test_the_pytorch_path_is_exact_in_fp64():

@@ -9,12 +9,13 @@ import torch
 from delta_cases import assert_right, errors, random_inputs
 from helpers import DEVICE, GPU, PATHS, bounds, error
 
-from tnl.kernels.delta import launcher
+from tnl.kernels.delta import channel_launcher, launcher
 from tnl.kernels.delta.op import delta_rule
 from tnl.kernels.delta.reference import recurrent_delta_rule
 from tnl.kernels.delta_rule import gated_delta_rule
 
-KERNELS = [name for name in vars(launcher) if name.endswith("_kernel")]
+KERNELS = {name: module for module in (launcher, channel_launcher) for name in vars(module) if name.endswith("_kernel")}
+DECAYS = pytest.mark.parametrize("per_channel", [False, True])
 BACKENDS = pytest.mark.parametrize("backend", ["torch", "triton"])
 
 
@@ -29,13 +30,15 @@ def results(tokens, **options):
 
 
 @BACKENDS
-def test_the_op_declares_what_it_does(backend):
-    *tokens, state = leaves(T=20, G=1, H=2, V=8, states=2)
-    no_gate_or_split = (None,) * 7
+@DECAYS
+def test_the_op_declares_what_it_does(backend, per_channel):
+    *tokens, state = leaves(T=20, G=1, H=2, V=8, states=2, per_channel=per_channel)
+    gate = [torch.zeros(shape, device=DEVICE, requires_grad=True) if per_channel else None for shape in (2, (2, 16))]
+    no_split_or_floor = (None,) * 5
     tensors = (*(x[0].detach().requires_grad_() for x in tokens), bounds(7, 13), state)
     checks = ("test_schema", "test_autograd_registration", "test_faketensor")
     found = torch.library.opcheck(
-        delta_rule, (*tensors, *no_gate_or_split, 1.0, True, False, backend, True, True), test_utils=checks
+        delta_rule, (*tensors, *gate, *no_split_or_floor, 1.0, True, False, backend, True, True), test_utils=checks
     )
     assert set(found.values()) == {"SUCCESS"}
 
@@ -87,29 +90,33 @@ def test_every_kernel_launches_under_the_device_of_its_inputs(monkeypatch):
         def __getitem__(self, grid):
             return lambda **_: launched.add((self, *guards))
 
-    monkeypatch.setattr(launcher, "on_device_of", guard)
-    for name in KERNELS:
-        monkeypatch.setattr(launcher, name, Kernel(name))
-    results(leaves(T=8, states=0), backend="triton", normalize_qk=True)
+    for name, module in KERNELS.items():
+        monkeypatch.setattr(module, "on_device_of", guard)
+        monkeypatch.setattr(module, name, Kernel(name))
+    for per_channel in (False, True):
+        results(leaves(T=8, states=0, per_channel=per_channel), backend="triton", normalize_qk=True)
     assert launched == {(name, DEVICE.type) for name in KERNELS}
 
 
 @pytest.mark.gpu
-def test_offsets_beyond_32_bits_do_not_wrap():
+@DECAYS
+def test_offsets_beyond_32_bits_do_not_wrap(per_channel):
     B, T, H, D = 33, 65_536, 8, 128
     assert B * T * H * D > 2**31
     x = torch.randn(B, T, H, D, device=DEVICE, dtype=torch.bfloat16)
     gate = torch.rand(B, T, H, device=DEVICE)
     found = []
     for rows, gates in ((x, gate), (x[-1:].clone(), gate[-1:])):
-        tokens = [y.detach().requires_grad_() for y in (rows, rows, rows, -0.1 * gates, gates)]
+        v, log_decay = (rows[..., :64], rows.abs().mul_(-0.1)) if per_channel else (rows, -0.1 * gates)
+        tokens = [y.detach().requires_grad_() for y in (rows, rows, v, log_decay, gates)]
         found.append([y[-1].clone() for y in results(tokens, normalize_qk=True)])
     assert all(error(a, b) < 5e-3 for a, b in zip(*found))
 
 
 @pytest.mark.gpu
-def test_more_than_65535_sequences_times_heads():
-    tokens = leaves(B=20_000, T=3, G=4, H=4, states=0)
+@DECAYS
+def test_more_than_65535_sequences_times_heads(per_channel):
+    tokens = leaves(B=20_000, T=3, G=4, H=4, states=0, per_channel=per_channel)
     o, _ = gated_delta_rule(*tokens)
     expected, _ = recurrent_delta_rule(*(x[-9:] for x in tokens))
     assert error(o[-9:], expected) < 1e-5
@@ -118,15 +125,17 @@ def test_more_than_65535_sequences_times_heads():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("slope", [0, 0.05])
-def test_one_long_sequence_is_split_exactly(slope):
-    tokens = leaves(T=94_208, G=8, H=8, K=128, V=128, dtype=torch.bfloat16, slope=slope, states=0)
+@DECAYS
+def test_one_long_sequence_is_split_exactly(slope, per_channel):
+    tokens = leaves(T=94_208, dtype=torch.bfloat16, slope=slope, states=0, per_channel=per_channel)
     expected = results([x.detach().double().requires_grad_() for x in tokens], backend="torch")
     assert all(error(a, b) < 5e-3 for a, b in zip(results(tokens), expected))
 
 
 @pytest.mark.gpu
-def test_fp32_uses_tf32_only_when_allowed(monkeypatch):
-    inputs = random_inputs(T=1500, K=32, V=32, slope=1e-4)
+@DECAYS
+def test_fp32_uses_tf32_only_when_allowed(monkeypatch, per_channel):
+    inputs = random_inputs(T=1500, K=32, V=32, slope=1e-4, per_channel=per_channel)
     assert max(errors(inputs, backend="triton").values()) < 1e-5
     monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
     assert 1e-5 < max(errors(inputs, backend="triton").values()) < 5e-3
@@ -134,15 +143,16 @@ def test_fp32_uses_tf32_only_when_allowed(monkeypatch):
 
 @pytest.mark.gpu
 def test_new_lengths_compile_nothing_and_results_repeat_exactly():
-    used = [getattr(launcher, name) for name in KERNELS]
+    used = [getattr(module, name) for name, module in KERNELS.items()]
 
     def variants():
         return [kernel.device_caches[torch.cuda.current_device()][0] for kernel in used]
 
     def run_twice(T):
-        tokens = leaves(T=T, G=8, H=8, K=128, V=128, dtype=torch.bfloat16, states=0)
-        tokens[:3] = [x.clone(memory_format=torch.contiguous_format) for x in tokens[:3]]
-        assert all(map(torch.equal, results(tokens, normalize_qk=True), results(tokens, normalize_qk=True)))
+        for per_channel in (False, True):
+            tokens = leaves(T=T, dtype=torch.bfloat16, states=0, per_channel=per_channel)
+            tokens[:3] = [x.clone(memory_format=torch.contiguous_format) for x in tokens[:3]]
+            assert all(map(torch.equal, results(tokens, normalize_qk=True), results(tokens, normalize_qk=True)))
 
     for kernel, compiled in zip(used, variants()):
         compiled.clear()  # or those of earlier tests could serve a new length
@@ -156,8 +166,9 @@ def test_new_lengths_compile_nothing_and_results_repeat_exactly():
 
 
 @pytest.mark.gpu
-def test_the_host_never_waits_so_a_cuda_graph_replays_other_documents():
-    tokens = leaves(T=3000, G=8, H=8, K=128, V=128, dtype=torch.bfloat16, states=0)
+@DECAYS
+def test_the_host_never_waits_so_a_cuda_graph_replays_other_documents(per_channel):
+    tokens = leaves(T=3000, dtype=torch.bfloat16, states=0, per_channel=per_channel)
     cu_seqlens = bounds(1000, 2000, 0)
     results(tokens, cu_seqlens=cu_seqlens)  # compiles
     graph = torch.cuda.CUDAGraph()
@@ -174,6 +185,7 @@ def test_the_host_never_waits_so_a_cuda_graph_replays_other_documents():
     [
         (1.0, -0.5, 0.5, 8, "Keys must have"),
         (0.1, 0.5, 0.5, 8, "log_decay must be"),
+        (0.1, [[[0.5] * 16]] * 8, 0.5, 8, "log_decay must be"),
         (0.1, -0.5, 3.0, 8, "beta must be"),
         (0.1, -0.5, 0.5, 5, "cu_seqlens must"),
     ],

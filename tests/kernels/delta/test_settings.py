@@ -11,7 +11,7 @@ import pytest
 import torch
 import triton
 from compile_delta import SHARED_BYTES, shape_of_each_setting
-from delta_cases import assert_right, random_inputs
+from delta_cases import assert_right, random_inputs, with_gate
 from helpers import GPU, bounds
 
 from tnl.kernels.delta import settings
@@ -25,6 +25,13 @@ EACH_SETTING = [
 ]
 
 
+def use_settings_of(capability, monkeypatch):
+    own = gpu_of(torch.device("cuda"))
+    if own.shared_bytes < SHARED_BYTES[capability]:
+        pytest.skip("this card has too little shared memory")
+    monkeypatch.setattr(settings, "gpu_of", lambda _: own._replace(shared_bytes=SHARED_BYTES[capability]))
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("option", ["normalize_qk", "output_final_state", "v_is_weighted"])
 @pytest.mark.parametrize(("capability", "dtype", "K", "V"), EACH_SETTING)
@@ -32,13 +39,26 @@ def test_every_setting_is_right(monkeypatch, nan_in_fresh_memory, capability, dt
     if option == "v_is_weighted" and dtype != torch.bfloat16:
         pytest.skip("only tiles on the tensor cores have been miscompiled")
     with_states = option == "output_final_state"
-    own = gpu_of(torch.device("cuda"))
-    if own.shared_bytes < SHARED_BYTES[capability]:
-        pytest.skip("this card has too little shared memory")
-    monkeypatch.setattr(settings, "gpu_of", lambda _: own._replace(shared_bytes=SHARED_BYTES[capability]))
+    use_settings_of(capability, monkeypatch)
     inputs = random_inputs(T=1200, G=2, H=2, K=K, V=V, dtype=dtype, slope=0.01, states=4 * with_states)
     options = {"cu_seqlens": bounds(1, 63, 1071, 65), "output_final_state": with_states, option: True}
     assert_right(inputs, backend="triton", **options)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("floor", [-5.0, None, "no gate"])
+@pytest.mark.parametrize(("capability", "dtype", "K", "V"), EACH_SETTING)
+def test_every_setting_is_right_with_a_decay_per_channel(
+    monkeypatch, nan_in_fresh_memory, capability, dtype, K, V, floor
+):
+    if floor != "no gate" and dtype != torch.bfloat16:
+        pytest.skip("only tiles on the tensor cores have been miscompiled")
+    use_settings_of(capability, monkeypatch)
+    inputs = random_inputs(T=1200, G=2, H=2, K=K, V=V, dtype=dtype, slope=0.01, states=4, per_channel=True)
+    inputs.log_decay[..., ::2] = -5
+    inputs, gate = (inputs, None) if floor == "no gate" else with_gate(inputs, floor)
+    options = {"normalize_qk": True} if gate is None else {"gate": gate, "v_is_weighted": True}
+    assert_right(inputs, backend="triton", cu_seqlens=bounds(1, 63, 1071, 65), **options)
 
 
 @pytest.mark.skipif(GPU, reason="a GPU runs every setting")
@@ -50,9 +70,9 @@ def test_the_presets_setting_meets_the_bound_of_bf16_in_the_interpreter(monkeypa
     assert_right(inputs, backend="triton", normalize_qk=True)
 
 
-def compiled(capability, shape):
+def compiled(capability, *arguments):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, compile_delta.__file__, str(capability), shape]
+    command = [sys.executable, compile_delta.__file__, str(capability), *arguments]
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     return [json.loads(line) for line in result.stdout.splitlines()]
@@ -66,6 +86,15 @@ def test_the_presets_sweeps_spill_nothing_on_hopper_and_two_gradient_programs_fi
     assert [kernel["spilled"] for kernel in kernels if kernel["kernel"] == "sweep_kernel"] == [0, 0]
     [gradient] = (kernel for kernel in kernels if kernel["kernel"] == "gradient_kernel")
     assert gradient["shared"] < SHARED_BYTES[90] // 2 - 1024
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("capability", "shape"), [(90, "bfloat16,128,128"), (86, "bfloat16,256,256")])
+def test_the_kernels_of_a_decay_per_channel_fit_and_on_hopper_two_chunks_fit_at_once(capability, shape):
+    kernels = compiled(capability, "--per-channel", shape)
+    assert max(kernel["shared"] for kernel in kernels) <= SHARED_BYTES[capability]
+    of_chunks = [kernel for kernel in kernels if kernel["kernel"] in ("scores_kernel", "channel_gradient_kernel")]
+    assert [kernel["shared"] < SHARED_BYTES[90] // 2 - 1024 for kernel in of_chunks] == [True, True]
 
 
 @pytest.mark.parametrize(

@@ -18,12 +18,11 @@ CUTS = [0, 7, 18, T]
 BOUNDS = torch.tensor([0, T, T + 18, T + 25, 2 * T])
 
 
-def split_errors():
+def split_errors(per_channel):
     """Of both backends' outputs and gradients, on one of three ranks whose slices differ in length."""
-    dist.init_process_group("gloo")
     lo, hi = CUTS[dist.get_rank()], CUTS[dist.get_rank() + 1]
     torch.manual_seed(0)
-    tokens = [x.requires_grad_() for x in random_inputs(B=2, T=T, V=8, slope=0.03)[:5]]
+    tokens = [x.requires_grad_() for x in random_inputs(B=2, T=T, V=8, slope=0.03, per_channel=per_channel)[:5]]
     do = torch.randn_like(tokens[2])
     whole, _ = recurrent_delta_rule(*(x.flatten(0, 1)[None] for x in tokens), cu_seqlens=BOUNDS)
     whole = whole.view_as(do)
@@ -38,9 +37,15 @@ def split_errors():
         o, _ = gated_delta_rule(*(x.flatten(0, 1)[None] for x in own), backend=backend, **options)
         o = o.view_as(own[2])
         found += map(error, (o, *torch.autograd.grad(o, own, do[:, lo:hi])), expected)
+    return found
+
+
+def errors_of_both_decays():
+    dist.init_process_group("gloo")
+    found = split_errors(per_channel=False) + split_errors(per_channel=True)
     dist.barrier()
     return found
 
 
 def test_three_ranks_share_rows_and_their_documents():
-    assert torch.tensor(run_ranks(3, split_errors)).max() < 1e-5
+    assert torch.tensor(run_ranks(3, errors_of_both_decays)).max() < 1e-5
