@@ -79,6 +79,8 @@ class FolderWeights(Mapping[str, Tensor]):
         self._stored_names = _with_body_prefix(self._files.shapes)
         if foreign := of_config(config):
             self._stored_names = _language_model(self._stored_names, foreign)
+        if foreign and config.get("num_nextn_predict_layers"):
+            self._drop_prediction_layers(config["num_hidden_layers"], count=config["num_nextn_predict_layers"])
         if config.get(IDLE_LAYERS):
             self._drop_idle_layer()
         links, needed = _links_and_shapes(config, self.architecture)
@@ -110,6 +112,11 @@ class FolderWeights(Mapping[str, Tensor]):
 
     def _read(self, name: str) -> Tensor:
         return self._files.read(self._stored_names[name])
+
+    def _drop_prediction_layers(self, first: int, count: int) -> None:
+        """Leaves out the layers of multi-token prediction, which some releases store after the model's own."""
+        prefixes = tuple(f"model.layers.{first + n}." for n in range(count))
+        self._stored_names = {name: x for name, x in self._stored_names.items() if not name.startswith(prefixes)}
 
     def _drop_idle_layer(self) -> None:
         for name in [name for name in self._stored_names if name.startswith(idle_prefix(self.architecture))]:

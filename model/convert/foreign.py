@@ -2,6 +2,7 @@
 
 from typing import Any, ClassVar
 
+from torch import Tensor
 from transformers import PreTrainedConfig
 
 from ..architecture import Architecture
@@ -10,6 +11,7 @@ from .links import Link, model_links, renamed
 # These options have the same name in our config and in those of transformers.
 SHARED_OPTIONS = ("vocab_size", "hidden_size", "num_attention_heads", "tie_word_embeddings", "initializer_range")
 LINEAR, SOFTMAX = "linear_attention", "full_attention"  # These are the values of a config's `layer_types`.
+SOFTMAX_MIXERS = ("softmax", "mla")
 IDLE_LAYERS = "tnl_idle_layers"  # tnl adds this key to the config, to count the layers of `idle_layers`.
 
 
@@ -25,6 +27,12 @@ class ForeignModel:
 
     has_experts: ClassVar[bool] = False  # If so, `obstacles` must judge their options.
     is_in_transformers: ClassVar[bool] = True  # Otherwise only serving engines have the class.
+    is_saved_by_tnl: ClassVar[bool] = False  # tnl writes its files, although transformers has the class.
+    can_tie: ClassVar[bool] = True  # whether its head can share the embedding's weights
+
+    def is_for(self, architecture: Architecture) -> bool:
+        """Returns whether this is the class to save a model as, if no obstacle prevents that."""
+        return self.mixers[0] in architecture.layer_mixers
 
     def reads(self, config: dict[str, Any]) -> bool:
         """Returns whether a folder's config describes this class."""
@@ -56,6 +64,10 @@ class ForeignModel:
         """Inverts `text_name`, for a class that is not in transformers."""
         return name
 
+    def stored_weights(self, architecture: Architecture, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Returns what the files hold, from the results of `links`, for a class whose files tnl writes."""
+        return {self.stored_name(name): x for name, x in weights.items()}
+
     def links(self, architecture: Architecture) -> list[Link]:
         """Returns the links of all tensors."""
         return model_links([self.block_links(architecture, name) for name in architecture.layer_mixers], self.norm_link)
@@ -66,7 +78,7 @@ def idle_layers(architecture: Architecture) -> int:
 
     Both transformers' cache and llama.cpp fail on these classes if no layer is softmax.
     """
-    return 0 if "softmax" in architecture.layer_mixers else 1
+    return 0 if set(SOFTMAX_MIXERS) & set(architecture.layer_mixers) else 1
 
 
 def idle_prefix(architecture: Architecture) -> str:
@@ -82,7 +94,7 @@ def shared_options(architecture: Architecture) -> dict[str, Any]:
         "num_key_value_heads": 1 if idle else architecture.num_attention_heads // architecture.queries_per_key,
         "intermediate_size": architecture.intermediate_size,
         "rms_norm_eps": architecture.norm_eps,
-        "layer_types": [SOFTMAX if name == "softmax" else LINEAR for name in architecture.layer_mixers]
+        "layer_types": [SOFTMAX if name in SOFTMAX_MIXERS else LINEAR for name in architecture.layer_mixers]
         + [SOFTMAX] * idle,
         IDLE_LAYERS: idle,
     }
@@ -91,6 +103,13 @@ def shared_options(architecture: Architecture) -> dict[str, Any]:
 def own_layer_types(theirs: PreTrainedConfig) -> list[str]:
     """Returns the types of the layers that are not idle."""
     return theirs.layer_types[: theirs.num_hidden_layers - getattr(theirs, IDLE_LAYERS, 0)]
+
+
+def softmax_interval(layer_types: list[str]) -> int | None:
+    """Returns n if exactly every n-th layer is softmax, and otherwise None."""
+    n = [*layer_types, SOFTMAX].index(SOFTMAX) + 1
+    is_regular = all((kind == SOFTMAX) == (layer % n == 0) for layer, kind in enumerate(layer_types, start=1))
+    return n if is_regular else None
 
 
 def block_options(theirs: PreTrainedConfig) -> dict[str, Any]:

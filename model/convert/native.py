@@ -10,12 +10,14 @@ from ...common.errors import ConfigError
 from ..architecture import Architecture
 from .foreign import ForeignModel
 from .granite import Granite
+from .kimi import KimiLinear
 from .lightning import Ling26, ling_architecture, ling_weights
+from .ling3 import Ling3
 from .links import EMBEDDING, HEAD
 from .llama import lacking_options, nearest_kind
 from .qwen import Qwen35
 
-FOREIGN_MODELS = (Ling26(), Qwen35(), Granite())
+FOREIGN_MODELS = (Ling26(), Qwen35(), Granite(), KimiLinear(), Ling3())
 
 
 class NotNative(ConfigError):
@@ -32,7 +34,7 @@ def of_config(config: dict[str, Any]) -> ForeignModel | None:
 
 def of_architecture(architecture: Architecture) -> ForeignModel | None:
     """Returns the transformers class that has this model's recurrent mixer, if there is one."""
-    return next((foreign for foreign in FOREIGN_MODELS if foreign.mixers[0] in architecture.layer_mixers), None)
+    return next((foreign for foreign in FOREIGN_MODELS if foreign.is_for(architecture)), None)
 
 
 def native_architecture(architecture: Architecture, max_length: int) -> Architecture:
@@ -51,6 +53,7 @@ def native_architecture(architecture: Architecture, max_length: int) -> Architec
     used = dict.fromkeys(architecture.layer_mixers)
     if foreign := of_architecture(plain):
         title = foreign.title
+        plain.tie_word_embeddings &= foreign.can_tie
         obstacles = [f"it has no mixer {name}" for name in used if name not in foreign.mixers]
         obstacles += foreign.obstacles(plain) + _unless_default(plain, ["short_conv", "feed_forward", "qkv_bias"])
         obstacles += [] if foreign.has_experts else _unless_default(plain, ["experts"])

@@ -10,7 +10,17 @@ from ..architecture import Architecture
 from ..mixers.delta import GatedDeltaNet
 from ..parts.gated_state import TAPS
 from ..parts.rotary import head_size, rotary_size
-from .foreign import LINEAR, SOFTMAX, ForeignModel, block_options, own_layer_types, require, shared_options, stated_size
+from .foreign import (
+    LINEAR,
+    SOFTMAX,
+    ForeignModel,
+    block_options,
+    own_layer_types,
+    require,
+    shared_options,
+    softmax_interval,
+    stated_size,
+)
 from .links import SWIGLU_LINKS, Link, conv1d_taps, conv1d_weight, halves, renamed
 from .rope import rope_options, rope_settings
 
@@ -53,7 +63,7 @@ class Qwen35(ForeignModel):
             linear_key_head_dim=heads.key_size,
             linear_value_head_dim=heads.value_size,
         )
-        if (interval := _softmax_interval(config.layer_types)) is not None:
+        if (interval := softmax_interval(config.layer_types)) is not None:
             config.full_attention_interval = interval  # SGLang and llama.cpp read this instead of `layer_types`.
         return config
 
@@ -69,7 +79,7 @@ class Qwen35(ForeignModel):
         layers = own_layer_types(theirs)
         if unknown := set(layers) - MIXERS.keys():
             raise ValueError(f"our {self.title} has no layers of the type {min(unknown)}")
-        pattern = layers[: _softmax_interval(layers)] if SOFTMAX in layers else [LINEAR]
+        pattern = layers[: softmax_interval(layers)] if SOFTMAX in layers else [LINEAR]
         softmax: dict[str, Any] = {
             "softmax_head_size": stated_size(theirs.head_dim, width, heads),
             "queries_per_key": heads // theirs.num_key_value_heads,
@@ -98,13 +108,6 @@ class Qwen35(ForeignModel):
 
     def block_links(self, architecture: Architecture, mixer: str) -> list[Link]:
         return [*(_delta_links() if mixer == "delta" else _softmax_links(architecture)), *SWIGLU_LINKS]
-
-
-def _softmax_interval(layer_types: list[str]) -> int | None:
-    """Returns n if exactly every n-th layer is softmax, and otherwise None."""
-    n = [*layer_types, SOFTMAX].index(SOFTMAX) + 1
-    is_regular = all((kind == SOFTMAX) == (layer % n == 0) for layer, kind in enumerate(layer_types, start=1))
-    return n if is_regular else None
 
 
 def _delta_links() -> list[Link]:

@@ -33,7 +33,7 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 @dataclass
 class EngineModel:
-    """The files of a model whose class only serving engines have. It saves them as a transformers model would."""
+    """The files of a model in a serving engine's layout. It saves them as a transformers model would."""
 
     config: Any
     weights: dict[str, torch.Tensor]
@@ -104,10 +104,10 @@ def as_foreign(model: TnlForCausalLM) -> Any:
     assert foreign is not None
     config = foreign.config(architecture)
     weights = their_weights(foreign.links(architecture), model.state_dict())
-    if not foreign.is_in_transformers:
+    if foreign.is_saved_by_tnl or not foreign.is_in_transformers:
         config.dtype = model.dtype
         weights[HEAD] = weights[HEAD].clone()  # vLLM reads a head from the files even if it is tied.
-        return EngineModel(config, {foreign.stored_name(name): x for name, x in weights.items()})
+        return EngineModel(config, foreign.stored_weights(architecture, weights))
     their_class = getattr(transformers, foreign.class_name)
     with torch.device("meta"):
         shapes = their_class(config).state_dict()

@@ -11,5 +11,6 @@ at_size:  # A narrower GLU offsets the larger mixer, for about as many parameter
   0.4b: {intermediate_size: 2432}
   1b: {intermediate_size: 4864}
   3b: {intermediate_size: 6656}
-  7b: {intermediate_size: 9344}
-  15b: {intermediate_size: 13184}
+  # These depths are no multiples of four, and serving engines need whole groups of layers. Ling 3.0 has groups of six.
+  7b: {intermediate_size: 9088, mixers: [kda, kda, kda, kda, kda, mla]}
+  15b: {intermediate_size: 12800, mixers: [kda, kda, kda, kda, kda, mla]}
