@@ -14,6 +14,7 @@ FAMILIES = {
     "qkvu": ["model=qkvu_tiny", "model.decay=per_token"],
     "windowed": ["model=windowed_tiny", "model.mixers=[linear,softmax]", "model.window=40", "model.norm=rms"],
     "gated_states": ["model=delta_tiny", "model.mixers=[delta,mamba2]"],
+    "kda": ["model=kda_hybrid_tiny", "model.mixers=[kda,mla]"],
     "hgrn": ["model=hgrn_tiny"],
     "recurrences": RECURRENCES,
     "tnn": ["model=tnn_tiny", "data.reset_documents=false"],

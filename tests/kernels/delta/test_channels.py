@@ -67,7 +67,9 @@ def test_value_heads_with_their_own_decays_share_key_heads_that_are_normalised_i
 @ALL_PATHS
 @FLOORS
 def test_the_gate_is_computed_inside_and_its_parameters_get_gradients(backend, dtype, floor):
-    inputs, gate = with_gate(random_inputs(T=600 if GPU else 35, G=2, H=2, dtype=dtype), floor)
+    """The gradient of `log_rate` is one sum of both signs for each head, so its relative error needs many heads."""
+    heads = 32 if GPU else 2
+    inputs, gate = with_gate(random_inputs(T=200 if GPU else 35, G=heads, H=heads, dtype=dtype), floor)
     assert_right(inputs, backend=backend, gate=gate, v_is_weighted=True)
 
 

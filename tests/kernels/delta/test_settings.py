@@ -54,11 +54,11 @@ def test_every_setting_is_right_with_a_decay_per_channel(
     if floor != "no gate" and dtype != torch.bfloat16:
         pytest.skip("only tiles on the tensor cores have been miscompiled")
     use_settings_of(capability, monkeypatch)
-    inputs = random_inputs(T=1200, G=2, H=2, K=K, V=V, dtype=dtype, slope=0.01, states=4, per_channel=True)
+    inputs = random_inputs(T=400, G=16, H=16, K=K, V=V, dtype=dtype, slope=0.01, states=4, per_channel=True)
     inputs.log_decay[..., ::2] = -5
     inputs, gate = (inputs, None) if floor == "no gate" else with_gate(inputs, floor)
     options = {"normalize_qk": True} if gate is None else {"gate": gate, "v_is_weighted": True}
-    assert_right(inputs, backend="triton", cu_seqlens=bounds(1, 63, 1071, 65), **options)
+    assert_right(inputs, backend="triton", cu_seqlens=bounds(1, 63, 271, 65), **options)
 
 
 @pytest.mark.skipif(GPU, reason="a GPU runs every setting")

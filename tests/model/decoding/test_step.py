@@ -46,7 +46,7 @@ def test_the_kernels_give_the_forward_passes_logits_without_reading_or_moving_a_
     assert error(torch.cat(logits), expected) < (3e-2 if is_gpu else 1e-5)
 
 
-@pytest.mark.parametrize("family", ["tnl", "llama", "windowed", "delta"])
+@pytest.mark.parametrize("family", ["tnl", "llama", "windowed", "delta", "mla"])
 def test_a_static_cache_gives_the_same_tokens_for_padded_rows_call_after_call(family):
     model = small_model(*MODELS[family])
     for _ in range(2):
@@ -80,7 +80,7 @@ def test_an_adapter_takes_part_in_the_step():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("family", ["tnl", "delta"])
+@pytest.mark.parametrize("family", ["tnl", "delta", "kda"])
 def test_the_compiled_step_runs_on_a_gpu(family):
     model, ids = small_model(*MODELS[family], device=DEVICE), torch.randint(384, (2, 20), device=DEVICE)
     assert torch.equal(model.generate(ids, **STATIC), model.generate(ids, max_new_tokens=6, do_sample=False))

@@ -100,7 +100,7 @@ def test_mixed_levels_compile_once_each_and_change_no_gradient():
         ("tnl", True),
         *(
             (kind, True)
-            for kind in ("llama", "hgrn", "windowed", "delta", "mamba2", "gla", "mamba", "griffin", "s5", "rwkv")
+            for kind in ("llama", "hgrn", "windowed", "delta", "kda", "mla", "mamba2", "gla", "mamba", "griffin", "s5", "rwkv")
         ),
     ],
 )

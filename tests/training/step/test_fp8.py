@@ -83,7 +83,7 @@ def test_a_mixer_with_its_own_mix_keeps_it(no_rounding, taps):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_its_rounding_is_small_and_the_same_at_every_level_of_recomputation(family):
     wide = ["model.hidden_size=256", "model.intermediate_size=704"] if GPU else []
-    if wide and family == "gated_states":  # the norm of a wide head with small outputs magnifies any rounding
+    if wide and family in ("gated_states", "kda"):  # a wide head's norm magnifies any rounding of small outputs
         wide.append("model.norm_eps=0.01")
     plain = small_model(*FAMILIES[family], *wide, device=DEVICE).to(torch.bfloat16 if GPU else torch.float32)
     expected_loss, expected = loss_and_gradients(plain)
@@ -95,7 +95,7 @@ def test_its_rounding_is_small_and_the_same_at_every_level_of_recomputation(fami
     for level in RECOMPUTE_LEVELS[1:]:
         model.set_recompute(level)
         assert worst_error(loss_and_gradients(model)[1], actual) <= (
-            0.05 if GPU and family in ("llama", "windowed") else 0
+            0.05 if GPU and family in ("llama", "windowed", "kda") else 0
         )
 
 

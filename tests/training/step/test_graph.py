@@ -26,6 +26,7 @@ def started(text, *overrides):
         "train.precision=fp8 model=selective_tiny",
         "train.precision=fp8 model=hgrn_tiny",
         "train.precision=fp8 model=delta_tiny",
+        "train.precision=fp8 model=kda_tiny",
         "train.precision=bf16 model=mamba2_tiny",
         "train.precision=fp8 model=gla_tiny model.mixers=[gla,mamba,rglru,s5,rwkv] model.num_hidden_layers=5",
         "train.precision=fp8 model=qkvu_tiny model.short_conv=4",

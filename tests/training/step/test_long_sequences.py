@@ -29,6 +29,7 @@ MODEL = ["model.vocab_size=384", f"train.seq_len={T}", "train.batch_size=4", "mo
 WINDOWED = "model=windowed_tiny model.mixers=[softmax,linear]"
 FULL = "model=tuned_llama_tiny model.rope_factor=2 model.rope_original_length=24"
 SPARSE = "model=sparse_tiny model.sparse_window=16 model.sparse_picks=4 train.seq_len=240"  # Queries pick from 80 on.
+KDA_HYBRID = "model=kda_hybrid_tiny model.mixers=[kda,mla]"
 GATED_STATES = "model=delta_tiny model.mixers=[delta,mamba2] model.state_key_heads=1"
 
 
@@ -95,6 +96,9 @@ def engine_gradients(drop_state_gradient, *overrides):
         slow(4, "parallel.sequence=4", "model=llama_tiny data.reset_documents=false"),
         (1, "train.segment_len=20 train.recompute=elementwise", GATED_STATES),
         (2, "parallel.sequence=2 parallel.zero_stage=3 train.recompute=full", GATED_STATES),
+        slow(1, "train.segment_len=20 train.recompute=elementwise", "model=kda_tiny"),
+        slow(2, "parallel.sequence=2 parallel.zero_stage=3 train.recompute=full", KDA_HYBRID),
+        slow(4, "parallel.sequence=4", f"{KDA_HYBRID} model.kda_floor=null model.kda_rank=8 model.mla_query_rank=8"),
     ],
 )
 def test_loss_and_gradients_equal_plain_backpropagation(ranks, cuts, shared):
@@ -149,6 +153,7 @@ def compiled_gradients(*overrides):
     [
         (1, "train.segment_len=20", "model.lrpe_layers=[]"),
         slow(2, "parallel.sequence=2", "model.lrpe_layers=[]"),
+        slow(2, "parallel.sequence=2", KDA_HYBRID),
         slow(1, "train.segment_len=24 train.recompute=none", f"{WINDOWED} model.mixers=[softmax] model.window=30"),
         slow(2, "parallel.sequence=2 train.recompute=none", f"{WINDOWED} model.mixers=[softmax] model.window=30"),
     ],
