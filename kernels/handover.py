@@ -25,7 +25,7 @@ def offer_slot(x: Tensor, open_slot: Callable[[], Slot]) -> None:
 
 def take_slot(x: Tensor) -> Callable[[], Slot] | None:
     """Takes any offer on x. An op that opens the slot must fill it, and returns no gradient of x."""
-    return vars(x).pop("open_slot", None)
+    return None if torch.compiler.is_compiling() else vars(x).pop("open_slot", None)
 
 
 def attach_peaks(y: Tensor, peaks: Tensor) -> None:

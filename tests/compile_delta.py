@@ -1,6 +1,8 @@
 """Compiles the delta rule's kernels for a GPU that is not there. Prints each one's shared memory and spills as JSON.
 
-usage: compile_delta.py CAPABILITY [--per-channel] [DTYPE,K,V ...]    By default, one shape for every launch setting.
+usage: compile_delta.py CAPABILITY [--per-channel] [--quick] [DTYPE,K,V ...]
+
+By default it takes one shape for every launch setting. --quick stops at shared memory, and shows no spills.
 """
 
 import json
@@ -12,7 +14,7 @@ from functools import partial
 from unittest import mock
 
 import torch
-from ahead_of_time import SHARED_BYTES, compile_launches
+from ahead_of_time import SHARED_BYTES, compile_launches, stop_at_allocation
 from triton import knobs
 
 from tnl.kernels.delta import op
@@ -52,10 +54,12 @@ def stack_bytes(kernel):
 
 if __name__ == "__main__":
     capability = int(sys.argv[1])
-    per_channel = "--per-channel" in sys.argv
-    words = [word.split(",") for word in sys.argv[2 + per_channel :]]
+    per_channel, quick = "--per-channel" in sys.argv, "--quick" in sys.argv
+    if quick:
+        stop_at_allocation()
+    words = [word.split(",") for word in sys.argv[2:] if "," in word]
     asked = [(getattr(torch, dtype), int(K), int(V)) for dtype, K, V in words]
     for shape in asked or shape_of_each_setting(SHARED_BYTES[capability]):
         for kernel in compile_launches(partial(launch_all, *shape, per_channel), capability):
-            usage = {"shared": kernel.metadata.shared, "spilled": stack_bytes(kernel)}
-            print(json.dumps({"shape": str(shape), "kernel": kernel.name, **usage}), flush=True)
+            usage = {"shared": kernel.metadata.shared, "spilled": None if quick else stack_bytes(kernel)}
+            print(json.dumps({"shape": str(shape), "kernel": kernel.src.name, **usage}), flush=True)

@@ -61,7 +61,9 @@ def decoded(model, tokens):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("family", "rows"), [("tnl", 1), ("tnl", 4), ("tnl", 64), ("windowed", 1), ("delta", 1), ("kda", 1), ("mla", 4)])
+@pytest.mark.parametrize(
+    ("family", "rows"), [("tnl", 1), ("tnl", 4), ("tnl", 64), ("windowed", 1), ("delta", 1), ("kda", 1), ("mla", 4)]
+)
 def test_a_thousand_decoded_tokens_equal_those_of_plain_launches(monkeypatch, family, rows):
     model = small_model(*MODELS[family], *WIDE, "model.num_hidden_layers=4", device=DEVICE).bfloat16()
     tokens = torch.randint(384, (1000, rows), device=DEVICE)

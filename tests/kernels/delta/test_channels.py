@@ -8,7 +8,7 @@ import interpreter
 import pytest
 import torch
 from delta_cases import assert_right, cut_short_spans, errors, with_gate
-from helpers import DEVICE, GPU, PATHS, bounds, error
+from helpers import DEVICE, GPU, PATHS, bounds, error, slow
 
 from tnl.kernels.delta.channel_launcher import TritonChannelPasses
 from tnl.kernels.delta.forget_gate import ForgetGate
@@ -37,13 +37,13 @@ def test_each_channel_decays_before_a_key_reads_it(backend):
 
 
 @ALL_PATHS
-@pytest.mark.parametrize(("T", "slope"), [(1, 8), (63, 0), (64, 1e-4), (65, 8), (257 if GPU else 33, 1)])
+@pytest.mark.parametrize(("T", "slope"), [(1, 8), (63, 0), slow(64, 1e-4), slow(65, 8), slow(257, 1)])
 def test_a_partial_last_chunk_is_right_at_any_decay(backend, dtype, T, slope):
     assert_right(random_inputs(T=T, dtype=dtype, slope=slope), backend=backend, scale=0.7)
 
 
 @ALL_PATHS
-@pytest.mark.parametrize("lowest", [-5, -40, -math.inf])
+@pytest.mark.parametrize("lowest", [-5, slow(-40), -math.inf])
 def test_channels_that_forget_leave_those_beside_them_exact(backend, dtype, lowest):
     inputs = random_inputs(T=500 if GPU else 40, dtype=dtype)
     inputs.log_decay[..., 0::4] = lowest
@@ -53,7 +53,7 @@ def test_channels_that_forget_leave_those_beside_them_exact(backend, dtype, lowe
 
 
 @ALL_PATHS
-@pytest.mark.parametrize(("K", "V"), [(8, 8), (96, 96), (192, 192), (256, 128), (128, 64), (5, 3)])
+@pytest.mark.parametrize(("K", "V"), [(8, 8), slow(96, 96), slow(192, 192), slow(256, 128), slow(128, 64), (37, 35)])
 def test_ordinary_head_sizes_are_right(backend, dtype, K, V):
     assert_right(random_inputs(T=200 if GPU else 18, K=K, V=V, dtype=dtype), backend=backend)
 
@@ -91,7 +91,7 @@ def test_with_a_gate_only_its_logits_are_saved(backend):
 
 
 @ALL_PATHS
-@pytest.mark.parametrize("with_states", [False, True])
+@pytest.mark.parametrize("with_states", [slow(False), True])
 def test_packed_documents_are_separate_wherever_spans_cut_them(monkeypatch, backend, dtype, with_states):
     cut_short_spans(monkeypatch)
     lengths = [1, 63, 0, 65, 7]
@@ -100,6 +100,7 @@ def test_packed_documents_are_separate_wherever_spans_cut_them(monkeypatch, back
 
 
 @ALL_PATHS
+@pytest.mark.slow
 @pytest.mark.parametrize("slow_channels", [0, 1])
 def test_a_state_passes_through_many_spans_while_any_channel_keeps_it(monkeypatch, backend, dtype, slow_channels):
     """Without a slow channel, `fold_kernel` skips chunks."""
@@ -110,6 +111,7 @@ def test_a_state_passes_through_many_spans_while_any_channel_keeps_it(monkeypatc
     assert_right(inputs, backend=backend)
 
 
+@pytest.mark.slow
 @BACKENDS
 def test_erasing_can_carry_a_state_through_channels_that_all_forget(monkeypatch, backend):
     """Each key swaps the first two channels, and whichever one is then empty decays."""
@@ -121,7 +123,7 @@ def test_erasing_can_carry_a_state_through_channels_that_all_forget(monkeypatch,
     assert error(final[:, :, 0], state[:, :, 0]) < 1e-4
 
 
-@pytest.mark.parametrize("size", [1e-12, 1e12])
+@pytest.mark.parametrize("size", [1e-12, slow(1e12)])
 def test_bf16_meets_its_bound_at_the_floor_for_gradients_of_any_size(monkeypatch, size):
     """Without a GPU, the interpreter rounds as one does."""
     if not GPU:

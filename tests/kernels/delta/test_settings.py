@@ -91,7 +91,7 @@ def test_the_presets_sweeps_spill_nothing_on_hopper_and_two_gradient_programs_fi
 @pytest.mark.slow
 @pytest.mark.parametrize(("capability", "shape"), [(90, "bfloat16,128,128"), (86, "bfloat16,256,256")])
 def test_the_kernels_of_a_decay_per_channel_fit_and_on_hopper_two_chunks_fit_at_once(capability, shape):
-    kernels = compiled(capability, "--per-channel", shape)
+    kernels = compiled(capability, "--per-channel", "--quick", shape)
     assert max(kernel["shared"] for kernel in kernels) <= SHARED_BYTES[capability]
     of_chunks = [kernel for kernel in kernels if kernel["kernel"] in ("scores_kernel", "channel_gradient_kernel")]
     assert [kernel["shared"] < SHARED_BYTES[90] // 2 - 1024 for kernel in of_chunks] == [True, True]

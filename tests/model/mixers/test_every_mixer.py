@@ -21,7 +21,8 @@ from tnl.training.huggingface.pretrained import load_pretrained
 from tnl.training.planning.activations import Mode, saved_bytes
 
 # The first three add little or nothing to `linear`, and test_sparse.py repeats the main checks on longer documents.
-KINDS = [slow(kind) if kind in ("hybrid", "selective", "ling", "sparse") else kind for kind in MODELS]
+# `kda` shares most of its code with `delta`, and test_kda.py has quick tests of it and of `mla`.
+KINDS = [slow(kind) if kind in ("hybrid", "selective", "ling", "sparse", "kda", "mla") else kind for kind in MODELS]
 
 
 class TestEachFamily(MixerTests):
@@ -100,7 +101,20 @@ def test_mixed_levels_compile_once_each_and_change_no_gradient():
         ("tnl", True),
         *(
             (kind, True)
-            for kind in ("llama", "hgrn", "windowed", "delta", "kda", "mla", "mamba2", "gla", "mamba", "griffin", "s5", "rwkv")
+            for kind in (
+                "llama",
+                "hgrn",
+                "windowed",
+                "delta",
+                "kda",
+                "mla",
+                "mamba2",
+                "gla",
+                "mamba",
+                "griffin",
+                "s5",
+                "rwkv",
+            )
         ),
     ],
 )
