@@ -53,7 +53,7 @@ def triton_on_the_cpu():
         mock.patch("tnl.kernels.backend.triton_obstacle", return_value=None),
         mock.patch.object(torch.Tensor, "new_empty", torch.Tensor.new_zeros),  # no kernel fills them
         mock.patch("tnl.kernels.sublayers.launcher.matmul", skipped_matmul),
-        mock.patch("tnl.model.mixers.softmax.SoftmaxAttention._leaves_short_rows_to_pytorch", return_value=False),
+        mock.patch("tnl.model.mixers.softmax.SoftmaxAttention._leaves_rows_to_pytorch", return_value=False),
         WithoutMatmuls(),
     ):
         yield

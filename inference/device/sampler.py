@@ -115,7 +115,7 @@ class Sampler:
             is_new = seen.gather(1, tokens) != GENERATED
             bias.scatter_add_(1, tokens, -settings.frequency_penalty - is_new * settings.presence_penalty)
             seen.scatter_(1, tokens, GENERATED)
-        return torch.where(highest.isfinite(), tokens, NOT_FINITE)[:, 0]
+        return tokens.masked_fill_((highest * 0).isnan(), NOT_FINITE)[:, 0]  # `isfinite` would take four launches.
 
 
 def _least_kept(weights: Tensor, settings: _Settings) -> Tensor:

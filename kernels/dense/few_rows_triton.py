@@ -24,6 +24,7 @@ from .few_rows import Rows
 MOST_ROWS = 4
 MATRICES = 3  # in a launch
 PROGRAM_WEIGHTS = 8192
+ROW_WARPS = 4
 INPUT_TILE = 1024
 ROW_TILE = 64
 DOT_TILE = {"BN": 64, "BK": 128, "num_warps": 8, "num_stages": 4, "PREFETCH": False}
@@ -205,7 +206,7 @@ def _row_setting(K: int, N: int) -> dict[str, int]:
     width = next_power_of_2(K)
     if width <= 256:
         return {"BN": 4, "BK": width, "num_warps": 1}
-    return {"BN": max(1, PROGRAM_WEIGHTS // width), "BK": min(width, INPUT_TILE), "num_warps": 4}
+    return {"BN": max(1, PROGRAM_WEIGHTS // width), "BK": min(width, INPUT_TILE), "num_warps": ROW_WARPS}
 
 
 def _multiply_tile(rows: Rows, matrices: list[Tensor], results: list[Tensor]) -> None:

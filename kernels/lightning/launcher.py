@@ -25,7 +25,7 @@ from .decay_gradient_triton import chunk_backward_kernel, ticks_kernel
 from .settings import Setting, chunk_settings, fold_horizon, fold_setting, span_count, span_length, sweep_setting
 from .sweep_triton import carry_kernel, check_kernel, fold_kernel, pair_kernel, sweep_kernel
 
-PAIRED = True
+CARRY_STAGES = 4
 BLOCK = 1024  # values in a program of the elementwise kernels
 CARRY_BLOCK = 512  # values of a state in a program of `carry_kernel`
 
@@ -109,7 +109,7 @@ def backward(
             d_log_decay = _backward_by_chunks(forward_time, backward_time, Q=Q, K=K, V=V, dO=dO, gradients=gradients)
         else:  # the three sweeps of the table at the top of this file
             forward_time.sweep(q=dO, k=V, v=K, out=dq, transposed=True)
-            if PAIRED and k.shape == v.shape:
+            if k.shape == v.shape:
                 backward_time.sweep_pair(Q=Q, K=K, V=V, dO=dO, dk=dk, dv=dv)
             else:
                 backward_time.sweep(q=K, k=Q, v=dO, out=dv)
@@ -161,7 +161,14 @@ class _Direction:
         keep = self.carry.new_empty(spans, H)
         self._launch_fold("carry", k=k, v=v, states=spans, keep=keep)
         carry_kernel[(H, tile_count(K * V, CARRY_BLOCK))](
-            CARRY=self.carry, KEEP=keep, spans=spans, H=H, SIZE=K * V, BLOCK=CARRY_BLOCK, REVERSE=self.reverse
+            CARRY=self.carry,
+            KEEP=keep,
+            spans=spans,
+            H=H,
+            SIZE=K * V,
+            BLOCK=CARRY_BLOCK,
+            REVERSE=self.reverse,
+            STAGES=CARRY_STAGES,
         )
 
     def final_states(self, *, k: _Operand, v: _Operand) -> Tensor:

@@ -146,16 +146,25 @@ def fold_kernel(
 
 @relaunched
 @triton.jit(do_not_specialize=SIZES)
-def carry_kernel(CARRY, KEEP, spans, H: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr, REVERSE: tl.constexpr):
+def carry_kernel(
+    CARRY,
+    KEEP,
+    spans,
+    H: tl.constexpr,
+    SIZE: tl.constexpr,
+    BLOCK: tl.constexpr,
+    REVERSE: tl.constexpr,
+    STAGES: tl.constexpr,
+):
     """Computes `CARRY[s] += KEEP[s] * CARRY[s - 1]` in the direction of time, in place. CARRY is [spans, H, SIZE]."""
     h = tl.program_id(0)
     at = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     S = tl.zeros([BLOCK], tl.float32)
-    for i in tl.range(spans, num_stages=4):
+    for i in tl.range(spans, num_stages=STAGES):
         slot = (spans - 1 - i if REVERSE else i) * H + h
         keep = tl.load(KEEP + slot)
         S = tl.where(keep > 0, keep * S, 0.0) + tl.load(CARRY + slot * SIZE + at, at < SIZE)
-        tl.store(CARRY + slot * SIZE + at, S, at < SIZE)
+        tl.store(CARRY + slot * SIZE + at, S, (at < SIZE) & (keep > 0))
 
 
 @triton.jit
@@ -224,6 +233,8 @@ def _sweep(
                 from_start, to_end, M, decay_minus_1 = token_decays(DECAY, t, lo, hi, scale, C, LATER_ROWS=REVERSE)
             read, write = (to_end, from_start) if REVERSE else (from_start, to_end)
             token = t.to(tl.int64)
+            if DERIVATIVE is not None:  # Loaded later, its bytes would be read transposed, with bank conflicts.
+                x = load_tile(DERIVATIVE + token * derivative_token + h * o_head, r, derivative_token, real, cv, DV)
             k = load_tile(K + token * k_token + h * k_head, r, k_token, real, ck, DK, SILU_K)
             v = load_tile(V + token * v_token + h * v_head, r, v_token, real, cv, DV, SILU_V)
             if MODE == "states":
@@ -242,8 +253,7 @@ def _sweep(
             if MODE == "outputs":
                 o = tl.trans(tl.dot(tl.trans(v), A, o, input_precision=PRECISION))
                 if DERIVATIVE is not None:
-                    x = load_tile(DERIVATIVE + token * derivative_token + h * o_head, r, derivative_token, real, cv, DV)
-                    o = o * stored_slope(x) if x.dtype == tl.uint8 else silu_backward(x, o)
+                    o = o.to(v.dtype) * stored_slope(x) if x.dtype == tl.uint8 else silu_backward(x, o)
                 if O_SCALE is not None:
                     o *= to_output
                 store_tile(O + token * o_token + h * o_head, r, o_token, real, cv, DV, o)

@@ -95,7 +95,7 @@ class Fp8Context(Context):
         return out
 
     def with_columns(self, x: Matrix) -> Matrix:
-        out = with_empty_columns(x)
+        out = empty(x.rows.shape, x.rows.dtype, x.scale, rows=False)._replace(rows=x.rows)
         self.steps.transpose(out)
         return out
 
@@ -107,11 +107,6 @@ class Fp8Context(Context):
 
     def measuring(self, x: Tensor) -> Tensor:
         return _Measure.apply(x, self.gradient_scale)
-
-
-def with_empty_columns(x: Matrix) -> Matrix:
-    """Allocates the column-major layout of an FP8 matrix that has only the row-major one."""
-    return empty(x.rows.shape, x.rows.dtype, x.scale, rows=False)._replace(rows=x.rows)
 
 
 def attach_rounded(dy: Tensor, rounded: Matrix) -> None:

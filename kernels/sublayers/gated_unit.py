@@ -16,6 +16,7 @@ from torch import Tensor
 from ..derivatives import refuse_differentiated_backward
 from ..short_conv.reference import Conv
 from .context import Context, Weight
+from .folding import with_gain
 from .matrix import E4M3, LEAST_SCALE, Matrix, bounded_scale, empty, measured_scale
 from .normed import Normed, conv_arguments, normalise, normalise_backward, with_bounded_conv
 
@@ -47,7 +48,7 @@ def add_gated_unit(
 
     `conv` follows the norm. The backward pass needs the factors `[a, b]`, and with `recompute` computes them again.
     """
-    options = _Options(lambda: up if gain is None else up * gain, lambda: down, silu, eps, context)
+    options = _Options(lambda: with_gain(up, gain), lambda: down, silu, eps, context)
     conv, bounded_up = with_bounded_conv(conv, options.up, context)
     folded = bounded_up()
     keeps_factors = torch.is_grad_enabled() and not recompute

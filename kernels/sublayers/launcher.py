@@ -17,7 +17,7 @@ from ..short_conv.reference import Conv
 from . import reference
 from .low_rank_gate_triton import low_rank_gate_backward_kernel, low_rank_gate_kernel
 from .matmuls_triton import add_matmul_kernel, glu_backward_matmul_kernel, glu_matmul_kernel, silu_matmul_kernel
-from .matrix import E5M2, SUM_MULTIPLE, Matrix
+from .matrix import E5M2, Matrix
 from .rows_triton import gated_norm_backward_kernel, log_total_kernel, norm_backward_kernel, normalise_kernel
 from .tiles_triton import cast_kernel, rescale_kernel, softmax_gradient_kernel, transpose_kernel
 
@@ -31,8 +31,7 @@ class Tiling(NamedTuple):
     warps: int
     stages: int
     programs: int = 1  # on each multiprocessor
-    prefetch: bool = True
-    delay: int = 0
+    buffers: int = 1
 
 
 # Timed on an H200. The GLU's kernels write bytes, which leaves shared memory for a fourth stage.
@@ -47,14 +46,13 @@ CAST_TILE = {"BM": 64, "BK": 128, "num_warps": 4}
 # bf16 results take twice the shared memory.
 BF16_TILINGS = {
     "add": Tiling(rows=128, columns=128, depth=128, warps=8, stages=3),
-    "silu": Tiling(rows=128, columns=128, depth=128, warps=8, stages=3),
-    "glu": Tiling(rows=128, columns=128, depth=128, warps=8, stages=3),
+    "silu": Tiling(rows=256, columns=64, depth=128, warps=8, stages=3),
+    "glu": Tiling(rows=128, columns=128, depth=128, warps=8, stages=4),
     "glu_backward": Tiling(rows=128, columns=128, depth=128, warps=8, stages=3),
 }
 GATE_TILE = {"BM": 64, "BN": 64, "STAGES": 3, "num_warps": 4}
 GATE_BACKWARD_TILE = {"BM": 64, "BN": 64, "STAGES": 3, "num_warps": 4}
 MAX_GATE_RANK = 128
-TRANSPOSING_NORM = {"values": 32768, "warps": 16}
 NORM_VALUES = 2048  # in a program of a norm
 VALUES_PER_WARP = 512
 LOGITS_BLOCK = 8192
@@ -111,18 +109,13 @@ def norm_backward(
     dn: Tensor, n: Matrix, inverse_rms: Tensor, d_residual: Tensor, rounded: Matrix | None, saturated: Tensor | None
 ) -> Tensor:
     dx = torch.empty_like(dn)
-    rows = TRANSPOSING_NORM["values"] // next_power_of_2(dn.shape[1])
-    transposes = rounded is not None and rows >= SUM_MULTIPLE  # Fewer rows would give the columns too short runs.
     copy = rounded or Matrix(None)
     _launch_norm(
-        norm_backward_kernel, dn, (min(rows, 64), TRANSPOSING_NORM["warps"]) if transposes else None,
-        DN=dn, N=n.rows, SCALE=n.scale, INVERSE_RMS=inverse_rms, D_RESIDUAL=d_residual.contiguous(), DX=dx,
-        DX_ROWS=copy.rows, DX_SCALE=copy.scale, DX_COLUMNS=copy.columns if transposes else None,
-        N_COLUMNS=n.columns, SATURATED=saturated, padded=_padded(n),
+        norm_backward_kernel, dn, DN=dn, N=n.rows, SCALE=n.scale, INVERSE_RMS=inverse_rms,
+        D_RESIDUAL=d_residual.contiguous(), DX=dx, ROUNDED=copy.rows, DX_SCALE=copy.scale,
     )  # fmt: skip
-    if rounded is not None and not transposes:
+    if rounded is not None:
         transpose(rounded, saturated)
-        transpose(n)
     return dx
 
 
@@ -192,12 +185,7 @@ def add_matmul(a: Matrix, b: Matrix, residual: Tensor) -> Tensor:
     residual = _aligned(residual)
     out = torch.empty_like(residual)
     launch = _Matmul(a, b, BF16_TILINGS["add"] if a.scale is None else ADD_TILING)
-    launch(
-        add_matmul_kernel,
-        RESIDUAL=launch.by_rows(residual),
-        RESIDUAL_AT=residual if launch._tiling.prefetch else None,
-        OUT=launch.by_rows(out),
-    )
+    launch(add_matmul_kernel, RESIDUAL=launch.by_rows(residual), OUT=launch.by_rows(out))
     return out
 
 
@@ -234,9 +222,9 @@ def glu_backward_matmul(
     launch = _Matmul(dy, down, TENSOR_MEMORY_GLU_TILING if gpu_of(dy.rows.device).has_tensor_memory else tiling)
     launch(
         glu_backward_matmul_kernel, SILU=silu, LENGTHS=lengths,
-        FACTORS=launch.by_rows(factors.rows), FACTORS_AT=factors.rows if launch._tiling.prefetch else None, FACTOR_SCALE=factors.scale,
-        HIDDEN=launch.by_rows(hidden.rows) or launch.by_columns(hidden.columns.view(E5M2)), HIDDEN_SCALE=hidden.scale,
-        ROWS=launch.by_rows(out.rows), COLUMNS=launch.by_columns(out.columns), OUT_SCALE=out.scale, SATURATED=saturated,
+        FACTORS=launch.by_rows(factors.rows), FACTOR_SCALE=factors.scale,
+        HIDDEN=launch.by_rows(hidden.rows) or launch.by_columns(hidden.columns.view(E5M2) if tiling.buffers < 3 else hidden.columns), HIDDEN_SCALE=hidden.scale,
+        ROWS=launch.by_rows(out.rows), COLUMNS=launch.by_columns(out.columns if tiling.buffers < 2 or out.columns is None else out.columns.view(torch.uint8)), OUT_SCALE=out.scale, SATURATED=saturated,
     )  # fmt: skip
 
 
@@ -317,7 +305,7 @@ class _Matmul:
                 A=TensorDescriptor(_aligned(a.rows), [total, K], [K, 1], [tiling.rows, depth]), A_SCALE=a.scale,
                 B=self._in_parts(_aligned(b.rows), [2, tiling.columns, depth]), B_SCALE=b.scale,
                 total=total, K=K, WIDTH=self._width, BM=tiling.rows, BN=tiling.columns, BK=depth,
-                PROGRAMS=programs, DELAY=tiling.delay, num_warps=tiling.warps, num_stages=tiling.stages, **finish,
+                PROGRAMS=programs, num_warps=tiling.warps, num_stages=tiling.stages, **finish,
             )  # fmt: skip
 
     def _in_parts(self, x: Tensor, block: list[int]) -> TensorDescriptor:
@@ -327,11 +315,11 @@ class _Matmul:
         )
 
 
-def _launch_norm(kernel: Any, like: Tensor, rows_and_warps: tuple[int, int] | None = None, **tensors: Any) -> None:
+def _launch_norm(kernel: Any, like: Tensor, **tensors: Any) -> None:
     total, D = like.shape
     width = next_power_of_2(D)
     rows = max(1, NORM_VALUES // width)
-    rows, warps = rows_and_warps or (rows, min(rows * width // VALUES_PER_WARP, 16))
+    warps = min(rows * width // VALUES_PER_WARP, 16)
     with on_device_of(like):
         kernel[(tile_count(total, rows),)](total=total, D=D, BM=rows, BD=width, num_warps=warps, **tensors)
 

@@ -45,54 +45,36 @@ def _store(X, part, m, n, x):
 
 
 @triton.jit
-def _prefetch(X, tile, total, PARTS: tl.constexpr, WIDTH: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr):
-    """Starts fetching into the L2 cache what a later tile's epilogue will load from the matrix at the pointer X."""
-    if X is not None and not IS_INTERPRETED:
-        LINE: tl.constexpr = min(BN, 128 * 8 // X.dtype.element_ty.primitive_bitwidth)
-        lines = tl.arange(0, PARTS * BN // LINE)[None, :]
-        n = tl.minimum(tile % tl.cdiv(WIDTH, BN) * BN + lines % (BN // LINE) * LINE, WIDTH - 1)
-        m = tl.minimum(tile // tl.cdiv(WIDTH, BN) * BM + tl.arange(0, BM)[:, None], total - 1)
-        at = X + m.to(tl.int64) * (PARTS * WIDTH) + (lines // (BN // LINE) * WIDTH + n)
-        tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [at], tl.int32, is_pure=False, pack=1)
+def _in_layout_of(x, other):
+    """Returns x, spread over the threads as `other` is. Triton would otherwise repeat later work in a second layout."""
+    if IS_INTERPRETED:
+        return x
+    else:
+        return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r,r", [x, other], tl.float32, is_pure=False, pack=1)
 
 
 @triton.jit
-def _stagger(DELAY: tl.constexpr):
-    if DELAY > 0:
-        tl.inline_asm_elementwise(
-            """{ .reg .pred p; .reg .u32 t0, t; mov.u32 t0, %clock;
-        WAIT: mov.u32 t, %clock; sub.u32 t, t, t0; setp.lt.u32 p, t, $1; @p bra WAIT; }""",
-            "=r,r",
-            [tl.program_id(0) * DELAY // tl.num_programs(0)],
-            tl.int32,
-            is_pure=False,
-            pack=1,
-        )
-
-
-@triton.jit
-def _before_silu(a, LENGTHS, first, factor_scale, LAST: tl.constexpr):
+def _before_silu(a, LENGTHS, first, factor_scale, END: tl.constexpr):
     """Returns SiLU's argument for the factors a, whose columns have the lengths from `first` on."""
     if LENGTHS is None:
         return a
     else:
-        return a * (tl.load(LENGTHS + tl.minimum(first + tl.arange(0, a.shape[1]), LAST)) * factor_scale)[None, :]
+        at = tl.multiple_of(first, 16) + tl.arange(0, a.shape[1])
+        return a * (tl.load(LENGTHS + at, at < END, other=0.0) * factor_scale)[None, :]
 
 
 @relaunched
 @triton.jit(do_not_specialize=["total"])
 def add_matmul_kernel(
-    A, B, A_SCALE, B_SCALE, RESIDUAL, RESIDUAL_AT, OUT, total,
-    K: tl.constexpr, WIDTH: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, PROGRAMS: tl.constexpr, DELAY: tl.constexpr,
+    A, B, A_SCALE, B_SCALE, RESIDUAL, OUT, total,
+    K: tl.constexpr, WIDTH: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, PROGRAMS: tl.constexpr,
 ):  # fmt: skip
     """Computes `OUT = RESIDUAL + A B^T`."""
     scale = load_scale(A_SCALE) * load_scale(B_SCALE)
-    _stagger(DELAY)
     for tile in tl.range(tl.program_id(0), _tile_count(total, WIDTH, BM, BN), PROGRAMS, flatten=True):
         m, n, first, second = _both_halves(A, B, tile, K, WIDTH, BM, BN, BK)
         _store(OUT, 0, m, n, _load(RESIDUAL, 0, m, n) + first * scale)
         _store(OUT, 1, m, n, _load(RESIDUAL, 1, m, n) + second * scale)
-        _prefetch(RESIDUAL_AT, tile + PROGRAMS, total, 2, WIDTH, BM, BN)
 
 
 @triton.jit
@@ -108,11 +90,10 @@ def _store_silu(OUT, SLOPE, half, m, n, z):
 @triton.jit(do_not_specialize=["total"])
 def silu_matmul_kernel(
     A, B, A_SCALE, B_SCALE, OUT, SLOPE, total,
-    K: tl.constexpr, WIDTH: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, PROGRAMS: tl.constexpr, DELAY: tl.constexpr,
+    K: tl.constexpr, WIDTH: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, PROGRAMS: tl.constexpr,
 ):  # fmt: skip
     """Computes `OUT = silu(A B^T)`. Unless SLOPE is None, it gets SiLU's derivative, in one byte for each value."""
     scale = load_scale(A_SCALE) * load_scale(B_SCALE)
-    _stagger(DELAY)
     for tile in tl.range(tl.program_id(0), _tile_count(total, WIDTH, BM, BN), PROGRAMS, flatten=True):
         m, n, first, second = _both_halves(A, B, tile, K, WIDTH, BM, BN, BK)
         _store_silu(OUT, SLOPE, 0, m, n, first * scale)
@@ -123,7 +104,7 @@ def silu_matmul_kernel(
 @triton.jit(do_not_specialize=["total"])
 def glu_matmul_kernel(
     A, B, A_SCALE, B_SCALE, LENGTHS, FACTORS, HIDDEN, HIDDEN_SCALE, total, SILU: tl.constexpr,
-    K: tl.constexpr, WIDTH: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, PROGRAMS: tl.constexpr, DELAY: tl.constexpr,
+    K: tl.constexpr, WIDTH: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, PROGRAMS: tl.constexpr,
 ):  # fmt: skip
     """Computes `FACTORS = [a, b] = A B^T` at the scale of A, and `HIDDEN = a b`, with SILU times `sigmoid(lengths a)`.
 
@@ -132,7 +113,6 @@ def glu_matmul_kernel(
     factor_scale = load_scale(A_SCALE)
     to_factor = load_scale(B_SCALE)
     to_hidden = factor_scale * factor_scale / load_scale(HIDDEN_SCALE)
-    _stagger(DELAY)
     for tile in tl.range(tl.program_id(0), _tile_count(total, WIDTH, BM, BN), PROGRAMS, flatten=True):
         m, n, a, b = _both_halves(A, B, tile, K, WIDTH, BM, BN, BK)
         a *= to_factor
@@ -142,18 +122,28 @@ def glu_matmul_kernel(
             _store(FACTORS, 1, m, n, b)
         if HIDDEN is not None:
             if SILU:
-                a *= sigmoid(_before_silu(a, LENGTHS, n, factor_scale, WIDTH - 1))
+                a *= sigmoid(_before_silu(a, LENGTHS, n, factor_scale, WIDTH))
             _store(HIDDEN, 0, m, n, a * b * to_hidden)
 
 
 @triton.jit
+def _overflows(x):
+    """Returns 1.0 where x does not fit E5M2, and 0.0 elsewhere. Comparing through a predicate takes twice as long."""
+    if IS_INTERPRETED:
+        return (tl.abs(x) > GRADIENT_MAX).to(tl.float32)
+    else:
+        limit = tl.full(x.shape, GRADIENT_MAX, tl.float32)
+        return tl.inline_asm_elementwise(
+            "set.gt.f32.f32 $0, $1, $2;", "=f,f,f", [tl.abs(x), limit], tl.float32, True, 1
+        )
+
+
+@triton.jit
 def _store_gradient(ROWS, COLUMNS, part, m, n, x):
-    """Writes x by rows, and in FP8 also by columns. Returns how many values of each row did not fit E5M2."""
-    rounded = x.to(ROWS.dtype)
-    _store(ROWS, part, m, n, rounded)
+    """Writes x by rows, and in FP8 also by columns."""
+    _store(ROWS, part, m, n, x)
     if COLUMNS is not None:
-        _store(COLUMNS, part, n, m, rounded.T)
-    return tl.sum((tl.abs(x) > GRADIENT_MAX).to(tl.int32), 1)
+        _store(COLUMNS, part, n, m, x.to(COLUMNS.dtype, bitcast=True).T)
 
 
 @triton.jit
@@ -162,28 +152,32 @@ def _glu_backward_half(
     SILU: tl.constexpr, WIDTH: tl.constexpr,
 ):  # fmt: skip
     """Stores the results for one half of the hidden channels. The factors' parts are a's two halves, and then b's."""
-    a = _load(FACTORS, half, m, n)
+    a, b = _load(FACTORS, half, m, n), _in_layout_of(_load(FACTORS, 2 + half, m, n), dh)
+    da = dh * b
     if SILU:
-        z = _before_silu(a, LENGTHS, half * WIDTH + n, factor_scale, 2 * WIDTH - 1)
+        z = _before_silu(a, LENGTHS, half * WIDTH + n, factor_scale, 2 * WIDTH)
         opening = sigmoid(z)
+        da *= opening * (1 + z * (1 - opening))
         a *= opening
-    saturated = _store_gradient(ROWS, COLUMNS, 2 + half, m, n, dh * a)
-    if SILU:
-        dh *= opening * (1 + z * (1 - opening))
-    b = _load(FACTORS, 2 + half, m, n)
+    db = dh * a
+    # All results are rounded before the first is stored, or they would not fit in the registers.
+    saturated = tl.sum(_overflows(da) + _overflows(db), 1).to(tl.int32)
+    da, db = da.to(ROWS.dtype), db.to(ROWS.dtype)
     if COLUMNS is None:
         _store(HIDDEN, half, m, n, a * b)
     else:  # The descriptor has the gradients' dtype, so that all results share one buffer in shared memory.
         _store(HIDDEN, half, n, m, (a * b * to_hidden).to(tl.float8e4nv).to(HIDDEN.dtype, bitcast=True).T)
-    return saturated + _store_gradient(ROWS, COLUMNS, half, m, n, dh * b)
+    _store_gradient(ROWS, COLUMNS, half, m, n, da)
+    _store_gradient(ROWS, COLUMNS, 2 + half, m, n, db)
+    return saturated
 
 
 @relaunched
 @triton.jit(do_not_specialize=["total"])
 def glu_backward_matmul_kernel(
-    A, B, A_SCALE, B_SCALE, LENGTHS, FACTORS, FACTORS_AT, FACTOR_SCALE, HIDDEN, HIDDEN_SCALE, ROWS, COLUMNS, OUT_SCALE, SATURATED,
+    A, B, A_SCALE, B_SCALE, LENGTHS, FACTORS, FACTOR_SCALE, HIDDEN, HIDDEN_SCALE, ROWS, COLUMNS, OUT_SCALE, SATURATED,
     total, SILU: tl.constexpr,
-    K: tl.constexpr, WIDTH: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, PROGRAMS: tl.constexpr, DELAY: tl.constexpr,
+    K: tl.constexpr, WIDTH: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, PROGRAMS: tl.constexpr,
 ):  # fmt: skip
     """Computes the gradient of the FACTORS, by ROWS and by COLUMNS, from that of the hidden values, `dh = A B^T`.
 
@@ -193,7 +187,6 @@ def glu_backward_matmul_kernel(
     scale = load_scale(A_SCALE) / load_scale(OUT_SCALE) * load_scale(B_SCALE) * factor_scale
     to_hidden = factor_scale * factor_scale / load_scale(HIDDEN_SCALE)
     saturated = tl.zeros([BM], tl.int32)
-    _stagger(DELAY)
     for tile in tl.range(tl.program_id(0), _tile_count(total, WIDTH, BM, BN), PROGRAMS, flatten=True):
         m, n, first, second = _both_halves(A, B, tile, K, WIDTH, BM, BN, BK)
         saturated += _glu_backward_half(
@@ -202,6 +195,5 @@ def glu_backward_matmul_kernel(
         saturated += _glu_backward_half(
             FACTORS, LENGTHS, HIDDEN, ROWS, COLUMNS, 1, m, n, second * scale, factor_scale, to_hidden, SILU, WIDTH
         )
-        _prefetch(FACTORS_AT, tile + PROGRAMS, total, 4, WIDTH, BM, BN)
     if SATURATED is not None:
         add_count(SATURATED, saturated)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from ..short_conv.reference import Conv, earlier_backward
-from .context import Context, Weight, attach_rounded, with_empty_columns
+from .context import Context, Weight, attach_rounded
 from .matrix import Matrix
 
 LEAST_SUM = 2.0**-20  # This stands in for the sum of a channel whose taps are zeros.
@@ -66,7 +66,6 @@ def normalise_backward(
     rounded = context.gradient(dn.shape, dn) if context.is_fp8 else None
     d_conv: tuple[Tensor | None, ...] = ()
     if conv is None:
-        n = with_empty_columns(n) if context.is_fp8 else n
         dx = steps.norm_backward(dn, n, normed.inverse_rms, d_residual, rounded, context.saturated)
     else:
         unmixed = n._replace(rows=normed.unmixed)
@@ -78,7 +77,6 @@ def normalise_backward(
             d_earlier, from_earlier = earlier_backward(dn, conv, eps)
             d_taps = d_taps + from_earlier
         d_conv = (d_taps, d_earlier, None, None, None)
-        n = context.with_columns(n)
     if rounded is not None:
         attach_rounded(dx, rounded)
-    return dx, d_conv, n
+    return dx, d_conv, context.with_columns(n)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..derivatives import refuse_differentiated_backward
 from .context import Context, Weight
+from .folding import with_gain
 from .matrix import Matrix
 
 
@@ -28,7 +29,7 @@ def add_gated_output(
     """
 
     def folded() -> Tensor:
-        return weight if gain is None else weight * gain
+        return with_gain(weight, gain)
 
     return _GatedOutput.apply(residual, x, gate, gate_up, folded(), folded, eps, context)
 

@@ -14,6 +14,7 @@ from ..gpu import tile_count
 from ..handover import offer_slot
 from ..short_conv.reference import Conv
 from .context import Context, Weight
+from .folding import with_gain
 from .followers import Follower
 from .joined import JoinedGradient
 from .matrix import WIDTH_MULTIPLE, Matrix
@@ -50,7 +51,7 @@ def norm_project(
     heights = [tile_count(len(w), WIDTH_MULTIPLE) * WIDTH_MULTIPLE for w in weights]
 
     def stacked() -> Tensor:
-        folded = weights if gain is None else [w * gain for w in weights]  # Autograd would save a stacked copy.
+        folded = [with_gain(w, gain) for w in weights]  # Autograd would save a stacked copy.
         padded = [w if len(w) == rows else F.pad(w, (0, 0, 0, rows - len(w))) for w, rows in zip(folded, heights)]
         return torch.cat(padded) if len(padded) > 1 else padded[0]
 

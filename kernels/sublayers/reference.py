@@ -72,12 +72,11 @@ def norm_backward(
     """Returns the gradient of x, which reaches the loss through `n = x / rms(x)` and around it.
 
     The rounded n serves, so x is not kept: n enters only the part of dn along it, about `1 / sqrt(d)` of the whole.
-    In FP8 it also fills `rounded` with that gradient, and the columns of n.
+    In FP8 it also fills `rounded` with that gradient.
     """
     dx = d_residual + _through_norm(dn.float(), _values(n), inverse_rms)
     if rounded is not None:
         cast(dx, rounded, saturated=saturated)
-        transpose(n)
     return dx.to(dn.dtype)
 
 

@@ -9,7 +9,7 @@ import triton.language as tl
 
 from ..relaunch import relaunched
 from ..tiles_triton import sigmoid
-from .tiles_triton import GRADIENT_MAX, add_count, load_scale, round_and_store, store_part
+from .tiles_triton import load_scale
 
 
 @triton.jit
@@ -46,26 +46,20 @@ def normalise_kernel(
 @relaunched
 @triton.jit(do_not_specialize=["total"])
 def norm_backward_kernel(
-    DN, N, SCALE, INVERSE_RMS, D_RESIDUAL, DX, DX_ROWS, DX_COLUMNS, DX_SCALE, N_COLUMNS, SATURATED, total, padded,
+    DN, N, SCALE, INVERSE_RMS, D_RESIDUAL, DX, ROUNDED, DX_SCALE, total,
     D: tl.constexpr, BM: tl.constexpr, BD: tl.constexpr,
 ):  # fmt: skip
-    """Computes `dx = d_residual + (dn - n mean(n dn)) / rms(x)`, and writes those FP8 layouts that are not None."""
+    """Computes `dx = d_residual + (dn - n mean(n dn)) / rms(x)`, and `dx / dx_scale` unless ROUNDED is None."""
     m, c, inside = _rows(total, D, BM, BD)
     at = m * D + c
-    first = tl.program_id(0) * BM
-    zero = tl.zeros_like(first)
     dn = tl.load(DN + at, inside, other=0.0).to(tl.float32)
     n = tl.load(N + at, inside, other=0.0)
     d_residual = tl.load(D_RESIDUAL + at, inside, other=0.0).to(tl.float32)
     inverse_rms = tl.load(INVERSE_RMS + m, m < total, other=0.0)
     dx = d_residual + _through_norm(dn, n.to(tl.float32) * load_scale(SCALE), inverse_rms, D)
     tl.store(DX + at, dx.to(DX.dtype.element_ty), inside)
-    if DX_ROWS is not None:
-        dx *= 1 / tl.load(DX_SCALE)
-        round_and_store(DX_ROWS, DX_COLUMNS, dx, first, zero, total, padded, D, D, padded)
-    if DX_COLUMNS is not None:
-        store_part(N_COLUMNS, padded, zero, first, D, padded, n.T)
-        add_count(SATURATED, tl.abs(dx) > GRADIENT_MAX)
+    if ROUNDED is not None:
+        tl.store(ROUNDED + at, (dx * (1 / tl.load(DX_SCALE))).to(ROUNDED.dtype.element_ty), inside)
 
 
 @relaunched

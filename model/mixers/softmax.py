@@ -58,17 +58,16 @@ class SoftmaxAttention(AttentionLayer):
         return attend_to_history(q, history, layout), history
 
     def _attend_within_pass(self, q: Tensor, k: Tensor, v: Tensor, layout: Layout) -> Tensor:
-        """Attends within documents that begin in this pass. Without a window, it uses LLaMA's kernels where it can."""
+        """Attends within documents that begin in this pass. A layer like LLaMA's uses LLaMA's kernels."""
         is_llamas = self.window is None and self.key_heads == self.heads
-        is_short = self.window is None or (
-            layout.longest <= self.window and self._leaves_short_rows_to_pytorch(q.device)
-        )
-        if (is_llamas or (layout.equal and is_short)) and not q.is_meta:  # There, PyTorch's attention saves all scores.
+        fits = layout.equal and (self.window is None or layout.longest <= self.window)
+        on_pytorch = is_llamas or (fits and self._leaves_rows_to_pytorch(q.device))
+        if on_pytorch and not q.is_meta:  # There, PyTorch's attention saves all scores.
             return softmax_attention(q, k, v, layout.cu_seqlens, layout.longest, layout.equal, self.kernel)
         return window_attention(q, k, v, layout.cu_seqlens, layout.cu_seqlens, self.window, self.backend)[0]
 
-    def _leaves_short_rows_to_pytorch(self, device: torch.device) -> bool:
-        """Tells whether PyTorch gets rows that fit in the window. FlashAttention-2's gradients vary between runs."""
+    def _leaves_rows_to_pytorch(self, device: torch.device) -> bool:
+        """Tells whether PyTorch gets equal rows that fit in the window. Our kernel outruns only FlashAttention-2."""
         return device.type != "cuda" or self.kernel == "cudnn"
 
     def _attend_in_window(
@@ -138,14 +137,14 @@ class SoftmaxAttention(AttentionLayer):
         return 4 * keys * self.heads * self.head_size
 
     def kernel_name(self, device: torch.device, dtype: torch.dtype) -> str:
-        for_rows = softmax_kernel_name(self.kernel, device)
+        for_rows, leaves_rows = softmax_kernel_name(self.kernel, device), self._leaves_rows_to_pytorch(device)
         for_others = f"Blockwise attention ({BACKEND_NAMES[resolve_backend(self.backend, device, dtype)]})"
-        if self.window is not None:
-            shorter = (
-                f" ({for_rows} for unpacked rows that fit in one)" if self._leaves_short_rows_to_pytorch(device) else ""
-            )
-            return f"{for_others} in windows of {self.window:,}{shorter}"
-        return f"{for_rows} ({for_others} for {'packed or ' if self.key_heads < self.heads else ''}split rows)"
+        if self.window is None and self.key_heads == self.heads:
+            return f"{for_rows} ({for_others} for split rows)"
+        if self.window is None:
+            return f"{for_rows} ({for_others} for packed or split rows)" if leaves_rows else for_others
+        shorter = f" ({for_rows} for unpacked rows that fit in one)" if leaves_rows else ""
+        return f"{for_others} in windows of {self.window:,}{shorter}"
 
 
 def _holders(layout: Layout) -> tuple[Tensor, Tensor]:

@@ -64,14 +64,15 @@ class Muon(AdamW):
 def orthogonalise(x: Tensor, scale: float) -> Tensor:
     """Maps each matrix `U S V^T` in `[n, rows, columns]` to about `scale U V^T`, by Newton-Schulz iteration.
 
-    After a division by the norm, each step is `X <- A X + (B G + C G G) X` with the smaller Gram matrix `G = X X^T`.
+    After a division by the norm, each step is `X <- A X + (B G + C G G) X` with the Gram matrix `G = X X^T`.
+    A tall X takes the transposed steps, whose Gram matrix is the smaller one.
     """
-    if x.shape[1] > x.shape[2]:
-        return orthogonalise(x.mT, scale).mT
+    is_tall = x.shape[1] > x.shape[2]
     x = x / (torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True) + EPSILON)
     for step in range(1, NEWTON_SCHULZ_STEPS + 1):
         factor = scale if step == NEWTON_SCHULZ_STEPS else 1.0
-        gram = torch.bmm(x, x.mT)
+        gram = torch.bmm(x.mT, x) if is_tall else torch.bmm(x, x.mT)
         polynomial = torch.baddbmm(gram, gram, gram, beta=B, alpha=C)
-        x = torch.baddbmm(x, polynomial, x, beta=factor * A, alpha=factor)
+        left, right = (x, polynomial.mT) if is_tall else (polynomial, x)
+        x = torch.baddbmm(x, left, right, beta=factor * A, alpha=factor)
     return x

@@ -91,16 +91,14 @@ class TestSteps:
     @BOTH_PRECISIONS
     @pytest.mark.parametrize("is_wide", [False, True])
     def test_the_norm(self, N, d, F, fp8, is_wide):
-        """The backward kernel transposes narrow rows itself, and leaves wide ones to another kernel."""
         N, d = (N if GPU else min(N, 3), 2048 + F) if is_wide else (N, d)
         x, dy, given = random(N, d) * 3, random(N, d), rounded(N, d, fp8=fp8)
 
         def step(steps):
             out = room(N, d, E4M3, d**0.5 / 448, fp8, columns=False)
             inverse_rms = steps.normalise(x, 1e-6, out)
-            n = room(N, d, E4M3, 1, fp8)._replace(rows=given.rows, scale=given.scale)
             copy = room(N, d, E5M2, 0.5) if fp8 else None
-            return out, inverse_rms, steps.norm_backward(dy, n, inverse_rms, x, copy, counter(fp8)), copy, n
+            return out, inverse_rms, steps.norm_backward(dy, given, inverse_rms, x, copy, counter(fp8)), copy
 
         assert_same(step)
 
@@ -230,8 +228,7 @@ def test_the_gated_units_gradients_are_counted_too(steps):
 
 
 @pytest.mark.parametrize("steps", [reference, launcher])
-@pytest.mark.parametrize("d", [32, 4096])
-def test_the_gradients_that_a_norm_rounds_are_counted_too(steps, d):
+def test_the_gradients_that_a_norm_rounds_are_counted_too(steps, d=32):
     d_residual, saturated = torch.zeros(3, d, device=DEVICE, dtype=WIDE), counter()
     d_residual[1, :3] = torch.tensor([1e5, -1e6, 4e4])
     inverse_rms = torch.ones(3, device=DEVICE)
