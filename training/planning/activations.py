@@ -88,8 +88,7 @@ def _measure(block: Block, mode: Mode, rows: int, length: int) -> dict[str, floa
         costly = trace.sources_of(trace.saved) if mode.compiled else trace.costly_results
         elementwise, mlp = trace.size(costly), trace.size(costly & trace.before_mlp)
     sizes = {"none": everything, "elementwise": elementwise, "mlp": mlp, "full": trace.input_bytes}
-    has_margin = mode.compiled and not mode.trains_fused
-    return {level: size * (COMPILED_MARGIN[level] if has_margin else 1) for level, size in sizes.items()}
+    return {level: size * (COMPILED_MARGIN[level] if mode.compiled else 1) for level, size in sizes.items()}
 
 
 def _run(block: Block, mode: Mode, rows: int, length: int, level: str) -> "_Trace":

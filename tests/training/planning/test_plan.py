@@ -57,7 +57,7 @@ def test_auto_recomputes_nothing_if_all_fits_and_everything_if_nothing_does(limi
 def test_filling_the_memory_leaves_a_small_micro_batch_its_graph():
     shape = ["model=tnl_0.4b", "train.precision=fp8", "train.seq_len=16384", "train.micro_batch_size=1"]
     with_graph, without = (
-        planned(*shape, "train.memory_limit_gib=16", f"train.cuda_graph={asked}").train for asked in ("null", "false")
+        planned(*shape, "train.memory_limit_gib=13", f"train.cuda_graph={asked}").train for asked in ("null", "false")
     )
     assert with_graph.cuda_graph
     assert recompute_levels(with_graph.recompute, 24).count("full") > recompute_levels(without.recompute, 24).count(
