@@ -23,11 +23,11 @@ from .few_rows import Rows
 
 MOST_ROWS = 4
 MATRICES = 3  # in a launch
-PROGRAM_WEIGHTS = 8192
-ROW_WARPS = 4
+PROGRAM_WEIGHTS = 4096
+ROW_WARPS = 2
 INPUT_TILE = 1024
 ROW_TILE = 64
-DOT_TILE = {"BN": 64, "BK": 128, "num_warps": 8, "num_stages": 4, "PREFETCH": False}
+DOT_TILE = {"BN": 64, "BK": 128, "num_warps": 8, "num_stages": 4}
 
 
 @triton.jit
@@ -123,17 +123,13 @@ def tile_matmuls_kernel(
     X, WEIGHT, W0, W1, W2, Y0, Y1, Y2, x_row, count,
     N0: tl.constexpr, N1: tl.constexpr, N2: tl.constexpr, K: tl.constexpr,
     BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, EPS: tl.constexpr, OVERLAP: tl.constexpr,
-    PREFETCH: tl.constexpr,
 ):  # fmt: skip
     """Computes BN columns of `y = (x * weight) W^T / rms(x)` for all `count` rows, which are at most BM."""
     start_next(OVERLAP)
     W, Y, N, outputs = locate(tl.program_id(0), W0, W1, W2, Y0, Y1, Y2, N0, N1, N2, BN)
-    for start in range(0, K, 4 * BK):
-        lines = tl.minimum(start + tl.arange(0, BK // 8) * 32, K - 1)  # one value in each 64 bytes
-        prefetch(W + tl.minimum(outputs, N - 1).to(tl.int64)[:, None] * K + lines[None, :], OVERLAP and PREFETCH)
     wait_for_earlier(OVERLAP)
     rows = tl.arange(0, BM)
-    y = tl.zeros((BM, BN), tl.float32)
+    minus_y = tl.zeros((BM, BN), tl.float32)
     squares = tl.zeros((BM, BK), tl.float32)
     for start in range(0, K, BK):
         at = start + tl.arange(0, BK)
@@ -143,7 +139,9 @@ def tile_matmuls_kernel(
             squares += x.to(tl.float32) * x.to(tl.float32)
         if WEIGHT is not None:
             x *= tl.load(WEIGHT + at, at < K, 0.0).to(x.dtype)[None, :]
-        y = tl.dot(x.to(w.dtype), tl.trans(w), y)
+        # Subtracting ends the matmul here. Left in flight, it could find x overwritten by a later iteration's load.
+        minus_y -= tl.dot(x.to(w.dtype), tl.trans(w))
+    y = -minus_y
     if EPS is not None:
         y *= tl.rsqrt(tl.sum(squares, 1) / K + EPS)[:, None]
     store_tile(Y, rows, N, rows < count, outputs, N, y)

@@ -157,7 +157,7 @@ def keys_kernel(
     dq, dk = tl.zeros((C, BK), tl.float32), tl.zeros((C, BK), tl.float32)
     d_scores = tl.zeros((C, C), tl.float32)
     d_total = tl.zeros((BK,), tl.float32)
-    for start in range(0, DV, BV):
+    for start in tl.range(0, DV, BV, num_stages=1):  # Pipelined, S could be overwritten while a matmul reads it.
         cv = start + tl.arange(0, BV)
         v = load_tile(V + first * DV, r, H * DV, real, cv, DV)
         do = load_tile(DO + first * DV, r, H * DV, real, cv, DV)
