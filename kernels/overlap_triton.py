@@ -1,9 +1,9 @@
 # mypy: allow-untyped-defs
-"""Overlaps the launches of decoding, with CUDA's programmatic dependent launch on compute capability 9.0 and later.
+"""Overlaps kernels of one stream, with CUDA's programmatic dependent launch on compute capability 9.0 and later.
 
-A kernel that is launched with `overlapped()` may start while earlier kernels of its stream still run. Each of its
-programs calls `start_next` first, and `wait_for_earlier` before it writes anything or reads anything but a model's
-weights. A kernel cannot end before its wait does, so that wait covers all earlier kernels and not only the last.
+A kernel that is launched with `overlapped()` may start once the one before it has called `start_next`. In decoding,
+each program calls that first, and `wait_for_earlier` before it writes anything or reads anything but a model's weights.
+A kernel cannot end before its wait does, so that wait covers all earlier kernels and not only the last.
 """
 
 import triton
@@ -15,10 +15,13 @@ from .backend import INTERPRETED
 FIRST_CAPABILITY = 90
 
 
-def overlapped() -> dict[str, bool]:
+def can_overlap() -> bool:
+    return not INTERPRETED and triton.runtime.driver.active.get_current_target().arch >= FIRST_CAPABILITY
+
+
+def overlapped(wanted: bool = True) -> dict[str, bool]:
     """Returns the launch arguments for the current device. The kernel takes OVERLAP, and passes it to those below."""
-    can_overlap = not INTERPRETED and triton.runtime.driver.active.get_current_target().arch >= FIRST_CAPABILITY
-    return {"OVERLAP": can_overlap, "launch_pdl": can_overlap}
+    return dict.fromkeys(("OVERLAP", "launch_pdl"), wanted and can_overlap())
 
 
 @triton.jit

@@ -21,13 +21,13 @@ from torch import Tensor
 
 from ..backend import addressable, dot_precision, on_device_of
 from ..gpu import gpu_of, tile_count
+from ..overlap_triton import can_overlap, overlapped
 from .decay_gradient_triton import chunk_backward_kernel, ticks_kernel
 from .settings import Setting, chunk_settings, fold_horizon, fold_setting, span_count, span_length, sweep_setting
 from .sweep_triton import carry_kernel, check_kernel, fold_kernel, pair_kernel, sweep_kernel
 
-CARRY_STAGES = 4
 BLOCK = 1024  # values in a program of the elementwise kernels
-CARRY_BLOCK = 512  # values of a state in a program of `carry_kernel`
+CARRY_BLOCK = 1024  # values of a state in a program of `carry_kernel`
 
 
 class _Operand(NamedTuple):
@@ -104,11 +104,14 @@ def backward(
         # S runs forward in time from the states that the forward pass saved, and dS runs backward from `d_final`.
         forward_time = _Direction(decay, cu_seqlens, scale, initial=initial, carry=carry, reverse=False)
         backward_time = _Direction(decay, cu_seqlens, scale, initial=d_final, carry=_new_carry(k, v), reverse=True)
-        backward_time.fill_carry(k=Q, v=dO)
+        keep = backward_time.fold_spans(k=Q, v=dO)
         if forward_time.per_token:
+            backward_time.scan_spans(keep)
             d_log_decay = _backward_by_chunks(forward_time, backward_time, Q=Q, K=K, V=V, dO=dO, gradients=gradients)
         else:  # the three sweeps of the table at the top of this file
-            forward_time.sweep(q=dO, k=V, v=K, out=dq, transposed=True)
+            # The fold has long work only for the heads that decay slowly, and this sweep fills the rest of the GPU.
+            forward_time.sweep(q=dO, k=V, v=K, out=dq, transposed=True, beside_fold=True)
+            backward_time.scan_spans(keep)
             if k.shape == v.shape:
                 backward_time.sweep_pair(Q=Q, K=K, V=V, dO=dO, dk=dk, dv=dv)
             else:
@@ -157,18 +160,18 @@ class _Direction:
 
     def fill_carry(self, *, k: _Operand, v: _Operand) -> None:
         """Computes the state that enters each span: first each span's local state, and then a scan over those."""
+        self.scan_spans(self.fold_spans(k=k, v=v))
+
+    def fold_spans(self, *, k: _Operand, v: _Operand) -> Tensor:
+        """Puts each span's local state into the carry, and returns each span's total decay."""
+        keep = self.carry.new_empty(self.carry.shape[:2])
+        self._launch_fold("carry", k=k, v=v, states=self.spans, keep=keep)
+        return keep
+
+    def scan_spans(self, keep: Tensor) -> None:
         spans, H, K, V = self.carry.shape
-        keep = self.carry.new_empty(spans, H)
-        self._launch_fold("carry", k=k, v=v, states=spans, keep=keep)
         carry_kernel[(H, tile_count(K * V, CARRY_BLOCK))](
-            CARRY=self.carry,
-            KEEP=keep,
-            spans=spans,
-            H=H,
-            SIZE=K * V,
-            BLOCK=CARRY_BLOCK,
-            REVERSE=self.reverse,
-            STAGES=CARRY_STAGES,
+            CARRY=self.carry, KEEP=keep, spans=spans, H=H, SIZE=K * V, BLOCK=CARRY_BLOCK, REVERSE=self.reverse
         )
 
     def final_states(self, *, k: _Operand, v: _Operand) -> Tensor:
@@ -177,13 +180,24 @@ class _Direction:
         self._launch_fold("final", k=k, v=v, states=self.documents, final=final)
         return final
 
-    def sweep(self, *, q: _Operand, k: _Operand, v: _Operand, out: _Result, transposed: bool = False) -> None:
+    def sweep(
+        self,
+        *,
+        q: _Operand,
+        k: _Operand,
+        v: _Operand,
+        out: _Result,
+        transposed: bool = False,
+        beside_fold: bool = False,
+    ) -> None:
         """Fills `out` with `q_t S_t`.
 
         Args:
             transposed: k and v have changed places since `fill_carry`, so the state is the transpose of the carry.
+            beside_fold: the last launch was a fold whose results this sweep does not read, so both may run at once.
         """
-        self._launch_sweep("outputs", _setting(k, v, transposed), q=q, k=k, v=v, out=out, transposed=transposed)
+        setting = _setting(k, v, transposed)
+        self._launch_sweep("outputs", setting, q=q, k=k, v=v, out=out, transposed=transposed, beside_fold=beside_fold)
 
     def sweep_pair(self, *, Q: _Operand, K: _Operand, V: _Operand, dO: _Operand, dk: _Result, dv: _Result) -> None:
         """Fills dk and dv, which have the same shape and strides, in one launch."""
@@ -219,6 +233,7 @@ class _Direction:
         v: _Operand,
         out: _Result,
         transposed: bool = False,
+        beside_fold: bool = False,
         states: Tensor | None = None,
         chunks: Tensor | None = None,
     ) -> None:
@@ -237,6 +252,7 @@ class _Direction:
             CU=self.cu_seqlens, documents=self.documents, total=total, span=span,
             H=H, DK=K, DV=V, BK=setting.key_tile, BV=setting.value_tile, C=setting.chunk,
             PRECISION=dot_precision(k.tensor.dtype), STAGES=setting.stages, num_warps=setting.warps,
+            **overlapped(beside_fold),
         )  # fmt: skip
 
     def _launch_fold(
@@ -261,7 +277,7 @@ class _Direction:
             INITIAL=self.initial, CARRY=self.carry, KEEP=keep, FINAL=final,
             CU=self.cu_seqlens, documents=self.documents, total=total, span=span_length(total, self.spans),
             H=H, DK=K, DV=V, BK=setting.key_tile, BV=setting.value_tile, C=setting.chunk,
-            PRECISION=dot_precision(dtype), STAGES=setting.stages, num_warps=setting.warps,
+            PRECISION=dot_precision(dtype), STAGES=setting.stages, num_warps=setting.warps, OVERLAP=can_overlap(),
         )  # fmt: skip
 
 

@@ -11,8 +11,8 @@ from ..gpu import next_power_of_2, tile_count
 from ..overlap_triton import overlapped, prefetch, start_next, wait_for_earlier
 
 TILE = 4096  # state values in a program
+FEW_PROGRAMS = 64  # Below this many, the tiles are halved.
 WARPS = 4
-PREFETCH = True
 
 
 @triton.jit
@@ -35,7 +35,7 @@ def step_kernel(
     Q, K, V, LOG_DECAY, STATE, O, NEXT,
     q_row, q_head, k_row, k_head, v_row, v_head, g_row, g_head, g_channel,
     H: tl.constexpr, DK: tl.constexpr, DV: tl.constexpr, BK: tl.constexpr, BV: tl.constexpr, SILU: tl.constexpr,
-    OVERLAP: tl.constexpr, PREFETCH: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """Computes `S' = S + ((a - 1) S + k^T v)` and `o = q S'`, for BV columns of one head's state `[DK, DV]`."""
     start_next(OVERLAP)
@@ -44,8 +44,8 @@ def step_kernel(
     rows = tl.arange(0, BK)
     columns = tl.program_id(1) * BV + tl.arange(0, BV)
     LOG_DECAY += b * g_row + h * g_head
-    prefetch(LOG_DECAY + tl.minimum(rows, DK - 1) * g_channel, OVERLAP and PREFETCH)
-    prefetch_state(STATE + head * (DK * DV), rows, tl.program_id(1) * BV, DK, DV, BV, OVERLAP and PREFETCH)
+    prefetch(LOG_DECAY + tl.minimum(rows, DK - 1) * g_channel, OVERLAP)
+    prefetch_state(STATE + head * (DK * DV), rows, tl.program_id(1) * BV, DK, DV, BV, OVERLAP)
     wait_for_earlier(OVERLAP)
 
     at = head * (DK * DV) + rows[:, None] * DV + columns[None, :]
@@ -75,7 +75,8 @@ def launch(
     o = v.new_empty(v.shape)
     next_state = state if overwrite else torch.empty_like(state)
     key_tile = next_power_of_2(K)
-    value_tile = min(next_power_of_2(V), max(8, TILE // key_tile))
+    tile = TILE // 2 if B * H * K * V < FEW_PROGRAMS * TILE else TILE
+    value_tile = min(next_power_of_2(V), max(8, tile // key_tile))
     with on_device_of(q):
         step_kernel[(B * H, tile_count(V, value_tile))](
             Q=q, q_row=q.stride(0), q_head=q.stride(2),
@@ -83,6 +84,6 @@ def launch(
             V=v, v_row=v.stride(0), v_head=v.stride(2),
             LOG_DECAY=log_decay, g_row=log_decay.stride(0), g_head=log_decay.stride(2), g_channel=log_decay.stride(3),
             STATE=state, O=o, NEXT=next_state,
-            H=H, DK=K, DV=V, BK=key_tile, BV=value_tile, SILU=silu, num_warps=WARPS, PREFETCH=PREFETCH, **overlapped(),
+            H=H, DK=K, DV=V, BK=key_tile, BV=value_tile, SILU=silu, num_warps=WARPS, **overlapped(),
         )  # fmt: skip
     return o, next_state

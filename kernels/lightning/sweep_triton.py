@@ -20,6 +20,7 @@ each document's first state, or None for zero. `tiles_triton.py` explains the na
 import triton
 import triton.language as tl
 
+from ..overlap_triton import start_next, wait_for_earlier
 from ..relaunch import relaunched
 from ..tiles_triton import (
     SIZES,
@@ -67,7 +68,7 @@ def fold_kernel(
     scale, total, span, documents,
     H: tl.constexpr, DK: tl.constexpr, DV: tl.constexpr, BK: tl.constexpr, BV: tl.constexpr, C: tl.constexpr,
     MODE: tl.constexpr, REVERSE: tl.constexpr, PER_TOKEN: tl.constexpr, SILU_K: tl.constexpr, SILU_V: tl.constexpr,
-    HORIZON: tl.constexpr, PRECISION: tl.constexpr, STAGES: tl.constexpr,
+    HORIZON: tl.constexpr, PRECISION: tl.constexpr, STAGES: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """Computes the state `sum_t a^(distance from t to the edge) k_t^T v_t` of one document's tokens within one span.
 
@@ -77,6 +78,7 @@ def fold_kernel(
 
     Chunks that a head's decay has taken below 2^-HORIZON are not read.
     """
+    start_next(OVERLAP)
     TILES_K: tl.constexpr = (DK + BK - 1) // BK
     TILES: tl.constexpr = TILES_K * ((DV + BV - 1) // BV)
     tile = tl.program_id(0) % TILES
@@ -146,21 +148,12 @@ def fold_kernel(
 
 @relaunched
 @triton.jit(do_not_specialize=SIZES)
-def carry_kernel(
-    CARRY,
-    KEEP,
-    spans,
-    H: tl.constexpr,
-    SIZE: tl.constexpr,
-    BLOCK: tl.constexpr,
-    REVERSE: tl.constexpr,
-    STAGES: tl.constexpr,
-):
+def carry_kernel(CARRY, KEEP, spans, H: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr, REVERSE: tl.constexpr):
     """Computes `CARRY[s] += KEEP[s] * CARRY[s - 1]` in the direction of time, in place. CARRY is [spans, H, SIZE]."""
     h = tl.program_id(0)
     at = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     S = tl.zeros([BLOCK], tl.float32)
-    for i in tl.range(spans, num_stages=STAGES):
+    for i in tl.range(spans, num_stages=8):
         slot = (spans - 1 - i if REVERSE else i) * H + h
         keep = tl.load(KEEP + slot)
         S = tl.where(keep > 0, keep * S, 0.0) + tl.load(CARRY + slot * SIZE + at, at < SIZE)
@@ -269,15 +262,19 @@ def sweep_kernel(
     H: tl.constexpr, DK: tl.constexpr, DV: tl.constexpr, BK: tl.constexpr, BV: tl.constexpr, C: tl.constexpr,
     MODE: tl.constexpr, REVERSE: tl.constexpr, PER_TOKEN: tl.constexpr, TRANSPOSED: tl.constexpr,
     SILU_Q: tl.constexpr, SILU_K: tl.constexpr, SILU_V: tl.constexpr,
-    PRECISION: tl.constexpr, STAGES: tl.constexpr,
+    PRECISION: tl.constexpr, STAGES: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    """Runs `_sweep`, with one program for each span, head and tile of values."""
+    """Runs `_sweep`, with one program for each span, head and tile of values.
+
+    With OVERLAP it runs beside the kernel before it, and waits for that only so that it cannot end first.
+    """
     _sweep(
         tl.program_id(0), Q, K, V, O, DERIVATIVE, O_SCALE, STATES, CHUNKS, DECAY, CU, INITIAL, CARRY,
         q_token, q_head, k_token, k_head, v_token, v_head, o_token, o_head, derivative_token,
         scale, total, span, documents, H, DK, DV, BK, BV, C, MODE, REVERSE, PER_TOKEN, TRANSPOSED,
         SILU_Q, SILU_K, SILU_V, PRECISION, STAGES,
     )  # fmt: skip
+    wait_for_earlier(OVERLAP)
 
 
 @relaunched

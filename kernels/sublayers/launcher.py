@@ -16,8 +16,14 @@ from ..short_conv import norm_conv_triton
 from ..short_conv.reference import Conv
 from . import reference
 from .low_rank_gate_triton import low_rank_gate_backward_kernel, low_rank_gate_kernel
-from .matmuls_triton import add_matmul_kernel, glu_backward_matmul_kernel, glu_matmul_kernel, silu_matmul_kernel
-from .matrix import E5M2, Matrix
+from .matmuls_triton import (
+    add_matmul_kernel,
+    glu_backward_matmul_kernel,
+    glu_matmul_kernel,
+    logits_matmul_kernel,
+    silu_matmul_kernel,
+)
+from .matrix import Matrix
 from .rows_triton import gated_norm_backward_kernel, log_total_kernel, norm_backward_kernel, normalise_kernel
 from .tiles_triton import cast_kernel, rescale_kernel, softmax_gradient_kernel, transpose_kernel
 
@@ -30,33 +36,22 @@ class Tiling(NamedTuple):
     depth: int
     warps: int
     stages: int
-    programs: int = 1  # on each multiprocessor
-    buffers: int = 1
 
 
-# Timed on an H200. The GLU's kernels write bytes, which leaves shared memory for a fourth stage.
+# These are timed on Hopper. A kernel has a fourth stage where its epilogue leaves shared memory for one.
 ADD_TILING = Tiling(rows=128, columns=128, depth=128, warps=8, stages=3)
+LOGITS_TILING = Tiling(rows=128, columns=128, depth=128, warps=8, stages=4)
 SILU_TILING = Tiling(rows=256, columns=64, depth=128, warps=8, stages=3)
 GLU_TILING = Tiling(rows=128, columns=128, depth=128, warps=8, stages=4)
-GLU_BACKWARD_TILING = GLU_TILING
-# With 8 warps, Triton fails to compile the row sums of the GLU's backward kernel from tensor memory.
-TENSOR_MEMORY_GLU_TILING = Tiling(rows=128, columns=64, depth=128, warps=4, stages=4)
+GLU_BACKWARD_TILING = Tiling(rows=128, columns=128, depth=128, warps=8, stages=3)
+# With 8 warps, Triton fails to compile an epilogue's row sums from tensor memory.
+TENSOR_MEMORY_TILING = Tiling(rows=128, columns=64, depth=128, warps=4, stages=4)
 SMALL_TILING = Tiling(rows=128, columns=64, depth=64, warps=8, stages=3)  # for all, on a GPU with less shared memory
 CAST_TILE = {"BM": 64, "BK": 128, "num_warps": 4}
-# bf16 results take twice the shared memory.
-BF16_TILINGS = {
-    "add": Tiling(rows=128, columns=128, depth=128, warps=8, stages=3),
-    "silu": Tiling(rows=256, columns=64, depth=128, warps=8, stages=3),
-    "glu": Tiling(rows=128, columns=128, depth=128, warps=8, stages=4),
-    "glu_backward": Tiling(rows=128, columns=128, depth=128, warps=8, stages=3),
-}
 GATE_TILE = {"BM": 64, "BN": 64, "STAGES": 3, "num_warps": 4}
-GATE_BACKWARD_TILE = {"BM": 64, "BN": 64, "STAGES": 3, "num_warps": 4}
 MAX_GATE_RANK = 128
 NORM_VALUES = 2048  # in a program of a norm
 VALUES_PER_WARP = 512
-LOGITS_BLOCK = 8192
-LOGITS_WARPS = 8
 
 
 def cast(
@@ -145,9 +140,7 @@ def gated_norm(x: Tensor, gate: Tensor, gate_up: Tensor | None, eps: float | Non
     if gate_up is None or eps is None or gate.shape[1] > MAX_GATE_RANK:
         return normalise(x, eps, out, gate=_whole_gate(gate, gate_up))
     inverse_rms = x.new_empty(len(x), dtype=torch.float32)
-    _launch_gate(
-        low_rank_gate_kernel, GATE_TILE, x, gate, gate_up, SCALE=out.scale, Y=out.rows, INVERSE_RMS=inverse_rms, eps=eps
-    )
+    _launch_gate(low_rank_gate_kernel, x, gate, gate_up, SCALE=out.scale, Y=out.rows, INVERSE_RMS=inverse_rms, eps=eps)
     return inverse_rms
 
 
@@ -158,7 +151,7 @@ def gated_norm_backward(
     if gate_up is not None and inverse_rms is not None and gate.shape[1] <= MAX_GATE_RANK:
         d_gate = gate.new_empty(gate.shape)
         _launch_gate(
-            low_rank_gate_backward_kernel, GATE_BACKWARD_TILE, x, gate, gate_up, DY=dy, INVERSE_RMS=inverse_rms, DX=dx,
+            low_rank_gate_backward_kernel, x, gate, gate_up, DY=dy, INVERSE_RMS=inverse_rms, DX=dx,
             D_WIDE=d_wide, D_GATE=d_gate, Y_ROWS=y.rows, Y_COLUMNS=y.columns, SCALE=y.scale, padded=_padded(y),
         )  # fmt: skip
         return dx, d_gate, d_wide.T @ gate
@@ -184,7 +177,7 @@ def matmul(a: Matrix, b: Matrix, dtype: torch.dtype, *, long_sum: bool = False, 
 def add_matmul(a: Matrix, b: Matrix, residual: Tensor) -> Tensor:
     residual = _aligned(residual)
     out = torch.empty_like(residual)
-    launch = _Matmul(a, b, BF16_TILINGS["add"] if a.scale is None else ADD_TILING)
+    launch = _Matmul(a, b, ADD_TILING)
     launch(add_matmul_kernel, RESIDUAL=launch.by_rows(residual), OUT=launch.by_rows(out))
     return out
 
@@ -192,7 +185,7 @@ def add_matmul(a: Matrix, b: Matrix, residual: Tensor) -> Tensor:
 def silu_matmul(a: Matrix, b: Matrix, dtype: torch.dtype, want_slope: bool) -> tuple[Tensor, Tensor | None]:
     out = a.rows.new_empty((len(a.rows), len(b.rows)), dtype=dtype)
     slope = torch.empty_like(out, dtype=torch.uint8) if want_slope else None
-    launch = _Matmul(a, b, BF16_TILINGS["silu"] if a.scale is None else SILU_TILING)
+    launch = _Matmul(a, b, SILU_TILING)
     launch(silu_matmul_kernel, OUT=launch.by_rows(out), SLOPE=launch.by_rows(slope))
     return out, slope
 
@@ -201,7 +194,7 @@ def glu_matmul(
     n: Matrix, up: Matrix, silu: bool, lengths: Tensor | None, factors: Matrix | None, hidden: Matrix | None
 ) -> None:
     factors, hidden = factors or Matrix(None), hidden or Matrix(None)
-    launch = _Matmul(n, up, BF16_TILINGS["glu"] if n.scale is None else GLU_TILING)
+    launch = _Matmul(n, up, GLU_TILING)
     launch(
         glu_matmul_kernel, SILU=silu, LENGTHS=lengths, FACTORS=launch.by_rows(factors.rows),
         HIDDEN=launch.by_rows(hidden.rows), HIDDEN_SCALE=hidden.scale,
@@ -218,13 +211,13 @@ def glu_backward_matmul(
     out: Matrix,
     saturated: Tensor | None,
 ) -> None:
-    tiling = BF16_TILINGS["glu_backward"] if dy.scale is None else GLU_BACKWARD_TILING
-    launch = _Matmul(dy, down, TENSOR_MEMORY_GLU_TILING if gpu_of(dy.rows.device).has_tensor_memory else tiling)
+    tiling = TENSOR_MEMORY_TILING if gpu_of(dy.rows.device).has_tensor_memory else GLU_BACKWARD_TILING
+    launch = _Matmul(dy, down, tiling)
     launch(
         glu_backward_matmul_kernel, SILU=silu, LENGTHS=lengths,
         FACTORS=launch.by_rows(factors.rows), FACTOR_SCALE=factors.scale,
-        HIDDEN=launch.by_rows(hidden.rows) or launch.by_columns(hidden.columns.view(E5M2) if tiling.buffers < 3 else hidden.columns), HIDDEN_SCALE=hidden.scale,
-        ROWS=launch.by_rows(out.rows), COLUMNS=launch.by_columns(out.columns if tiling.buffers < 2 or out.columns is None else out.columns.view(torch.uint8)), OUT_SCALE=out.scale, SATURATED=saturated,
+        HIDDEN=launch.by_rows(hidden.rows) or launch.by_columns(hidden.columns), HIDDEN_SCALE=hidden.scale,
+        ROWS=launch.by_rows(out.rows), COLUMNS=launch.by_columns(out.columns), OUT_SCALE=out.scale, SATURATED=saturated,
     )  # fmt: skip
 
 
@@ -255,15 +248,18 @@ def rotation_backward(dq: Tensor, dk: Tensor, waves: Tensor, out: Matrix, satura
 
 
 def softmax_gradient(
-    logits: Tensor, vocabulary: int, targets: Tensor, ignore: int, out: Matrix, z_loss: float = 0.0
+    x: Matrix, w: Matrix, dtype: torch.dtype, vocabulary: int, targets: Tensor, ignore: int, out: Matrix, z_loss: float
 ) -> Tensor:
-    total, K = logits.shape
-    losses = out.scale.new_empty(total)
-    log_totals = torch.empty_like(losses)
+    total, K = out.rows.shape
+    launch = _Matmul(x, w, TENSOR_MEMORY_TILING if gpu_of(x.rows.device).has_tensor_memory else LOGITS_TILING)
+    tiles = tile_count(K, 2 * launch.tiling.columns)
+    logits, log_sums = out.scale.new_empty((total, K), dtype=dtype), out.scale.new_empty((total, tiles))
+    losses, log_totals = out.scale.new_empty(total), out.scale.new_empty(total)
+    launch(logits_matmul_kernel, OUT=launch.by_rows(logits), LOG_SUMS=log_sums, VOCAB=vocabulary)
     with on_device_of(logits):
         log_total_kernel[(total,)](
-            LOGITS=logits, stride=K, TARGETS=targets, IGNORE=ignore, LOG_TOTALS=log_totals, LOSSES=losses,
-            VOCAB=vocabulary, BLOCK=min(next_power_of_2(vocabulary), LOGITS_BLOCK), num_warps=LOGITS_WARPS,
+            LOG_SUMS=log_sums, LOGITS=logits, stride=K, TARGETS=targets, IGNORE=ignore, LOG_TOTALS=log_totals,
+            LOSSES=losses, TILES=tiles, VOCAB=vocabulary, BLOCK=next_power_of_2(tiles), num_warps=1,
         )  # fmt: skip
         softmax_gradient_kernel[_cast_grid(logits)](
             LOGITS=logits, TARGETS=targets, IGNORE=ignore, LOG_TOTALS=log_totals, vocabulary=vocabulary,
@@ -281,7 +277,7 @@ class _Matmul:
         self._b = b
         self._width = len(b.rows) // 2
         self._gpu = gpu_of(a.rows.device)
-        self._tiling = tiling if self._gpu.shared_bytes >= HOPPER_SHARED_BYTES else SMALL_TILING
+        self.tiling = tiling if self._gpu.shared_bytes >= HOPPER_SHARED_BYTES else SMALL_TILING
 
     def by_rows(self, x: Tensor | None) -> TensorDescriptor | None:
         """Describes `[total, parts * width]` as `[parts, total, width]`."""
@@ -289,17 +285,17 @@ class _Matmul:
             return None
         total, columns = x.shape
         shape = [columns // self._width, total, self._width]
-        return TensorDescriptor(x, shape, [self._width, columns, 1], [1, self._tiling.rows, self._tiling.columns])
+        return TensorDescriptor(x, shape, [self._width, columns, 1], [1, self.tiling.rows, self.tiling.columns])
 
     def by_columns(self, x: Tensor | None) -> TensorDescriptor | None:
         """Describes `[parts * width, padded]` as `[parts, width, padded]`."""
-        return None if x is None else self._in_parts(x, block=[1, self._tiling.columns, self._tiling.rows])
+        return None if x is None else self._in_parts(x, block=[1, self.tiling.columns, self.tiling.rows])
 
     def __call__(self, kernel: Any, **finish: Any) -> None:
-        a, b, tiling = self._a, self._b, self._tiling
+        a, b, tiling = self._a, self._b, self.tiling
         total, K = a.rows.shape
         depth = tiling.depth // a.rows.itemsize
-        programs = self._gpu.multiprocessors * tiling.programs
+        programs = self._gpu.multiprocessors
         with on_device_of(a.rows):
             kernel[(programs,)](
                 A=TensorDescriptor(_aligned(a.rows), [total, K], [K, 1], [tiling.rows, depth]), A_SCALE=a.scale,
@@ -324,14 +320,14 @@ def _launch_norm(kernel: Any, like: Tensor, **tensors: Any) -> None:
         kernel[(tile_count(total, rows),)](total=total, D=D, BM=rows, BD=width, num_warps=warps, **tensors)
 
 
-def _launch_gate(kernel: Any, tile: dict[str, int], x: Tensor, gate: Tensor, up: Tensor, **tensors: Any) -> None:
+def _launch_gate(kernel: Any, x: Tensor, gate: Tensor, up: Tensor, **tensors: Any) -> None:
     total, D = x.shape
     rank = gate.shape[1]
     gate = _dense_rows(gate)
     with on_device_of(x):
-        kernel[(tile_count(total, tile["BM"]),)](
+        kernel[(tile_count(total, GATE_TILE["BM"]),)](
             X=x.contiguous(), GATE=gate, gate_stride=gate.stride(0), UP=_aligned(up),
-            total=total, D=D, R=rank, BR=padded(rank), **tile, **tensors,
+            total=total, D=D, R=rank, BR=padded(rank), **GATE_TILE, **tensors,
         )  # fmt: skip
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from ..dense.cross_entropy import IGNORE, ROW_MULTIPLE, SLICE_BYTES
 from ..derivatives import refuse_differentiated_backward
 from .context import Fp8Context
-from .matrix import E5M2, SUM_MULTIPLE, constant, empty
+from .matrix import E5M2, WIDTH_MULTIPLE, constant, empty
 
 SOFTMAX_SCALE = 2.0**-15  # `softmax - one_hot` is within 1, so E5M2 holds it all, down to a probability of 5e-10
 # Each matmul for the weight's gradient costs a pass over its fp32 sum, so one takes this many half-size slices.
@@ -19,8 +19,8 @@ SLICES_PER_GROUP = 6
 def head_loss(x: Tensor, weight: Tensor, targets: Tensor, *, context: Fp8Context, z_loss: float = 0.0) -> Tensor:
     """Computes `linear_cross_entropy` in FP8. The scale has room for a `z_loss` of 0.01 up to a logsumexp of 37."""
     vocabulary = len(weight)
-    if vocabulary % SUM_MULTIPLE:
-        weight = F.pad(weight, (0, 0, 0, -vocabulary % SUM_MULTIPLE))
+    if vocabulary % WIDTH_MULTIPLE:
+        weight = F.pad(weight, (0, 0, 0, -vocabulary % WIDTH_MULTIPLE))
     total = _SummedLoss.apply(x, weight, targets.contiguous(), vocabulary, context, z_loss)
     return total / (targets != IGNORE).sum().clamp(min=1)
 
@@ -44,10 +44,10 @@ class _SummedLoss(torch.autograd.Function):
             by_columns = empty((len(x_group), len(weight)), E5M2, scale, rows=False)
             for start in range(0, len(x_group), rows):
                 own = slice(start, start + rows)
-                logits = steps.matmul(rounded.of_rows(own.start, own.stop), w, x.dtype)
-                d_logits = empty(logits.shape, E5M2, scale, columns=False)._replace(columns=by_columns.columns[:, own])
-                losses.append(steps.softmax_gradient(logits, vocabulary, target_group[own], IGNORE, d_logits, z_loss))
-                del logits
+                x_slice, ids = rounded.of_rows(own.start, own.stop), target_group[own]
+                d_logits = empty((len(ids), len(weight)), E5M2, scale, columns=False)
+                d_logits = d_logits._replace(columns=by_columns.columns[:, own])
+                losses.append(steps.softmax_gradient(x_slice, w, x.dtype, vocabulary, ids, IGNORE, d_logits, z_loss))
                 steps.matmul(d_logits, w.T, x.dtype, long_sum=True, out=dx_group[own])
                 del d_logits  # This frees it before the next slice's is allocated.
             part = steps.matmul(by_columns.T, rounded.T, torch.float32, long_sum=True)

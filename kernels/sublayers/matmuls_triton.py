@@ -11,7 +11,7 @@ import triton.language as tl
 
 from ..lightning.sweep_triton import slope_to_store
 from ..relaunch import relaunched
-from ..tiles_triton import IS_INTERPRETED, sigmoid
+from ..tiles_triton import IS_INTERPRETED, LOG2E, sigmoid
 from .tiles_triton import GRADIENT_MAX, add_count, load_scale
 
 
@@ -75,6 +75,41 @@ def add_matmul_kernel(
         m, n, first, second = _both_halves(A, B, tile, K, WIDTH, BM, BN, BK)
         _store(OUT, 0, m, n, _load(RESIDUAL, 0, m, n) + first * scale)
         _store(OUT, 1, m, n, _load(RESIDUAL, 1, m, n) + second * scale)
+
+
+@triton.jit
+def _store_logits(OUT, half, m, n, z, VOCAB: tl.constexpr, WIDTH: tl.constexpr, BN: tl.constexpr):
+    """Returns the logits as they were stored, and -inf outside the vocabulary."""
+    if OUT.dtype == tl.bfloat16 and not IS_INTERPRETED:  # Triton's own rounding would compete with the exponentials.
+        z = tl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $2, $1;", "=r,r,r", [z], tl.bfloat16, is_pure=True, pack=2)
+    z = z.to(OUT.dtype)
+    _store(OUT, half, m, n, z)
+    z = z.to(tl.float32)
+    if VOCAB < 2 * WIDTH or WIDTH % BN != 0:
+        z = tl.where(n + tl.arange(0, BN)[None, :] < min(WIDTH, VOCAB - half * WIDTH), z, -float("inf"))
+    return z
+
+
+@relaunched
+@triton.jit(do_not_specialize=["total"])
+def logits_matmul_kernel(
+    A, B, A_SCALE, B_SCALE, OUT, LOG_SUMS, total, VOCAB: tl.constexpr,
+    K: tl.constexpr, WIDTH: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, PROGRAMS: tl.constexpr,
+):  # fmt: skip
+    """Computes `OUT = A B^T`, and in LOG_SUMS `[total, tiles]` the logsumexp of each tile's ids below VOCAB."""
+    scale = load_scale(A_SCALE) * load_scale(B_SCALE)
+    TILES: tl.constexpr = (WIDTH + BN - 1) // BN
+    height = tl.cdiv(total, BM)
+    for turn in tl.range(tl.program_id(0), height * TILES, PROGRAMS, flatten=True):
+        tile = turn % height * TILES + turn // height  # The tiles go by columns, because the cache holds A but not B.
+        m, n, first, second = _both_halves(A, B, tile, K, WIDTH, BM, BN, BK)
+        first = _store_logits(OUT, 0, m, n, first * scale, VOCAB, WIDTH, BN)
+        second = _store_logits(OUT, 1, m, n, second * scale, VOCAB, WIDTH, BN)
+        peak = tl.max(tl.maximum(first, second), 1)
+        shift = peak[:, None] * LOG2E
+        mass = tl.sum(tl.exp2(first * LOG2E - shift) + tl.exp2(second * LOG2E - shift), 1)
+        rows = m + tl.arange(0, BM)
+        tl.store(LOG_SUMS + rows * TILES + n // BN, peak + tl.log(mass), rows < total)
 
 
 @triton.jit
@@ -143,7 +178,7 @@ def _store_gradient(ROWS, COLUMNS, part, m, n, x):
     """Writes x by rows, and in FP8 also by columns."""
     _store(ROWS, part, m, n, x)
     if COLUMNS is not None:
-        _store(COLUMNS, part, n, m, x.to(COLUMNS.dtype, bitcast=True).T)
+        _store(COLUMNS, part, n, m, x.T)
 
 
 @triton.jit
@@ -165,8 +200,8 @@ def _glu_backward_half(
     da, db = da.to(ROWS.dtype), db.to(ROWS.dtype)
     if COLUMNS is None:
         _store(HIDDEN, half, m, n, a * b)
-    else:  # The descriptor has the gradients' dtype, so that all results share one buffer in shared memory.
-        _store(HIDDEN, half, n, m, (a * b * to_hidden).to(tl.float8e4nv).to(HIDDEN.dtype, bitcast=True).T)
+    else:
+        _store(HIDDEN, half, n, m, (a * b * to_hidden).to(HIDDEN.dtype).T)
     _store_gradient(ROWS, COLUMNS, half, m, n, da)
     _store_gradient(ROWS, COLUMNS, 2 + half, m, n, db)
     return saturated

@@ -210,9 +210,13 @@ def rotation_backward(dq: Tensor, dk: Tensor, waves: Tensor, out: Matrix, satura
 
 
 def softmax_gradient(
-    logits: Tensor, vocabulary: int, targets: Tensor, ignore: int, out: Matrix, z_loss: float = 0.0
+    x: Matrix, w: Matrix, dtype: torch.dtype, vocabulary: int, targets: Tensor, ignore: int, out: Matrix, z_loss: float
 ) -> Tensor:
-    """Rounds `(1 + 2 z_loss logsumexp) softmax - one_hot`, and returns each row's loss. Padding columns are 0."""
+    """Rounds `(1 + 2 z_loss logsumexp) softmax - one_hot` of the logits `x w^T`, and returns each row's loss.
+
+    The logits are first rounded to `dtype`. The columns past the vocabulary are padding, and get zeros.
+    """
+    logits = matmul(x, w, dtype)
     log_p = logits[:, :vocabulary].float().log_softmax(-1)
     counted = (targets != ignore)[:, None].float()
     growth = 1 + 2 * z_loss * logits[:, :vocabulary].float().logsumexp(-1, keepdim=True) if z_loss else 1

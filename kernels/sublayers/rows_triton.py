@@ -84,21 +84,18 @@ def gated_norm_backward_kernel(
 @relaunched
 @triton.jit
 def log_total_kernel(
-    LOGITS, TARGETS, LOG_TOTALS, LOSSES, stride, VOCAB: tl.constexpr, BLOCK: tl.constexpr, IGNORE: tl.constexpr
-):
-    """Computes `log_total = logsumexp(x)` and `loss = log_total - x[target]` for one row."""
+    LOG_SUMS, LOGITS, TARGETS, LOG_TOTALS, LOSSES, stride,
+    TILES: tl.constexpr, VOCAB: tl.constexpr, BLOCK: tl.constexpr, IGNORE: tl.constexpr,
+):  # fmt: skip
+    """Computes `log_total = logsumexp(x)` from that of each tile, and `loss = log_total - x[target]`, for one row."""
     row = tl.program_id(0).to(tl.int64)
-    X = LOGITS + row * stride
-    peak = -float("inf")
-    mass = 0.0  # the sum of exp(x - peak) so far
-    for first in range(0, VOCAB, BLOCK):
-        at = first + tl.arange(0, BLOCK)
-        x = tl.load(X + at, at < VOCAB, -float("inf")).to(tl.float32)
-        higher = tl.maximum(peak, tl.max(x))
-        mass = mass * tl.exp(peak - higher) + tl.sum(tl.exp(x - higher))
-        peak = higher
-    log_total = peak + tl.log(mass)
+    at = tl.arange(0, BLOCK)
+    log_sums = tl.load(LOG_SUMS + row * TILES + at, at < TILES, -float("inf"))
+    peak = tl.max(log_sums)
+    log_total = peak + tl.log(tl.sum(tl.exp(log_sums - peak)))
     target = tl.load(TARGETS + row)
-    chosen = tl.load(X + target, (target >= 0) & (target < VOCAB), other=float("nan")).to(tl.float32)
+    chosen = tl.load(LOGITS + row * stride + target, (target >= 0) & (target < VOCAB), other=float("nan")).to(
+        tl.float32
+    )
     tl.store(LOG_TOTALS + row, log_total)
     tl.store(LOSSES + row, tl.where(target == IGNORE, 0.0, log_total - chosen))

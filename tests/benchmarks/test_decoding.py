@@ -43,6 +43,7 @@ def test_a_batch_that_does_not_fit_is_marked(tmp_path, monkeypatch):
 
 
 def test_the_server_is_measured_from_another_process(tmp_path):
+    pytest.importorskip("starlette")
     main(["serving", f"out={tmp_path}", "preset=tnl_tiny", "clients=3", "tokens=4", "document=20000"])
     results = json.loads((tmp_path / "serving.json").read_text())
     first, second = results["first_token_seconds"]

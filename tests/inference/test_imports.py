@@ -3,6 +3,8 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 IMPORT_EVERYTHING = """
 import atexit, gc, importlib, json, os, pkgutil, sys
 gc.disable(); atexit.register(gc.freeze)  # or it spends seconds on searching the libraries
@@ -15,6 +17,7 @@ print(json.dumps([list(sys.modules), list(os.environ)]))
 
 
 def test_generation_and_serving_import_no_trainer_and_leave_the_allocator_alone():
+    pytest.importorskip("starlette")
     environment = {name: value for name, value in os.environ.items() if not name.endswith("ALLOC_CONF")}
     output = subprocess.check_output([sys.executable, "-c", IMPORT_EVERYTHING], env=environment)
     modules, variables = json.loads(output)

@@ -21,7 +21,7 @@ def test_the_help_and_the_manual_explain_every_key(capsys):
 
 
 def test_a_dry_run_on_a_small_machine_plans_for_the_gpu_that_it_is_told_of(text, tmp_path):
-    shape = ["model=tnl_0.4b", "model.vocab_size=64000", "train.seq_len=94208", "train.batch_size=1"]
+    shape = ["model=tnl_1b", "model.vocab_size=64000", "train.seq_len=94208", "train.batch_size=1"]
     said = tnl_train(tmp_path, *shape, f"data.path={text}", "train.memory_limit_gib=78", "run.dry=true")
     assert re.search(r"recompute=\w+:\d+\+\w+ \(.* blocks\), the fastest that fits in 78 GiB", " ".join(said.split()))
     assert "planned for a GPU" in said

@@ -68,6 +68,8 @@ class GradientAccumulator:
         """Returns the tensors for the optimizer to clip, or else tensors whose joint norm is the gradient's."""
         if for_clipping:  # The GPU is idle after the wait for the norm, so a few large tensors clip faster.
             return self._shards
+        if not self.reducer and self._shards[0].is_cuda:  # There, a norm for each weight would take too many launches.
+            return self._shards, {}
         if not self.reducer:  # The buffer of a weight without a gradient is zero.
             return [total for totals in self._optimizer.fp32_groups_gradients for total in totals], {}
         squares = torch.stack([torch.linalg.vector_norm(shard) for shard in self._shards]).square().sum()

@@ -193,16 +193,16 @@ class TestSteps:
 
         assert_same(step)
 
-    @pytest.mark.parametrize("z_loss", [0.0, 0.01])
-    def test_the_softmax(self, N, d, F, z_loss):
-        logits, targets = random(N, 16 * F)[:500] * 2, torch.randint(F, (N,), device=DEVICE)[:500]
-        logits = logits if GPU else logits[:, :F].contiguous()
+    @pytest.mark.parametrize(("z_loss", "padding"), [(0.0, 0), (0.01, 19)])
+    def test_the_softmax(self, N, d, F, z_loss, padding):
+        N, ids = min(N, 500), 16 * F if GPU else F
+        x, w = rounded(N, d), rounded(ids, d, size=2 * d**-0.5)
+        targets = torch.randint(ids - padding, (N,), device=DEVICE)
         targets[1::3] = -100
-        vocabulary = logits.shape[1] - 3
 
         def step(steps):
-            out = room(*logits.shape, E5M2, 2.0**-15)
-            return steps.softmax_gradient(logits, vocabulary, targets.clamp(max=vocabulary - 1), -100, out, z_loss), out
+            out = room(N, ids, E5M2, 2.0**-15)
+            return steps.softmax_gradient(x, w, WIDE, ids - padding, targets, -100, out, z_loss), out
 
         assert_same(step)
 
