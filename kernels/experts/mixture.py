@@ -7,9 +7,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..backend import resolve_backend
+from ..derivatives import needs_dispatcher
 from ..sublayers.matrix import WIDTH_MULTIPLE
 from .op import add_experts
-from .routing import Routing, Rule, route
+from .routing import Routing, route
+from .rule import Rule
 
 
 class Glus(NamedTuple):
@@ -46,6 +48,15 @@ class Mixture(NamedTuple):
             base = add_experts(base, n, up, down, torch.zeros_like(gate, dtype=torch.int32), gate, self.silu, backend)
         up, down = (w.to(dtype) for w in self.routed)
         return add_experts(base, n, up, down, routing.chosen, routing.weights, self.silu, backend), routing
+
+    def step(self, n: Tensor, base: Tensor) -> Tensor:
+        """Returns the first result of a call, in decoding. While few tokens share an expert, each reads its own."""
+        backend = grouped_backend(self.backend, n.device, n.dtype, self.routed.down.shape[1:])
+        if backend == "torch" or needs_dispatcher(n) or (len(n) - 1) * self.rule.active > len(self.router):
+            return self(n, base)[0]
+        from .step_triton import add_mixture_step
+
+        return add_mixture_step(base, n, self)
 
     def deciding_rows(self) -> Tensor:
         """Returns the router's rows, followed by that of the shared expert's gate if it has one."""

@@ -35,7 +35,7 @@ class Passes:
     def __init__(self, backend: str, silu: bool) -> None:
         self.silu = silu
         self._tile = TILES[backend]
-        self.steps: Any = steps_of(backend)
+        self.steps = steps_of(backend)
 
     def plan(self, chosen: Tensor, experts: int, count: int | None = None) -> Plan:
         plan = empty_plan(chosen, experts, self._tile, count)
@@ -117,7 +117,11 @@ class Passes:
         return Matrix(out.columns)
 
 
-def steps_of(backend: str) -> TorchSteps:
+def steps_of(backend: str) -> Any:
+    if backend == "triton":
+        from .launcher import TritonSteps
+
+        return TritonSteps()
     return TorchSteps()
 
 

@@ -5,14 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-LEAST_SUM = 1e-20  # This keeps a sum of sigmoids that have all underflowed from being 0.
-
-
-class Rule(NamedTuple):
-    active: int  # K, the experts that a token chooses
-    softmax: bool  # The scores are the softmax of the logits, and otherwise their sigmoids.
-    normalise: bool  # The chosen scores are divided by their sum.
-    scale: float  # This then multiplies them.
+from ..derivatives import needs_dispatcher
+from .rule import LEAST_SUM, Rule
 
 
 class Routing(NamedTuple):
@@ -24,6 +18,10 @@ class Routing(NamedTuple):
 
 def route(logits: Tensor, bias: Tensor, rule: Rule, backend: str) -> Routing:
     """Chooses the K experts with the largest `score + bias`, for logits `[N, E]` in fp32. The bias enters no weight."""
+    if backend == "triton" and not needs_dispatcher(logits):  # A compiler fuses the lines below by itself.
+        from .routing_triton import Route
+
+        return Routing(*Route.apply(logits, bias, rule))
     scores = logits.softmax(1) if rule.softmax else logits.sigmoid()
     chosen = (scores.detach() + bias).topk(rule.active).indices
     weights = scores.gather(1, chosen)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ...kernels.backend import BACKEND_NAMES
 from ...kernels.experts.mixture import Glus, Mixture, grouped_backend, kernels_fit
-from ...kernels.experts.routing import Rule
+from ...kernels.experts.rule import Rule
 from ..architecture import Architecture
 from ..component import OptimizerRole
 from ..feed_forward import Auxiliary
@@ -62,7 +62,7 @@ class Experts(FusedFeedForward):
 
     def forward_fused(self, sublayer: Sublayer, layout: Layout) -> tuple[Tensor, Auxiliary | None]:
         y, routing = sublayer.experts(self.mixture())
-        if not self.training:
+        if not self.training or routing is None:
             return y, None
         loss = None
         if self.settings.balance_loss:

@@ -74,8 +74,8 @@ class DecodingSublayer(Sublayer):
         return self._add(Rows(values, gate=gate, activation="silu" if silu else "none"), down)
 
     def experts(self, mixture: Any) -> tuple[Tensor, Any]:
-        self._sum, routing = mixture(self._rows.computed(), self._residual)
-        return self._sum, routing
+        self._sum = mixture.step(self._rows.computed(), self._residual)
+        return self._sum, None
 
     def _apply(self, rows: Rows, *layers: nn.Linear) -> list[Tensor]:
         if self._can_fuse(*layers):
