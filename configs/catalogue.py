@@ -1,4 +1,4 @@
-"""The presets that Hydra can choose from. A model preset is a family at a size, such as `llama_1b`."""
+"""The presets that Hydra can choose from. A model preset is a family at a size, as `llama_1b` or `llama_moe_1b`."""
 
 import copy
 from dataclasses import asdict
@@ -12,13 +12,14 @@ from omegaconf import OmegaConf
 from .schema import Config
 
 FOLDER = Path(__file__).parent
+MOE = "moe_"
 DEFAULT = "tnl_default"  # This OmegaConf resolver returns a key's default.
 
 
 def preset_names() -> dict[str, list[str]]:
     """Returns the preset names of each Hydra group, such as `model` or `experiment`."""
     names = {group.name: [file.stem for file in group.glob("[!_]*.yaml")] for group in FOLDER.glob("[!_]*/")}
-    names["model"] += [f"{family}_{size}" for family in families() for size in sizes()]
+    names["model"] += [f"{family}_{size}" for family in families() for size in (*sizes(), *expert_sizes())]
     return {group: sorted(set(names[group])) for group in sorted(names)}
 
 
@@ -28,6 +29,11 @@ def families() -> list[str]:
 
 def sizes() -> list[str]:
     return sorted(file.stem for file in (FOLDER / "model" / "size").glob("*.yaml"))
+
+
+def expert_sizes() -> list[str]:
+    """Returns the sizes with experts. Each has about as many active parameters as the dense size that it names."""
+    return sorted(MOE + file.stem for file in (FOLDER / "model" / "experts").glob("*.yaml"))
 
 
 def register_presets() -> None:
@@ -45,12 +51,15 @@ def register_presets() -> None:
     }
     store.store(name="schema", node=schema)
     shapes = {size: _read("size", size) for size in sizes()}
+    for size in expert_sizes():
+        shapes[size] = shapes[size.removeprefix(MOE)] | _read("experts", size.removeprefix(MOE))
     for family in families():
         traits = _read("family", family)
         adjustments = traits.pop("at_size", {})
         store.store(group="model", name=f"_{family}", node=traits)  # A user's own preset can extend this one.
         for size, shape in shapes.items():
-            store.store(group="model", name=f"{family}_{size}", node=shape | traits | adjustments.get(size, {}))
+            node = shape | traits | adjustments.get(size.removeprefix(MOE), {})
+            store.store(group="model", name=f"{family}_{size}", node=node)
     store.repo["model"] = _SharedGroup(store.repo["model"])
 
 

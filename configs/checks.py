@@ -16,6 +16,7 @@ def check(config: Config, ranks: int) -> None:
     _check_sources(config.data, config.validation)
     _check_retrieval(config.data)
     _check_parallel(config.parallel, config.train, ranks)
+    _check_experts(config, ranks)
     _check_lengths(config.train, split=config.parallel.sequence)
     _check_length_mix(config.train)
     _check_order(config.data, config.train)
@@ -143,6 +144,20 @@ def _check_parallel(parallel: Parallel, train: Train, ranks: int) -> None:
         raise ConfigError(
             f"parallel.overlap_communication=true needs parallel.zero_stage 2 or 3, not {parallel.zero_stage}."
         )
+
+
+def _check_experts(config: Config, ranks: int) -> None:
+    parallel, sharing = config.parallel, config.parallel.experts
+    needs = {
+        f"a number of ranks that it divides, not {ranks}": ranks % sharing == 0,
+        f"a model.experts that it divides, not {config.model.experts}": config.model.experts % sharing == 0
+        and config.model.experts > 0,
+        "a parallel.zero_stage from 1 to 3": parallel.zero_stage > 0,
+        "parallel.shard_ranks=null": parallel.zero_stage < 3 or parallel.sharing_ranks(ranks) == ranks,
+        "parallel.overlap_communication=false": not parallel.overlap_communication,
+    }
+    if sharing > 1 and (unmet := [setting for setting, holds in needs.items() if not holds]):
+        raise ConfigError(f"parallel.experts={sharing} needs {' and '.join(unmet)}. Change that, or set it to 1.")
 
 
 def _check_lengths(train: Train, split: int) -> None:

@@ -280,6 +280,7 @@ class Parallel:
         1, "1 shards the optimizer's state between ranks, 2 also the gradients, 3 also the weights", one_of(0, 1, 2, 3)
     )
     sequence: int = option(1, "The number of ranks that each sequence is split over", POSITIVE)
+    experts: int = option(1, "The number of consecutive ranks that share one copy of the experts", POSITIVE)
     overlap_communication: bool = option(
         False, "Overlap communication with computation at ZeRO stages 2 and 3. Stage 1 always does"
     )

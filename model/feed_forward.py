@@ -35,6 +35,10 @@ class FeedForward(Component):
         """Returns all its forward FLOPs for one token. By default, each token passes through every linear layer."""
         return linear_flops(self)
 
+    def routed_parameters(self) -> int:
+        """Returns how many of its parameters `parallel.experts` shares between ranks."""
+        return 0
+
     def inactive_parameters(self) -> int:
         """Returns how many of its parameters a token does not pass through."""
         return 0

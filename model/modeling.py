@@ -288,6 +288,10 @@ class TnlForCausalLM(TnlPreTrainedModel, TnlGenerationMixin):
     def kernel_names(self, device: torch.device, dtype: torch.dtype) -> list[str]:
         return sorted({name for block in self.model.layers for name in block.kernel_names(device, dtype)})
 
+    def routed_parameters(self) -> int:
+        """Returns the number of parameters in routed experts, which `parallel.experts` shares between ranks."""
+        return sum(block.mlp.routed_parameters() for block in self.model.layers)
+
     def active_parameters(self) -> int:
         """Returns the number of parameters, without the experts that a token does not choose."""
         return self.num_parameters() - sum(block.mlp.inactive_parameters() for block in self.model.layers)

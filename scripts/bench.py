@@ -13,6 +13,7 @@ BENCHMARKS = {
     "tgs": "tokens per GPU per second of whole training steps, by model and length",
     "scaling": "the same by the number of ranks: measured on a cluster, or predicted without one",
     "kernels": "the attention kernel beside its peers",
+    "experts": "a sublayer of experts beside a dense one and PyTorch's grouped matmuls",
     "scan": "the linear scan beside a copy",
     "decoding": "time per generated token, and the state's size",
     "serving": "the server under load, and a second question about a long document",

@@ -14,7 +14,7 @@ from omegaconf import DictConfig
 from ..artifacts.run_files import FINISHED
 from ..common.errors import Diverged, RunError
 from ..common.imports import without_garbage_collection
-from ..configs.catalogue import families, preset_names, sizes
+from ..configs.catalogue import expert_sizes, families, preset_names, sizes
 from ..configs.counts import displaced_by
 from ..configs.keys import all_keys
 from ..configs.load import checked, given_keys, launched_ranks, to_values, typed_overrides
@@ -69,7 +69,7 @@ def main(words: list[str] | None = None) -> None:
 def usage() -> str:
     return USAGE.format(
         families=", ".join(families()),
-        sizes=", ".join(sizes()),
+        sizes=", ".join([*sizes(), *expert_sizes()]),
         experiments=", ".join(preset_names()["experiment"]),
         keys=describe_keys(all_keys()),
     )

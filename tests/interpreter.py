@@ -130,3 +130,15 @@ def compute_bf16_rightly(monkeypatch):
     monkeypatch.setattr(builder, "binary_op", binary_op)
     monkeypatch.setattr(builder, "create_dot", lambda self, a, b, *others: dot(self, widened(a), widened(b), *others))
     monkeypatch.setattr("tnl.kernels.backend.triton_obstacle", lambda *_: None)
+
+
+def round_to_fp8_rightly(monkeypatch):
+    """Makes casts to FP8 round as a GPU does. The interpreter loses the carry, and does not saturate."""
+    dtypes = {"fp8e4nv": torch.float8_e4m3fn, "fp8e5": torch.float8_e5m2, "fp16": torch.float16, "fp32": torch.float32}
+
+    def convert(values, source, target, _):
+        x = torch.from_numpy(np.array(values, ndmin=1)).view(dtypes[source.name]).float()
+        largest = torch.finfo(dtypes[target.name]).max
+        return x.clamp(-largest, largest).to(dtypes[target.name]).contiguous().view(torch.uint8).numpy()
+
+    monkeypatch.setattr(interpreter, "_convert_float", convert)

@@ -34,6 +34,8 @@ def check_agreement(world: World, config: Config, text: Text, start: Start | Non
     }
     settings = settings_in(asdict(config))
     facts |= {key: value for key, value in settings if not is_path(key) and not key.startswith(MAY_DIFFER)}
+    if config.parallel.experts > 1:  # It decides whether a layer that is recomputed exchanges its tokens again.
+        facts["train.fused"] = config.train.fused
     check_equal(world, facts)
 
 

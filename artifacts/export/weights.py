@@ -1,7 +1,7 @@
 """Reads a model folder as tnl's architecture and tensor names, from any layout that `model/convert` knows."""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -83,7 +83,7 @@ class FolderWeights(Mapping[str, Tensor]):
             self._drop_prediction_layers(config["num_hidden_layers"], count=config["num_nextn_predict_layers"])
         if config.get(IDLE_LAYERS):
             self._drop_idle_layer()
-        links, needed = _links_and_shapes(config, self.architecture)
+        links, needed = _links_and_shapes(config, self.architecture, self._stored_names)
         self._links = {name: link for link in links for name in link.ours}
         if self.architecture.tie_word_embeddings:
             self._links[HEAD] = renamed(HEAD, EMBEDDING)
@@ -99,6 +99,8 @@ class FolderWeights(Mapping[str, Tensor]):
     def __getitem__(self, name: str) -> Tensor:
         link = self._links[name]
         x = link.to_ours(*map(self._read, link.theirs))[link.ours.index(name)]
+        if name.rpartition(".")[2] in TnlForCausalLM._keep_in_fp32_modules_strict:
+            return x.float()
         return x.to(self._dtype) if self._dtype and x.is_floating_point() else x
 
     def __contains__(self, name: object) -> bool:
@@ -147,13 +149,15 @@ class FolderWeights(Mapping[str, Tensor]):
         return RunError(f"The weights of {self._folder} do not fit its config: {fault}. Copy or export it again.")
 
 
-def _links_and_shapes(config: dict[str, Any], architecture: Architecture) -> tuple[list[Link], Shapes]:
+def _links_and_shapes(
+    config: dict[str, Any], architecture: Architecture, names: Collection[str]
+) -> tuple[list[Link], Shapes]:
     """Returns the links between our layout and that of a folder's config, and the shapes that its files must hold."""
     kind = config["model_type"]
     with torch.device("meta"):
         ours = TnlForCausalLM(TnlConfig(**asdict(architecture))).state_dict()
     if foreign := of_config(config):
-        links = foreign.links(architecture)
+        links = foreign.as_stored(names).links(architecture)
     elif kind == TRANSNORMER:
         links = transnormer_links(architecture, ours)
     else:

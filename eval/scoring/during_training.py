@@ -25,8 +25,9 @@ class Tasks:
         self._tasks = harness.load_tasks(requests, include_path=None)
 
     def __call__(self, engine: Engine, run: Path) -> dict[str, float]:
-        """Returns the scores as metrics. Only rank 0 scores, except at ZeRO-3, where every pass needs all ranks."""
-        if not engine.world.is_main and engine.config.parallel.zero_stage < 3:
+        """Returns the scores as metrics. Only rank 0 scores, unless its passes need weights of other ranks."""
+        parallel = engine.config.parallel
+        if not engine.world.is_main and parallel.zero_stage < 3 and parallel.experts == 1:
             return {}
         window = None if engine.model.model.is_recurrent else engine.config.train.seq_len
         tokenizer = run_tokenizer(run)

@@ -52,6 +52,8 @@ class Decoder:
         self.slots = Slots.empty(model.model.layers, rows, capacity, device)
         self.sampler = Sampler(rows, vocab_size, model.generation_config.suppress_tokens or [], device)
         can_replay = all(layer.can_replay(architecture) for layer in components_of(architecture).values())
+        if architecture.experts and resolve_backend(architecture.backend, device, model.dtype) == "torch":
+            can_replay = False  # The experts' PyTorch path reads its counts.
         self.graphs = Graphs(device) if device.type == "cuda" and can_replay else None
         self._tokens = torch.zeros(rows, dtype=torch.int64, device=device)  # each slot's next input
         self._logits = torch.zeros(rows, vocab_size, device=device)

@@ -91,20 +91,21 @@ def _glu_backward_half(
 
     Returns each row's sum of `dh * hidden`, and its count of saturated gradients.
     """
-    part = 4 * expert + half
+    first, stop = (4 * expert + half) * WIDTH + n, (4 * expert + half + 1) * WIDTH
     a = _load(FACTORS, half, m, n)
     if SILU:
-        z, opening = _opening(a, LENGTHS, part * WIDTH + n, (part + 1) * WIDTH, factor_scale, FACTORS)
-        a *= opening
-    saturated = _store_gradient(ROWS, COLUMNS, 2 + half, m, n, dh * a * weight)
+        a *= _opening(a, LENGTHS, first, stop, factor_scale, FACTORS)[1]
+    saturated = _store_gradient(ROWS, COLUMNS, 2 + half, m, n, dh * weight * a)
     b = _load(FACTORS, 2 + half, m, n)
-    if COLUMNS is None:
-        _store(HIDDEN, half, m, n, a * b * weight)
-    else:  # The descriptor has the gradients' dtype, so that all results share one buffer in shared memory.
-        _store(HIDDEN, half, n, m, (a * b * (weight * to_hidden)).to(tl.float8e4nv).to(HIDDEN.dtype, bitcast=True).T)
-    dh *= b
+    a *= b
     d_weight = tl.sum(dh * a, 1)
-    if SILU:
+    dh *= b
+    if COLUMNS is None:
+        _store(HIDDEN, half, m, n, a * weight)
+    else:  # The descriptor has the gradients' dtype, so that all results share one buffer in shared memory.
+        _store(HIDDEN, half, n, m, (a * (weight * to_hidden)).to(tl.float8e4nv).to(HIDDEN.dtype, bitcast=True).T)
+    if SILU:  # Loading a again spills fewer registers than keeping SiLU's slope.
+        z, opening = _opening(_load(FACTORS, half, m, n), LENGTHS, first, stop, factor_scale, FACTORS)
         dh *= opening * (1 + z * (1 - opening))
     return d_weight, saturated + _store_gradient(ROWS, COLUMNS, half, m, n, dh * weight)
 

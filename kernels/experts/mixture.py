@@ -1,5 +1,6 @@
 """A whole layer of experts: its router, its routed experts and its shared one."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from ..backend import resolve_backend
 from ..derivatives import needs_dispatcher
 from ..sublayers.matrix import WIDTH_MULTIPLE
+from .exchange import add_remote_experts
 from .op import add_experts
 from .routing import Routing, route
 from .rule import Rule
@@ -32,6 +34,8 @@ class Mixture(NamedTuple):
     shared_gate: Tensor | None  # [1, d]. The sigmoid of its product with a token weighs the shared expert.
     silu: bool
     backend: str
+    group: str | None = None  # names the process group whose ranks each hold a share of the `routed` experts
+    balancing_loss: Callable[[Routing], Tensor] | None = None
 
     def __call__(self, n: Tensor, base: Tensor | None = None) -> tuple[Tensor, Routing]:
         """Returns `base` plus the layer's output for the normalised tokens n `[N, d]`, and their routing."""
@@ -47,12 +51,19 @@ class Mixture(NamedTuple):
             up, down = (w.to(dtype) for w in self.shared)
             base = add_experts(base, n, up, down, torch.zeros_like(gate, dtype=torch.int32), gate, self.silu, backend)
         up, down = (w.to(dtype) for w in self.routed)
-        return add_experts(base, n, up, down, routing.chosen, routing.weights, self.silu, backend), routing
+        if self.group is None:
+            return add_experts(base, n, up, down, routing.chosen, routing.weights, self.silu, backend), routing
+
+        def own_experts(tokens: Tensor, chosen: Tensor, weights: Tensor, count: int) -> Tensor:
+            return add_experts(None, tokens, up, down, chosen, weights, self.silu, backend, count)
+
+        return add_remote_experts(base, n, routing, own_experts, self.group, backend), routing
 
     def step(self, n: Tensor, base: Tensor) -> Tensor:
         """Returns the first result of a call, in decoding. While few tokens share an expert, each reads its own."""
         backend = grouped_backend(self.backend, n.device, n.dtype, self.routed.down.shape[1:])
-        if backend == "torch" or needs_dispatcher(n) or (len(n) - 1) * self.rule.active > len(self.router):
+        are_few = (len(n) - 1) * self.rule.active <= len(self.router)
+        if backend == "torch" or needs_dispatcher(n) or self.group or not are_few:
             return self(n, base)[0]
         from .step_triton import add_mixture_step
 
@@ -65,9 +76,12 @@ class Mixture(NamedTuple):
     def decide(self, logits: Tensor, backend: str) -> tuple[Routing, Tensor]:
         """Returns the routing and the shared expert's weight `[N, 1]`, from the tokens' products with those rows."""
         experts = self.router.shape[0]
+        routing = route(logits[:, :experts], self.bias, self.rule, backend)
+        if self.balancing_loss:  # It comes before the experts, as recomputation runs up to the last saved tensor.
+            routing = routing._replace(loss=self.balancing_loss(routing))
         if self.shared_gate is None:
-            return route(logits, self.bias, self.rule, backend), torch.ones_like(logits[:, :1])
-        return route(logits[:, :experts], self.bias, self.rule, backend), logits[:, experts : experts + 1].sigmoid()
+            return routing, torch.ones_like(logits[:, :1])
+        return routing, logits[:, experts : experts + 1].sigmoid()
 
 
 def kernels_fit(widths: tuple[int, ...]) -> bool:

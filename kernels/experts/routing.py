@@ -14,6 +14,7 @@ class Routing(NamedTuple):
     weights: Tensor  # [N, K]
     counts: Tensor  # int64 [E], the tokens that chose each expert
     mean_scores: Tensor  # [E], the mean over the tokens of their scores, each token's divided by their sum
+    loss: Tensor | None = None  # the balancing loss, which a `Mixture` adds
 
 
 def route(logits: Tensor, bias: Tensor, rule: Rule, backend: str) -> Routing:

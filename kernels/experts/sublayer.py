@@ -4,7 +4,9 @@ It is a chain of autograd functions. Each returns the normalised tokens n beside
 copy. The gradients of n then arrive as a running sum, which each backward pass extends without a pass of its own.
 """
 
+import copy
 from collections.abc import Callable
+from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -14,10 +16,11 @@ from torch import Tensor
 
 from ..derivatives import refuse_differentiated_backward
 from ..short_conv.reference import Conv
-from ..sublayers.context import Context, attach_rounded
+from ..sublayers.context import Context, Fp8Context, attach_rounded
 from ..sublayers.gated_unit import MATMUL_MULTIPLE
 from ..sublayers.matrix import Matrix
 from ..sublayers.normed import Normed, conv_arguments, normalise, normalise_backward, with_bounded_conv
+from .exchange import add_remote_experts
 from .fp8 import Fp8Passes
 from .mixture import Glus, Mixture
 from .passes import Operands, Passes
@@ -40,25 +43,27 @@ def add_mixture(
     The router reads the norm in the model's dtype, also in FP8. With `recompute`, the backward pass runs the experts'
     first matmul again.
     """
-    channel_factors: Any = lambda: gain  # noqa: E731
-    if conv is not None and context.is_fp8:
-        conv, channel_factors = with_bounded_conv(
-            conv, lambda: x.new_ones(x.shape[1]) if gain is None else gain, context
-        )
+
+    def channel_factors() -> Any:
+        return conv.taps.new_ones(d, dtype=dtype) if gain is None and conv is not None and context.is_fp8 else gain
+
+    d, dtype = x.shape[1], x.dtype
+    bounded_conv, bounded_factors = with_bounded_conv(conv, channel_factors, context)
 
     def folded(w: Tensor) -> Tensor:
-        return w if (factors := channel_factors()) is None else w * factors
+        return w if (factors := bounded_factors()) is None else w * factors
 
-    total, n = _Norm.apply(x, eps, Context(context.backend), *conv_arguments(conv))
+    total, n = _Norm.apply(x, eps, Context(context.backend), *conv_arguments(bounded_conv))
     logits, n = _Logits.apply(n, folded(mixture.deciding_rows()))
-    routing, gate = mixture.decide(
-        logits[:, : len(mixture.router) + (mixture.shared_gate is not None)], context.backend
-    )
-    experts = _Experts(mixture.silu, folded, conv, recompute, context)
+    routing, gate = mixture.decide(logits, context.backend)
+    experts = _Experts(mixture.silu, folded, bounded_conv, recompute, context)
     rounded = experts.operand(n)
     if mixture.shared is not None:
         total, n = experts.add(total, n, rounded, mixture.shared, torch.zeros_like(gate, dtype=torch.int32), gate)
-    return experts.add(total, n, rounded, mixture.routed, routing.chosen, routing.weights)[0], routing
+    if mixture.group is None:
+        return experts.add(total, n, rounded, mixture.routed, routing.chosen, routing.weights)[0], routing
+    own_experts = partial(experts.of_all_ranks, mixture.routed)
+    return add_remote_experts(total, n, routing, own_experts, mixture.group, context.backend), routing
 
 
 class _Norm(torch.autograd.Function):
@@ -144,6 +149,15 @@ class _Experts(NamedTuple):
         total, n = _Keep.apply(self, glus, saved, total, n, up, glus.down, weights)
         weights, dtype = weights.detach(), n.dtype
         return _Add.apply(total, lambda x: passes.second_matmul(hidden, operands.down, plan, weights, x, dtype)), n
+
+    def of_all_ranks(self, glus: Glus, n: Tensor, chosen: Tensor, weights: Tensor, count: int) -> Tensor:
+        """Returns the outputs for tokens from several ranks. Their gradients need not fit this rank's FP8 scale."""
+        context = self.context
+        if isinstance(context, Fp8Context):
+            context = copy.copy(context)
+            context.gradient_scale = torch.empty_like(context.gradient_scale)
+        y, _ = self._replace(context=context).add(torch.zeros_like(n), n, self.operand(n), glus, chosen, weights, count)
+        return context.measuring(y)
 
 
 class _Keep(torch.autograd.Function):

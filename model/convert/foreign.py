@@ -1,5 +1,6 @@
 """Defines what tnl must know about a transformers class, to export a model as that class and to load one from it."""
 
+from collections.abc import Collection
 from typing import Any, ClassVar
 
 from torch import Tensor
@@ -37,6 +38,10 @@ class ForeignModel:
     def reads(self, config: dict[str, Any]) -> bool:
         """Returns whether a folder's config describes this class."""
         return config.get("model_type") in self.model_types
+
+    def as_stored(self, names: Collection[str]) -> "ForeignModel":
+        """Returns the description whose links fit a folder with these tensors, if files come in several layouts."""
+        return self
 
     def obstacles(self, architecture: Architecture) -> list[str]:
         """Returns a clause of an error message for each mixer option that the class cannot express."""

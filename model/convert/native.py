@@ -16,8 +16,9 @@ from .ling3 import Ling3
 from .links import EMBEDDING, HEAD
 from .llama import lacking_options, nearest_kind
 from .qwen import Qwen35
+from .qwen_moe import Qwen35Moe
 
-FOREIGN_MODELS = (Ling26(), Qwen35(), Granite(), KimiLinear(), Ling3())
+FOREIGN_MODELS = (Ling26(), Qwen35Moe(), Qwen35(), Granite(), KimiLinear(), Ling3())
 
 
 class NotNative(ConfigError):

@@ -1,10 +1,10 @@
 """Maps models of Gated DeltaNet and softmax layers to transformers' Qwen3.5."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
-from transformers import Qwen3_5TextConfig
+from transformers import PreTrainedConfig, Qwen3_5TextConfig
 
 from ..architecture import Architecture
 from ..mixers.delta import GatedDeltaNet
@@ -31,7 +31,8 @@ OTHER_PARTS = ("model.visual.", "mtp.")  # Releases also have a vision tower and
 class Qwen35(ForeignModel):
     title = "Qwen3.5"
     class_name = "Qwen3_5ForCausalLM"
-    model_types = ("qwen3_5_text", "qwen3_5")
+    config_class: ClassVar[Any] = Qwen3_5TextConfig
+    model_types: ClassVar[tuple[str, ...]] = ("qwen3_5_text", "qwen3_5")
     mixers = ("delta", "softmax")
 
     def obstacles(self, architecture: Architecture) -> list[str]:
@@ -44,7 +45,7 @@ class Qwen35(ForeignModel):
             found.append("model.rotary_fraction must be above 0")
         return found
 
-    def config(self, architecture: Architecture) -> Qwen3_5TextConfig:
+    def config(self, architecture: Architecture) -> PreTrainedConfig:
         heads = GatedDeltaNet.heads_of(architecture)
         pairs = rotary_size(architecture) // 2
         rope = {
@@ -52,8 +53,9 @@ class Qwen35(ForeignModel):
             "mrope_interleaved": True,
             "mrope_section": [(pairs + 2) // 3, (pairs + 1) // 3, pairs // 3],  # For text, any split is the same.
         }
-        config = Qwen3_5TextConfig(
+        config = self.config_class(
             **shared_options(architecture),
+            **self.their_feed_forward(architecture),
             head_dim=head_size(architecture),
             partial_rotary_factor=architecture.rotary_fraction,
             **rope_settings(architecture, **rope),
@@ -69,7 +71,7 @@ class Qwen35(ForeignModel):
 
     def architecture(self, config: dict[str, Any]) -> Architecture:
         tied = {key: config[key] for key in config.keys() & {"tie_word_embeddings"}}  # This overrides `text_config`.
-        theirs = Qwen3_5TextConfig.from_dict(config.get("text_config", config) | tied)
+        theirs = self.config_class.from_dict(config.get("text_config", config) | tied)
         rope = theirs.rope_parameters
         fixed = {"hidden_act": "silu", "attention_bias": False, "linear_conv_kernel_dim": TAPS}
         require(self.title, found=theirs.to_dict(), needed=fixed)
@@ -91,7 +93,7 @@ class Qwen35(ForeignModel):
         return Architecture(
             **block_options(theirs),
             **(softmax if SOFTMAX in layers else {}),
-            intermediate_size=theirs.intermediate_size,
+            **self.our_feed_forward(theirs, len(layers)),
             mixers=[MIXERS[kind] for kind in pattern],
             state_heads=None if state_heads == heads else state_heads,
             state_key_heads=None if theirs.linear_num_key_heads == state_heads else theirs.linear_num_key_heads,
@@ -107,7 +109,19 @@ class Qwen35(ForeignModel):
         return Link([ours], [theirs], to_theirs=lambda x: [x.float() - 1], to_ours=lambda x: [x.float() + 1])
 
     def block_links(self, architecture: Architecture, mixer: str) -> list[Link]:
-        return [*(_delta_links() if mixer == "delta" else _softmax_links(architecture)), *SWIGLU_LINKS]
+        of_mixer = _delta_links() if mixer == "delta" else _softmax_links(architecture)
+        return [*of_mixer, *self.feed_forward_links(architecture)]
+
+    def their_feed_forward(self, architecture: Architecture) -> dict[str, Any]:
+        """Returns the config's settings of the feed-forward layers, beyond `shared_options`."""
+        return {}
+
+    def our_feed_forward(self, theirs: PreTrainedConfig, layers: int) -> dict[str, Any]:
+        """Returns our options of the feed-forward layers."""
+        return {"intermediate_size": theirs.intermediate_size}
+
+    def feed_forward_links(self, architecture: Architecture) -> list[Link]:
+        return SWIGLU_LINKS
 
 
 def _delta_links() -> list[Link]:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ...kernels.backend import BACKEND_NAMES
 from ...kernels.experts.mixture import Glus, Mixture, grouped_backend, kernels_fit
+from ...kernels.experts.routing import Routing
 from ...kernels.experts.rule import Rule
 from ..architecture import Architecture
 from ..component import OptimizerRole
@@ -29,6 +30,7 @@ class Experts(FusedFeedForward):
     """
 
     format_version = 4
+    group: str | None = None  # With `parallel.experts`, `up` and `down` hold this rank's share in this process group.
     balancing_bias: Tensor  # fp32 [E], whatever the model's dtype
     last_counts: Tensor  # int64 [E], the tokens that chose each expert in the previous step
 
@@ -62,13 +64,7 @@ class Experts(FusedFeedForward):
 
     def forward_fused(self, sublayer: Sublayer, layout: Layout) -> tuple[Tensor, Auxiliary | None]:
         y, routing = sublayer.experts(self.mixture())
-        if not self.training or routing is None:
-            return y, None
-        loss = None
-        if self.settings.balance_loss:
-            loads = self._loads(self.last_counts if self.is_stepped else routing.counts)
-            loss = self.settings.balance_loss * (loads * routing.mean_scores).sum()
-        return y, Auxiliary(loss, counts=routing.counts)
+        return y, Auxiliary(routing.loss, counts=routing.counts) if self.training and routing else None
 
     def mixture(self) -> Mixture:
         shared = None
@@ -76,9 +72,11 @@ class Experts(FusedFeedForward):
             shared = Glus(self.shared_up.weight[None], self.shared_down.weight[None])
         gate = None if self.shared_gate is None else self.shared_gate.weight
         routed = Glus(self.up.weight, self.down.weight)
+        loss = self._balancing_loss if self.training and self.settings.balance_loss else None
         return Mixture(
-            self.router.weight, self.balancing_bias, self.rule, routed, shared, gate, self.silu, self.backend
-        )
+            self.router.weight, self.balancing_bias, self.rule, routed, shared, gate, self.silu, self.backend,
+            self.group, loss,
+        )  # fmt: skip
 
     def count_metrics(self, counts: Tensor) -> dict[str, Tensor]:
         loads = self._loads(counts)
@@ -92,6 +90,9 @@ class Experts(FusedFeedForward):
     def flops_per_token(self) -> float:
         deciding_rows = self.count + (self.shared_gate is not None)
         return 2 * self.d * (deciding_rows + 3 * (self.rule.active * self.width + self.shared_width))
+
+    def routed_parameters(self) -> int:
+        return self.count * 3 * self.d * self.width
 
     def inactive_parameters(self) -> int:
         return (self.count - self.rule.active) * 3 * self.d * self.width
@@ -134,6 +135,10 @@ class Experts(FusedFeedForward):
             grouped_backend(architecture.backend, device, dtype, widths)
         except ValueError as error:
             raise ValueError(str(error).replace("backend='torch'", "model.backend=torch")) from None
+
+    def _balancing_loss(self, routing: Routing) -> Tensor:
+        loads = self._loads(self.last_counts if self.is_stepped else routing.counts)
+        return self.settings.balance_loss * (loads * routing.mean_scores).sum()
 
     def _loads(self, counts: Tensor) -> Tensor:
         """Returns each expert's tokens over its fair share. Before the first step, they are zeros."""

@@ -28,7 +28,7 @@ tags:
 
 # {name}
 
-{kind} with {parameters:,} parameters, pretrained with tnl {version}.
+{kind} with {parameters:,} parameters{active}, pretrained with tnl {version}.
 {use}
 
 {usage}
@@ -77,6 +77,7 @@ def run_facts(run: Path, manifest: Manifest, model: TnlForCausalLM) -> dict[str,
         "step": manifest.step,
         "tokens": manifest.tokens,
         "parameters": model.num_parameters(),
+        **({"active_parameters": model.active_parameters()} if model.config.experts else {}),
         "loss": at_step.get("loss"),
         "val_loss": at_step.get("val_loss"),
         "data": _data_name(config["data"]),
@@ -135,6 +136,7 @@ def model_card(name: str, facts: dict[str, Any], own_code: bool) -> str:
         tag=_quoted(tag),
         kind=escape(kind),
         parameters=facts["parameters"],
+        active=f", of which {facts['active_parameters']:,} are active" if "active_parameters" in facts else "",
         version=facts["tnl"],
         rows=table(["", ""], [row for row in rows.items() if row[1]], text_columns=2),
     )

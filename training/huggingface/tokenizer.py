@@ -25,7 +25,7 @@ SETTINGS = (
     "split_special_tokens",
 )  # fmt: skip
 RESTORE = "Restore it from the run's corpus, or from a copy of the run."
-OUR_TYPES = ("tnl", *LLAMA_KINDS, "qwen3_5_text", "granitemoehybrid")  # the `model_type`s that an export can have
+OUR_TYPES = ("tnl", *LLAMA_KINDS, "qwen3_5_text", "qwen3_5_moe_text", "granitemoehybrid")  # exports' `model_type`s
 
 # AutoTokenizer looks into an export's config, and warns when it may not run the code that defines the config's class.
 transformers_logging.get_logger("transformers.configuration_utils").addFilter(

@@ -74,6 +74,8 @@ def _obstacle_in_config(config: Config) -> str | None:
         return "it needs ZeRO-1 in bf16 or FP8"
     if parallel.sequence > 1 or (train.segment_len or train.seq_len) < train.seq_len:
         return "the sequences pass in slices"
+    if parallel.experts > 1:
+        return "the experts lie on several ranks"
     if not find_objective(config.objective.kind).can_replay:
         return f"the objective {config.objective.kind} does not say that it can be replayed"
     for name, component in components_of(config.model).items():

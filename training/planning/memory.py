@@ -75,7 +75,7 @@ def peak_estimator(architecture: Architecture, train: Train, parallel: Parallel,
     if parallel.sequence > 1:
         layers = [_with_whole_rows(saved, block, train) for saved, block in zip(layers, model.model.layers)]
 
-    parameters = state_bytes(model.num_parameters(), parallel, train.precision, ranks)
+    parameters = state_bytes(model.num_parameters(), parallel, train.precision, ranks, model.routed_parameters())
     loss = (
         (2 if train.precision == "fp8" else 1) * SLICE_BYTES  # FP8 has the logits' gradient beside them
         + (FP8_HEAD_BYTES if train.precision == "fp8" else HEAD_GRADIENT_BYTES) * model.lm_head.weight.numel()

@@ -73,6 +73,8 @@ def _for_device(train: Train, model: Architecture, parallel: Parallel, world: Wo
         raise ConfigError(str(error).replace("backend='torch'", "model.backend=torch")) from None
     check_device(model, world.device, DTYPES[precision])
     train = replace(train, precision=precision, fused=choose_fused(train.fused, precision, model, world))
+    if train.compile and parallel.experts > 1 and not (train.fused or precision == "fp8"):
+        raise ConfigError("Whole blocks cannot be compiled with parallel.experts above 1. Set train.compile=null.")
     compiles_by_default = world.on_gpu and backend == "triton" and _should_compile(train, model, parallel)
     return replace(
         train,
@@ -133,5 +135,6 @@ def _as_on_a_gpu(config: Config) -> Train:
 def _should_compile(train: Train, model: Architecture, parallel: Parallel) -> bool:
     """Returns whether compiling is safe and helps. Beside fused sublayers, only some layers gain."""
     is_fused = train.fused or train.precision == "fp8"
-    gains = not is_fused or any(layer.gains_from_compiling(model) for layer in components_of(model).values())
-    return gains and can_compile(parallel)
+    if is_fused:
+        return can_compile(parallel) and any(x.gains_from_compiling(model) for x in components_of(model).values())
+    return can_compile(parallel) and parallel.experts == 1  # Their exchange would break a block's graph.

@@ -32,7 +32,7 @@ class RankTimer:
         if self._world.size > 1:
             engine.before_passes = lambda: self._record("compute_start")
             engine.after_passes = lambda: self._record("first_collective")
-            if engine.config.parallel.zero_stage >= 2:
+            if engine.config.parallel.zero_stage >= 2 or engine.config.parallel.experts > 1:
                 engine.model.register_forward_hook(lambda *_: self._record("first_collective"), prepend=True)
         self.restart()
 

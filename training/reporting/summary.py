@@ -125,6 +125,8 @@ def _hardware(config: Config, world: World) -> str:
     line = f"{world.size} x {device_name(world.device)}, {config.train.precision}, ZeRO-{config.parallel.zero_stage}"
     if (sharing := config.parallel.sharing_ranks(world.size)) < world.size and config.parallel.zero_stage == 3:
         line += f" in {world.size // sharing} copies of {sharing} ranks"
+    if config.parallel.experts > 1:
+        line += f", the experts shared by {config.parallel.experts} ranks"
     if world.size > 1 and config.train.precision != "fp32":
         line += f", gradients sent in {config.parallel.gradient_precision}"
     if plans_for_a_gpu(config, world):

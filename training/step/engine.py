@@ -53,7 +53,7 @@ class Engine:
         torch.manual_seed(config.run.seed)
         replicas = Replicas.if_any(world, config.parallel)
         model_config = TnlConfig(**asdict(config.model))
-        self.model = build_model(model_config, world, config.parallel.zero_stage, replicas, weights)
+        self.model = build_model(model_config, world, config.parallel, replicas, weights)
         self.model.set_recompute(recompute_levels(train.recompute, config.model.num_hidden_layers))
         # As a submodule, the objective has its weights trained, sharded and saved with the model's.
         self.objective = self.model.objective = find_objective(config.objective.kind)(config)

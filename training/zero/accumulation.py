@@ -29,8 +29,9 @@ class GradientAccumulator:
         if self._ranks.size() > 1:
             flats = optimizer.fp32_groups_gradients_flat
             self._scattered = [
-                ReduceScatter(flat, weights, total=sum(map(len, flats)), ranks=self._ranks, dtype=dtype)
-                for flat, weights in zip(flats, optimizer.bf16_groups)
+                ReduceScatter(flat, weights, total=sum(map(len, flats)), ranks=ranks, dtype=dtype)
+                for flat, weights, ranks in zip(flats, optimizer.bf16_groups, optimizer.real_dp_process_group)
+                if ranks.size() > 1  # A rank may be the only one that holds its experts.
             ]
             buckets = [bucket for scattered in self._scattered for bucket in scattered.buckets]
             self.reducer = BucketReducer(buckets, model_order=list(engine.module.parameters()), device=flats[0].device)
@@ -44,6 +45,7 @@ class GradientAccumulator:
         self._hooks.append(optimizer.optimizer.register_step_pre_hook(self._read_norm))
         engine.buffered_allreduce_fallback = self._reduce
         optimizer.get_grads_for_norm = self._gradients
+        optimizer.has_moe_layers = False  # `_gradients` includes the experts' in its norm.
         optimizer.zero_grad = lambda: None  # The step has cleared the buffers before the engine calls this.
 
     def close(self) -> None:

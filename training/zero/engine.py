@@ -17,6 +17,7 @@ from ..hardware import DTYPES
 from ..world import World
 from .accumulation import GradientAccumulator
 from .building import cast_shards
+from .experts import connect_experts
 from .groups import Groups
 from .library import start_deepspeed
 from .limits import accumulates_locally, has_plain_optimizer
@@ -50,6 +51,8 @@ class Zero:
         self._library = start_deepspeed(world.device)
         self._groups = Groups(model, optimizer)
         self.optimizer = self._groups.optimizer
+        self._exchanges_tokens = parallel.experts > 1
+        connect_experts(model, self._library, self._stage)
         if self._stage == 3:
             cast_shards(model, DTYPES[train.precision])
             for block in model.model.layers:
@@ -104,7 +107,7 @@ class Zero:
 
     def reduce_during_backward(self) -> None:
         """Marks the next backward pass as the step's last, so that it reduces each bucket as soon as that is ready."""
-        if self._reducer:
+        if self._reducer and not self._exchanges_tokens:  # Two groups' collectives must not be in flight at once.
             self._reducer.begin_last_pass()
 
     def reduce_during_replay(self) -> None:

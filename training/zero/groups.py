@@ -1,5 +1,6 @@
 """Sorts a model's weights into the optimizer's parameter groups."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import accumulate
@@ -16,6 +17,7 @@ from ...model.modeling import TnlForCausalLM
 from ...model.parameters import stacked_rows
 from ..optimizers.matrices import Matrix, ShardedMatrices
 from ..optimizers.registry import find_optimizer
+from .experts import share_of
 from .partitions import Partition
 
 
@@ -25,6 +27,7 @@ class GroupKey(NamedTuple):
     has_weight_decay: bool
     matrix_columns: int = 0  # This is 0 unless the optimizer separates matrices and the group holds some.
     lr_ratio: float = 1.0
+    is_expert_share: bool = False  # With `parallel.experts`, only some ranks hold these weights.
 
 
 class Groups:
@@ -49,15 +52,18 @@ class Groups:
             elif optimizer_class.separates_matrices:
                 key = GroupKey(has_weight_decay=True, matrix_columns=twin.shape[-1])
                 of_one = [(rows, twin.shape[-1]) for rows in stacks.get(twin, [twin.shape[-2]])]
-                self._matrix_shapes[weight] = of_one * twin.shape[:-2].numel()  # Each expert has its own.
+                self._matrix_shapes[weight] = of_one * math.prod(getattr(weight, "ds_shape", weight.shape)[:-2])
             else:
                 key = GroupKey(has_weight_decay=True)
-            members.setdefault(key, []).append(weight)
+            members.setdefault(key._replace(is_expert_share=bool(share_of(weight))), []).append(weight)
         keys = sorted(members, reverse=True)
         self.with_frozen = [members[key] for key in keys]  # Checkpoints before format 4 rely on this order.
         self._keys = [key for key in keys if any(weight.requires_grad for weight in members[key])]
         self.members = [[weight for weight in members[key] if weight.requires_grad] for key in self._keys]
         self.optimizer = optimizer_class([{"params": list(weights)} for weights in self.members], settings)
+        for key, weights, group in zip(self._keys, self.members, self.optimizer.param_groups):
+            if key.is_expert_share:  # DeepSpeed finds the ranks that shard the group by this name.
+                group.update(moe=True, name=vars(weights[0])["group_name"])
         self.set_learning_rate(0.0)
 
     def set_learning_rate(self, lr: float) -> None:

@@ -22,17 +22,18 @@ def can_compile(parallel: Parallel) -> bool:
     return not parallel.overlap_communication
 
 
-def state_bytes(parameters: int, parallel: Parallel, precision: str, ranks: int) -> float:
-    """Returns one rank's bytes of weights, gradients and AdamW state."""
+def state_bytes(parameters: int, parallel: Parallel, precision: str, ranks: int, routed: int = 0) -> float:
+    """Returns one rank's bytes of weights, gradients and AdamW state. `routed` of the parameters are experts'."""
     stage = parallel.zero_stage
     sharing = parallel.sharing_ranks(ranks)
+    held = parameters - routed + routed / parallel.experts
 
     def per_rank(sharded_from_stage: int) -> float:
-        return parameters / sharing if stage >= sharded_from_stage else parameters
+        return parameters / sharing if stage >= sharded_from_stage else held
 
     moments = 2 * FP32_BYTES
     master_weight = 0 if has_plain_optimizer(stage, precision) else FP32_BYTES
     copied_gradient = 0 if accumulates_locally(stage, precision) and ranks == 1 else FP32_BYTES
-    gathered = min(parameters, GATHERED_VALUES) if stage == 3 and sharing > 1 else 0
+    gathered = min(held, GATHERED_VALUES) if stage == 3 and sharing > 1 else 0
     weights = DTYPES[precision].itemsize * (per_rank(3) + gathered)
     return (moments + master_weight + copied_gradient) * per_rank(1) + FP32_BYTES * per_rank(2) + weights

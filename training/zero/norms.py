@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from .experts import share_of
 from .partitions import Partition
 
 
@@ -35,5 +36,7 @@ def squared_norms(optimizer: torch.optim.Optimizer, partitions: list[Partition])
     with optimizer.register_step_pre_hook(note_gradients):
         yield {x: row for partition, table in zip(partitions, squares) for x, row in zip(partition.weights, table)}
     for partition, table in zip(partitions, squares):
-        if partition.ranks is not None:
+        if share_of(partition.weights[0]):  # Each rank has another part of the experts.
+            dist.all_reduce(table)
+        elif partition.ranks is not None:
             dist.all_reduce(table, group=partition.ranks)

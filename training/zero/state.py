@@ -12,6 +12,7 @@ from ...artifacts.checkpoint.reading import Reader, open_checkpoint
 from ...artifacts.checkpoint.tensors import Shard
 from ...common.errors import RunError
 from ..world import World
+from .experts import share_of
 from .groups import Groups
 from .library import start_deepspeed
 from .partitions import Partition
@@ -104,6 +105,7 @@ def shards_of(partition: Partition, state: dict[str, Any], names: Mapping[Tensor
     for weight, values, place in partition.parts():
         if values:
             own_state = state | {key: x[place] for key, x in elementwise.items()}
+            values = _in_whole(weight, values)
             yield Shard(names[weight], _whole_shape(weight), values, master.flatten()[place], own_state)
 
 
@@ -112,6 +114,7 @@ def load_partition(partition: Partition, saved: Reader, names: Mapping[Tensor, s
     master = partition.master.detach()
     state: dict[str, Any] = {}
     for weight, values, place in partition.parts():
+        values = _in_whole(weight, values)
         master.view(-1)[place] = saved.weights(names[weight], values)
         for key, x in saved.optimizer_state(names[weight], values).items():
             if isinstance(x, Tensor) and x.dim():
@@ -124,8 +127,14 @@ def load_partition(partition: Partition, saved: Reader, names: Mapping[Tensor, s
 
 
 def _whole_shape(weight: Tensor) -> tuple[int, ...]:
-    """Returns the shape of a weight, also if ZeRO-3 has left only an empty tensor in its place."""
-    return tuple(getattr(weight, "ds_shape", weight.shape))
+    """Returns the shape of a weight, also if ZeRO-3 has left only an empty tensor or a share of experts."""
+    return share.whole_shape if (share := share_of(weight)) else tuple(getattr(weight, "ds_shape", weight.shape))
+
+
+def _in_whole(weight: Tensor, values: range) -> range:
+    """Converts a range of a flattened parameter to one of the whole weight."""
+    first = share.first_value if (share := share_of(weight)) else 0
+    return range(first + values.start, first + values.stop)
 
 
 def _is_elementwise(key: str, value: Any, master: Tensor) -> bool:

@@ -25,6 +25,8 @@ def started(text, *overrides):
         "train.precision=fp8 train.recompute=full data.reset_documents=false",
         "train.precision=fp8 model=selective_tiny",
         "train.precision=fp8 model=hgrn_tiny",
+        "train.precision=fp8 model.experts=8 model.short_conv=4",
+        "train.precision=bf16 model=delta_tiny model.experts=8 train.recompute=mlp",
         "train.precision=fp8 model=delta_tiny",
         "train.precision=fp8 model=kda_tiny",
         "train.precision=bf16 model=mamba2_tiny",

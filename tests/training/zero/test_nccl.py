@@ -35,12 +35,14 @@ CASES = {
     "ZeRO-3, compiled, Muon": "parallel.zero_stage=3 train.compile=true optimizer.kind=muon",
     "ZeRO-3, FP8, shared sequences": "parallel.zero_stage=3 train.precision=fp8 parallel.sequence=2",
     "ZeRO-3, two copies": "parallel.zero_stage=3 parallel.shard_ranks=1",
+    "ZeRO-1, FP8, Muon, experts": "train.precision=fp8 optimizer.kind=muon model.experts=4 parallel.experts=2",
+    "ZeRO-3, experts": "parallel.zero_stage=3 model.experts=4 parallel.experts=2 parallel.sequence=2",
 }
 
 
 def train_all(text, folder, last_step):
     """Run by each rank."""
-    alone = ["parallel.sequence=1"] if os.environ["WORLD_SIZE"] == "1" else []
+    alone = ["parallel.sequence=1", "parallel.experts=1"] if os.environ["WORLD_SIZE"] == "1" else []
     for number, (case, settings) in enumerate(CASES.items()):
         overrides = [*COMMON, *settings.split(), *alone, f"run.stop_at_step={last_step}"]
         never_fits = "again" in case and os.environ["RANK"] == "1"

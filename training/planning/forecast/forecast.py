@@ -24,6 +24,7 @@ KNOWN_TOKENIZERS = {"openai-community/gpt2": 50_257, "gpt2": 50_257}  # so that 
 @dataclass(frozen=True)
 class Forecast:
     parameters: int
+    active_parameters: int
     tokens: int
     steps: int
     warmup_steps: int
@@ -76,6 +77,7 @@ def forecast(config: Config, options: PlanOptions) -> Forecast:
     whole, weights_only = _most_checkpoints(config.checkpoint, train.steps)
     return Forecast(
         parameters=model.num_parameters(),
+        active_parameters=model.active_parameters(),
         tokens=tokens,
         steps=train.steps,
         warmup_steps=config.schedule.warmup_steps,

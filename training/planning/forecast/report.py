@@ -16,8 +16,9 @@ MEASURED_PARAMETERS = (3e8, 3.5e9)
 def describe(plan: Forecast, config: Config, options: PlanOptions) -> str:
     train, gpu = config.train, GPUS[options.card]
     fits = plan.memory_gib <= plan.memory_limit_gib
+    active = f" of which {plan.active_parameters:,} are active" if config.model.experts else ""
     figures = {
-        "Model": f"{config.run.name}, {plan.parameters:,} parameters, by {optimizer_name(config.optimizer.kind)}",
+        "Model": f"{config.run.name}, {plan.parameters:,} parameters{active}, by {optimizer_name(config.optimizer.kind)}",
         "Hardware": f"{options.gpus:,} x {gpu.name}, {train.precision}, ZeRO-{config.parallel.zero_stage}",
         "Training": f"{plan.tokens:,} tokens: {plan.steps:,} steps of {train.batch_size:,} x {train.seq_len:,}, "
         f"of which {plan.warmup_steps:,} warm up",
@@ -60,7 +61,8 @@ def _unmeasured(plan: Forecast, config: Config) -> list[str]:
     least, most = MEASURED_PARAMETERS
     differences = {
         "this family": not (is_tnl or is_llama(model)),
-        "this size": not least <= plan.parameters <= most,
+        "this size": not least <= plan.active_parameters <= most,
+        "experts": model.experts > 0,
         "Muon": config.optimizer.kind == "muon",
         "sequence parallelism": config.parallel.sequence > 1,
     }
@@ -69,4 +71,6 @@ def _unmeasured(plan: Forecast, config: Config) -> list[str]:
 
 def _advice(config: Config) -> str:
     fix = "more GPUs in parallel.shard_ranks" if config.parallel.zero_stage == 3 else "parallel.zero_stage=3"
+    if config.model.experts and config.parallel.experts == 1:
+        fix = f"parallel.experts=N, {fix}"
     return f". IT DOES NOT FIT: try {fix}, a smaller train.micro_batch_size, or train.segment_len"

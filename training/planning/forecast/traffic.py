@@ -66,21 +66,15 @@ class Network:
 def step_collectives(config: Config, model: TnlForCausalLM, ranks: int) -> list[Collective]:
     """Lists the large collectives of rank 0 in one step. `model` may be on the meta device."""
     parallel, passes = config.parallel, micro_batches(config, ranks)
-    shards = range(parallel.sharing_ranks(ranks))
-    weights = model.num_parameters() * DTYPES[config.train.precision].itemsize
-    gradients = model.num_parameters() * DTYPES[parallel.gradient_precision].itemsize
-    gather, scatter = Collective("all-gather", shards, weights), Collective("reduce-scatter", shards, gradients)
-    between_copies = Collective("all-reduce", range(0, ranks, len(shards)), gradients / len(shards))
-    to_owners = Collective("all-to-all", shards, gradients / len(shards))  # each rank has summed a chunk of each bucket
-    gathers = 1 if model.num_parameters() <= GATHERED_VALUES else 2 * passes  # at ZeRO-3, a small model stays gathered
-    collectives = {
-        0: [between_copies],
-        1: [scatter._replace(overlaps=True), to_owners, gather],
-        2: [Collective("all-reduce", shards, gradients, passes), gather],
-        3: [scatter._replace(calls=passes), gather._replace(calls=gathers), between_copies._replace(overlaps=True)],
-    }[parallel.zero_stage]
-    if parallel.zero_stage == 3 and config.optimizer.kind == "muon":  # each matrix goes to one rank and back
-        collectives.append(Collective("all-to-all", shards, FP32_BYTES * model.num_parameters() / len(shards), calls=2))
+    if parallel.experts == 1:
+        collectives = _zero_collectives(config, model.num_parameters(), range(ranks), passes)
+    else:  # The gradients are then reduced after the last backward pass.
+        routed, same_experts = model.routed_parameters(), range(0, ranks, parallel.experts)
+        of_zero = [
+            *_zero_collectives(config, model.num_parameters() - routed, range(ranks), passes),
+            *_zero_collectives(config, routed // parallel.experts, same_experts, passes),
+        ]
+        collectives = [*(x._replace(overlaps=False) for x in of_zero), *_token_exchanges(config, model, passes)]
     if parallel.sequence > 1:  # the ranks of a sequence exchange each layer's state, or its window of keys and values
         rows, length = config.train.micro_batch_size or 1, config.train.seq_len
         states = Slots.empty(list(model.model.layers), rows, length, torch.device("meta")).states
@@ -89,3 +83,42 @@ def step_collectives(config: Config, model: TnlForCausalLM, ranks: int) -> list[
             size = parallel.sequence * sum(x.nbytes for x in state)
             collectives.append(Collective("all-gather", range(parallel.sequence), size, calls))
     return [collective for collective in collectives if len(collective.ranks) > 1]
+
+
+def _zero_collectives(config: Config, parameters: int, ranks: range, passes: int) -> list[Collective]:
+    """Lists what ZeRO sends for parameters that these ranks have in common."""
+    parallel = config.parallel
+    shards = ranks[: parallel.sharing_ranks(len(ranks))]
+    weights = parameters * DTYPES[config.train.precision].itemsize
+    gradients = parameters * DTYPES[parallel.gradient_precision].itemsize
+    gather, scatter = Collective("all-gather", shards, weights), Collective("reduce-scatter", shards, gradients)
+    between_copies = Collective("all-reduce", ranks[:: len(shards)], gradients / len(shards))
+    to_owners = Collective("all-to-all", shards, gradients / len(shards))  # each rank has summed a chunk of each bucket
+    gathers = 1 if parameters <= GATHERED_VALUES else 2 * passes  # at ZeRO-3, a small model stays gathered
+    collectives = {
+        0: [between_copies],
+        1: [scatter._replace(overlaps=True), to_owners, gather],
+        2: [Collective("all-reduce", shards, gradients, passes), gather],
+        3: [scatter._replace(calls=passes), gather._replace(calls=gathers), between_copies._replace(overlaps=True)],
+    }[parallel.zero_stage]
+    if parallel.zero_stage == 3 and config.optimizer.kind == "muon":  # each matrix goes to one rank and back
+        collectives.append(Collective("all-to-all", shards, FP32_BYTES * parameters / len(shards), calls=2))
+    return collectives
+
+
+def _token_exchanges(config: Config, model: TnlForCausalLM, passes: int) -> list[Collective]:
+    """Lists each layer's all-to-alls to the experts and back, if tokens choose their experts uniformly."""
+    train, sharing = config.train, config.parallel.experts
+    experts, active = config.model.experts, config.model.active_experts
+    visits = sharing * (1 - math.comb(experts - experts // sharing, active) / math.comb(experts, active))  # of a token
+    tokens = (train.micro_batch_size or 1) * train.seq_len / config.parallel.sequence
+    size = tokens * visits * config.model.hidden_size * DTYPES[train.precision].itemsize
+    blocks = model.model.layers
+    repeating = (
+        ("full",) if train.fused or train.precision == "fp8" else ("mlp", "full")
+    )  # These send the tokens again.
+    return [
+        Collective("all-to-all", range(sharing), size, calls=passes * (5 if level in repeating else 4))
+        for block, level in zip(blocks, recompute_levels(train.recompute, len(blocks)))
+        if block.mlp.routed_parameters()
+    ]

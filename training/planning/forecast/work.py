@@ -25,6 +25,8 @@ SECONDS_A_UNIT = {
 }
 PASSES = 3  # a backward pass counts as two forward ones
 ATTENTION_PASSES = 3.5  # its backward pass recomputes the scores
+# Gathering and combining one choice's row, as a share of a block's `channels`: by the bytes that it moves, not fitted.
+ROW_SHARE = 0.1
 # By the bytes that they move. The benchmark has one micro-batch in a step, so it cannot tell the two apart.
 GRADIENT_SHARE, UPDATE_SHARE = 0.25, 0.75
 
@@ -44,12 +46,15 @@ def work_of(config: Config, model: TnlForCausalLM, ranks: int) -> Work:
     again += levels.count("full") / len(blocks)
     # The last of a GLU's three matrices is not applied again.
     mlp_again = sum(2 * block.mlp.flops_per_token() / 3 for block, level in zip(blocks, levels) if level == "mlp")
+    held = model.num_parameters() - model.routed_parameters() * (1 - 1 / config.parallel.experts)
+    experts = sum(block.mlp.routed_parameters() > 0 for block in blocks)
+    copies = experts * (config.model.active_experts + bool(config.model.shared_experts)) * ROW_SHARE
     updated = UPDATE_SHARE / config.parallel.sharing_ranks(ranks)
     return Work(
         matmuls=tokens * (PASSES * fixed + again * in_blocks + mlp_again),
         attention=tokens * (ATTENTION_PASSES + again) * growing,
-        channels=tokens * (PASSES + again) * len(blocks) * config.model.hidden_size,
-        weights=model.num_parameters() * (GRADIENT_SHARE * micro_batches(config, ranks) + updated),
+        channels=tokens * (PASSES + again) * (len(blocks) + copies) * config.model.hidden_size,
+        weights=held * GRADIENT_SHARE * micro_batches(config, ranks) + model.num_parameters() * updated,
     )
 
 
