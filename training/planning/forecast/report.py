@@ -16,9 +16,10 @@ MEASURED_PARAMETERS = (3e8, 3.5e9)
 def describe(plan: Forecast, config: Config, options: PlanOptions) -> str:
     train, gpu = config.train, GPUS[options.card]
     fits = plan.memory_gib <= plan.memory_limit_gib
-    active = f" of which {plan.active_parameters:,} are active" if config.model.experts else ""
+    size = f"{plan.parameters:,} parameters"
+    size += f" of which {plan.active_parameters:,} are active" if config.model.experts else ""
     figures = {
-        "Model": f"{config.run.name}, {plan.parameters:,} parameters{active}, by {optimizer_name(config.optimizer.kind)}",
+        "Model": f"{config.run.name}, {size}, by {optimizer_name(config.optimizer.kind)}",
         "Hardware": f"{options.gpus:,} x {gpu.name}, {train.precision}, ZeRO-{config.parallel.zero_stage}",
         "Training": f"{plan.tokens:,} tokens: {plan.steps:,} steps of {train.batch_size:,} x {train.seq_len:,}, "
         f"of which {plan.warmup_steps:,} warm up",
