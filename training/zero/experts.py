@@ -61,7 +61,7 @@ def sharing_experts(library: Any, ranks: int) -> Iterator[None]:
         )
         return weight
 
-    with register_module_parameter_registration_hook(cut):
+    with register_module_parameter_registration_hook(cut):  # type: ignore[arg-type]
         yield
 
 
