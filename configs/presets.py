@@ -9,12 +9,12 @@ from .load import compose
 from .schema import Config
 
 
-def preset_config(name: str, *overrides: str) -> Config:
+def preset_config(name: str, *overrides: str, ranks: int | None = None) -> Config:
     """Returns a preset's config, with settings that suit every preset and a vocabulary that needs no tokenizer."""
     vocabulary = 384 if name.endswith("_tiny") else 64_000
-    ranks = os.environ.get("WORLD_SIZE", 1)
+    ranks = ranks or int(os.environ.get("WORLD_SIZE", 1))
     fixed = [f"model.vocab_size={vocabulary}", "data.reset_documents=false", f"train.batch_size={ranks}"]
-    return compose([f"model={name}", *fixed, *overrides])
+    return compose([f"model={name}", *fixed, *overrides], ranks=ranks)
 
 
 def preset_defaults(name: str) -> dict[str, Any]:

@@ -43,9 +43,9 @@ def run(options: Options, out: Path, *overrides: str) -> None:
     if name not in (presets := preset_names()["model"]):
         raise ConfigError(f"There is no preset model={name}. Choose one of {', '.join(presets)}.")
     shape = [f"train.seq_len={options.length or length}", f"train.batch_size={options.batch}"]
-    config = preset_config(name, *shape, *overrides)
-    results = _open(out / "scaling.json", _setup(name, config))
     counts = sorted(set(options.ranks)) if world.size == 1 else []
+    config = preset_config(name, *shape, *overrides, ranks=min(counts, default=None))
+    results = _open(out / "scaling.json", _setup(name, config))
     for ranks in counts:
         check(config, ranks)
 
@@ -69,6 +69,8 @@ def run(options: Options, out: Path, *overrides: str) -> None:
 
 def _measure(config: Config, world: World, steps: int) -> float:
     """Times whole steps on the ranks that were launched, and returns their median TGS."""
+    if world.size == 1:  # A prediction starts from the speed of one GPU that holds everything.
+        config = replace(config, parallel=replace(config.parallel, experts=1, sequence=1))
     config = resolve(config, world, vocabulary=0)
     world.connect(config.parallel.timeout_minutes)
     config = with_common_recomputation(config, world)
@@ -89,7 +91,10 @@ def _predict(config: Config, ranks: int, tgs: float, network: Network) -> dict[s
     # An FP8 run sends as many bytes as a bf16 one.
     precision = "bf16" if config.train.precision in ("auto", "fp8") else config.train.precision
     rows = choose_micro_batch(config.train, config.parallel, ranks)
-    config = replace(config, train=replace(config.train, precision=precision, micro_batch_size=rows))
+    recompute = "none" if config.train.recompute == "auto" else config.train.recompute
+    config = replace(
+        config, train=replace(config.train, precision=precision, micro_batch_size=rows, recompute=recompute)
+    )
     collectives, passes = step_collectives(config, meta_model(config.model), ranks), micro_batches(config, ranks)
     working = config.train.batch_size * config.train.seq_len / ranks / tgs
     waiting = network.waiting_seconds(collectives, working / passes)

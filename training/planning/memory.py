@@ -95,6 +95,8 @@ def peak_estimator(architecture: Architecture, train: Train, parallel: Parallel,
 def validation_gib(architecture: Architecture, tokens: int) -> float:
     """Returns the peak of a bf16 pass without gradients: one feed-forward layer's values, and a slice of logits."""
     channels = 3 * architecture.intermediate_size + 8 * architecture.hidden_size
+    if architecture.experts:  # Each choice also has a row of its own.
+        channels += architecture.active_experts * architecture.hidden_size
     return (2 * channels * tokens + SLICE_BYTES) / GIB
 
 

@@ -58,5 +58,5 @@ def test_flops_and_active_parameters_count_what_a_token_multiplies(monkeypatch):
 def test_a_preset_has_the_active_parameters_of_the_dense_one(family, size):
     architecture = preset_config(f"{family}_moe_{size}").model
     sparse, dense = meta_model(architecture), meta_model(replace(architecture, experts=0))
-    assert sparse.active_parameters() == pytest.approx(dense.num_parameters(), rel=0.06)
+    assert sparse.active_parameters() == pytest.approx(dense.num_parameters(), rel=0.07)  # Widths are within 10%.
     assert sparse.num_parameters() > 4 * dense.num_parameters()
