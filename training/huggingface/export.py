@@ -34,7 +34,7 @@ from .lineage import Lineage, trained_tokenizer
 from .model_card import model_card, run_facts
 from .options import ExportOptions
 from .pretrained import read_native_export
-from .tokenizer import count_ids, describe_vocabulary
+from .tokenizer import count_ids, describe_vocabulary, keep_as_saved
 
 log = logging.getLogger(__name__)
 
@@ -143,6 +143,7 @@ def _save(model: Any, tokenizer: Any, folder: Path, shard_size: str) -> bool:
         tokenizer.save_pretrained(folder)
     except Exception as error:  # tokenizers reports a failed write as a bare Exception
         raise OSError(one_line(error)) from error
+    keep_as_saved(folder, model.config.model_type)
     return own_code
 
 

@@ -82,6 +82,9 @@ def test_a_run_exports_in_both_formats_and_trains_on_from_each(text, tmp_path):
         assert type(loaded).__name__ == ("TnlForCausalLM" if name == "own" else "Qwen3_5MoeForCausalLM")
         assert (loaded(PROBE).logits - logits).abs().max() < 1e-4
         assert (load_pretrained(str(tmp_path / name), device="cpu").model(PROBE).logits - logits).abs().max() < 1e-4
+        for trusting in (False, True):
+            tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / name, trust_remote_code=trusting)
+            assert tokenizer("e\u0301 12").input_ids == list("e\u0301 12".encode())  # Qwen's would compose the accent.
         assert " are active" in (tmp_path / name / "README.md").read_text()
         run_ranks(1, train, text, tmp_path / f"from-{name}", f"run.init_from={tmp_path / name}", "train.steps=2")
     first_losses = [column(tmp_path / folder, "loss")[0] for folder in ("from-native", "from-own", "run")]
