@@ -8,7 +8,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..backend import resolve_backend
-from ..derivatives import needs_dispatcher
 from ..sublayers.matrix import WIDTH_MULTIPLE
 from .exchange import add_remote_experts
 from .op import add_experts
@@ -63,7 +62,7 @@ class Mixture(NamedTuple):
         """Returns the first result of a call, in decoding. While few tokens share an expert, each reads its own."""
         backend = grouped_backend(self.backend, n.device, n.dtype, self.routed.down.shape[1:])
         are_few = (len(n) - 1) * self.rule.active <= len(self.router)
-        if backend == "torch" or needs_dispatcher(n) or self.group or not are_few:
+        if backend == "torch" or torch.compiler.is_compiling() or self.group or not are_few:
             return self(n, base)[0]
         from .step_triton import add_mixture_step
 

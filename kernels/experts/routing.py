@@ -5,7 +5,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..derivatives import needs_dispatcher
 from .rule import LEAST_SUM, Rule
 
 
@@ -19,7 +18,7 @@ class Routing(NamedTuple):
 
 def route(logits: Tensor, bias: Tensor, rule: Rule, backend: str) -> Routing:
     """Chooses the K experts with the largest `score + bias`, for logits `[N, E]` in fp32. The bias enters no weight."""
-    if backend == "triton" and not needs_dispatcher(logits):  # A compiler fuses the lines below by itself.
+    if backend == "triton" and not (logits.is_meta or torch.compiler.is_compiling()):  # A compiler fuses the rest.
         from .routing_triton import Route
 
         return Routing(*Route.apply(logits, bias, rule))

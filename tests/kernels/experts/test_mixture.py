@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from ahead_of_time import SHARED_BYTES
 from helpers import BOUND, DEVICE, GPU, PATHS, error, slow, worst_error
-from interpreter import round_to_fp8_rightly
+from interpreter import compute_bf16_rightly, round_to_fp8_rightly
 
 from tnl.kernels.experts.mixture import Glus, Mixture
 from tnl.kernels.experts.op import add_experts
@@ -148,6 +148,16 @@ def test_results_repeat_exactly_with_or_without_recomputation(fp8):
     context = Fp8Context(backend, DEVICE) if fp8 else Context(backend)
     first, again = layer.fused(context, WIDE), layer.fused(context, WIDE, recompute=True)
     assert all(torch.equal(x, again[name]) for name, x in first.items())
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(GPU, reason="the tests above run in bf16 there")
+def test_the_interpreter_gives_the_same_in_bf16(monkeypatch):
+    compute_bf16_rightly(monkeypatch)
+    layer = Layer(tokens=45, rule=SOFTMAX, gated=True, silu=True)
+    assert worst_error(layer.plain("triton", torch.bfloat16), layer.expected()) < bound(torch.bfloat16)
+    fused = layer.fused(Context("triton"), torch.bfloat16)
+    assert worst_error(fused, layer.expected(with_norm=True)) < bound(torch.bfloat16)
 
 
 def test_an_empty_experts_gradients_are_zeros():
