@@ -9,7 +9,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from ..backend import dot_precision, on_device_of
 from ..gpu import HOPPER_SHARED_BYTES, gpu_of, next_power_of_2, tile_count
 from ..relaunch import ALIGNMENT
-from ..sublayers.matrix import E5M2, Matrix
+from ..sublayers.matrix import Matrix
 from .matmuls_triton import (
     grouped_glu_backward_kernel,
     grouped_glu_kernel,
@@ -132,7 +132,7 @@ class TritonSteps:
         launch(
             grouped_glu_backward_kernel, SILU=silu, LENGTHS=lengths, WEIGHTS=weights, D_WEIGHTS=parts,
             FACTORS=launch.by_rows(factors.rows), FACTOR_SCALE=factors.scale, HIDDEN_SCALE=hidden.scale,
-            HIDDEN=launch.by_rows(hidden.rows) or launch.by_columns(hidden.columns.view(E5M2)),
+            HIDDEN=launch.by_rows(hidden.rows) or launch.by_columns(hidden.columns),
             ROWS=launch.by_rows(out.rows), COLUMNS=launch.by_columns(out.columns), OUT_SCALE=out.scale,
             SATURATED=saturated,
         )  # fmt: skip

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from ..relaunch import relaunched
-from ..sublayers.matmuls_triton import _load, _store, _store_gradient
+from ..sublayers.matmuls_triton import _in_layout_of, _load, _overflows, _store, _store_gradient
 from ..sublayers.tiles_triton import _load_vector, add_count, load_scale, store_part
 from ..tiles_triton import sigmoid
 
@@ -39,7 +39,8 @@ def _both_halves(
 def _opening(a, LENGTHS, first, stop, factor_scale, A):
     """Returns SiLU's argument and its sigmoid, for factors a whose columns have the lengths from `first` to `stop`."""
     if LENGTHS is not None:
-        a *= (_load_vector(LENGTHS, first, stop, a.shape[1], 0.0) * factor_scale)[None, :]
+        at = tl.multiple_of(first, 16) + tl.arange(0, a.shape[1])
+        a *= (tl.load(LENGTHS + at, at < tl.multiple_of(stop, 16), other=0.0) * factor_scale)[None, :]
     return a, tl.sigmoid(a) if A.dtype == tl.float32 else sigmoid(a)
 
 
@@ -91,23 +92,28 @@ def _glu_backward_half(
 
     Returns each row's sum of `dh * hidden`, and its count of saturated gradients.
     """
-    first, stop = (4 * expert + half) * WIDTH + n, (4 * expert + half + 1) * WIDTH
-    a = _load(FACTORS, half, m, n)
+    part = 4 * expert + half
+    a, b = _load(FACTORS, half, m, n), _in_layout_of(_load(FACTORS, 2 + half, m, n), dh)
+    da = dh * b
     if SILU:
-        a *= _opening(a, LENGTHS, first, stop, factor_scale, FACTORS)[1]
-    saturated = _store_gradient(ROWS, COLUMNS, 2 + half, m, n, dh * weight * a)
-    b = _load(FACTORS, 2 + half, m, n)
-    a *= b
-    d_weight = tl.sum(dh * a, 1)
-    dh *= b
+        z, opening = _opening(a, LENGTHS, part * WIDTH + n, (part + 1) * WIDTH, factor_scale, FACTORS)
+        a *= opening
+    d_weight = tl.sum(da * a, 1)
+    if SILU:
+        da *= opening * (1 + z * (1 - opening))
+    da *= weight
+    a *= weight
+    db = dh * a
+    # All results are rounded before the first is stored, or they would not fit in the registers.
+    saturated = tl.sum(_overflows(da) + _overflows(db), 1).to(tl.int32)
+    da, db = da.to(ROWS.dtype), db.to(ROWS.dtype)
     if COLUMNS is None:
-        _store(HIDDEN, half, m, n, a * weight)
-    else:  # The descriptor has the gradients' dtype, so that all results share one buffer in shared memory.
-        _store(HIDDEN, half, n, m, (a * (weight * to_hidden)).to(tl.float8e4nv).to(HIDDEN.dtype, bitcast=True).T)
-    if SILU:  # Loading a again spills fewer registers than keeping SiLU's slope.
-        z, opening = _opening(_load(FACTORS, half, m, n), LENGTHS, first, stop, factor_scale, FACTORS)
-        dh *= opening * (1 + z * (1 - opening))
-    return d_weight, saturated + _store_gradient(ROWS, COLUMNS, half, m, n, dh * weight)
+        _store(HIDDEN, half, m, n, a * b)
+    else:
+        _store(HIDDEN, half, n, m, (a * b * to_hidden).to(HIDDEN.dtype).T)
+    _store_gradient(ROWS, COLUMNS, half, m, n, da)
+    _store_gradient(ROWS, COLUMNS, 2 + half, m, n, db)
+    return d_weight, saturated
 
 
 @relaunched

@@ -17,6 +17,7 @@ from torch import Tensor
 from ..derivatives import refuse_differentiated_backward
 from ..short_conv.reference import Conv
 from ..sublayers.context import Context, Fp8Context, attach_rounded
+from ..sublayers.folding import with_gain
 from ..sublayers.gated_unit import MATMUL_MULTIPLE
 from ..sublayers.matrix import Matrix
 from ..sublayers.normed import Normed, conv_arguments, normalise, normalise_backward, with_bounded_conv
@@ -51,7 +52,7 @@ def add_mixture(
     bounded_conv, bounded_factors = with_bounded_conv(conv, channel_factors, context)
 
     def folded(w: Tensor) -> Tensor:
-        return w if (factors := bounded_factors()) is None else w * factors
+        return with_gain(w.flatten(0, -2), bounded_factors()).view_as(w)
 
     total, n = _Norm.apply(x, eps, Context(context.backend), *conv_arguments(bounded_conv))
     logits, n = _Logits.apply(n, folded(mixture.deciding_rows()))
