@@ -92,7 +92,18 @@ def block_count(tokens, level):
 
 
 @triton.jit
-def load_step(STEPS, b, count, ck, rows, DK: tl.constexpr):
-    """Returns a tile that holds step b in the marked rows, and 1 elsewhere or past the last of `count` blocks."""
-    step = tl.load(STEPS + b * DK + ck, (b < count) & (ck < DK), other=1.0)
-    return tl.where(rows[:, None], step[None, :], 1.0)
+def load_step(STEPS, b, count, ck, DK: tl.constexpr):
+    """Returns step b as a row, or ones past the last of `count` blocks."""
+    return tl.load(STEPS + b * DK + ck, (b < count) & (ck < DK), other=1.0)[None, :]
+
+
+@triton.jit
+def stepped(x, step, rows):
+    """Multiplies the marked rows of x by a step."""
+    return tl.where(rows[:, None], x * step, x)
+
+
+@triton.jit
+def only_block(x, b, level):
+    """Keeps the rows of block b, and makes the others zero."""
+    return x * tl.where(tl.arange(0, x.shape[0]) >> level == b, 1.0, 0.0).to(x.dtype)[:, None]

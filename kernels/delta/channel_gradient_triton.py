@@ -18,6 +18,8 @@ from .channel_blocks_triton import (
     load_marks,
     load_step,
     marked_sums,
+    only_block,
+    stepped,
 )
 from .forget_gate_triton import gate_gradients
 from .gates_triton import BETA, K_FACTOR, Q_FACTOR, ROWS, load_gate
@@ -99,10 +101,10 @@ def channel_gradient_kernel(
     x = marked_sums(MARKS, FROM_ANCHOR + 2 * level, g, PRECISION)
     keys = _rounded(load_tile(K, r, k_token, real, ck, DK) * tl.exp2(-x), OPERAND).to(OPERAND)
     for b in tl.range(count, num_stages=1, disable_licm=True):
-        step = load_step(STEPS, b, count, ck, r >> level >= b, DK)
-        of_block = tl.where(r >> level == b, 1.0, 0.0).to(OPERAND)[None, :]
-        d_queries = tl.dot(d_scores * of_block, keys, d_queries * step, input_precision=PRECISION)
-        d_erasers = tl.dot(d_overlaps * of_block, keys, d_erasers * step, input_precision=PRECISION)
+        step = load_step(STEPS, b, count, ck, DK)
+        of_block = only_block(keys, b, level)
+        d_queries = tl.dot(d_scores, of_block, stepped(d_queries, step, r >> level >= b), input_precision=PRECISION)
+        d_erasers = tl.dot(d_overlaps, of_block, stepped(d_erasers, step, r >> level >= b), input_precision=PRECISION)
 
     q = load_tile(Q, r, q_token, real, ck, DK)
     k = load_tile(K, r, k_token, real, ck, DK)
@@ -123,10 +125,9 @@ def channel_gradient_kernel(
     queries, erasers = queries.to(OPERAND), erasers.to(OPERAND)
     for done in tl.range(count, num_stages=1, disable_licm=True):
         b = count - 1 - done
-        d_keys *= load_step(STEPS, b + 1, count, ck, r >> level <= b, DK)
-        of_block = tl.where(r >> level == b, 1.0, 0.0).to(OPERAND)[None, :]
-        d_keys = tl.dot(d_scores * of_block, queries, d_keys, input_precision=PRECISION)
-        d_keys = tl.dot(d_overlaps * of_block, erasers, d_keys, input_precision=PRECISION)
+        d_keys = stepped(d_keys, load_step(STEPS, b + 1, count, ck, DK), r >> level <= b)
+        d_keys = tl.dot(d_scores, only_block(queries, b, level), d_keys, input_precision=PRECISION)
+        d_keys = tl.dot(d_overlaps, only_block(erasers, b, level), d_keys, input_precision=PRECISION)
     k = load_tile(K, r, k_token, real, ck, DK)
     earlier = tl.exp2(-marked_sums(MARKS, FROM_ANCHOR + 2 * level, g, PRECISION))
     dk += d_keys * earlier
@@ -161,7 +162,7 @@ def channel_gradient_kernel(
 
 @triton.jit
 def _rounded(x, OPERAND: tl.constexpr):
-    """Rounds x to the operands' precision and keeps it in fp32. A conversion there and back is four times as slow."""
+    """Rounds x to the operands' precision and keeps it in fp32, without the GPU's slow scalar conversions."""
     if tl.bfloat16 == OPERAND:
         return ((x.to(tl.int32, bitcast=True) + 0x8000) & -0x10000).to(tl.float32, bitcast=True)
     else:

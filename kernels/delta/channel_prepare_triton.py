@@ -25,6 +25,8 @@ from .channel_blocks_triton import (
     load_log2_decays,
     load_step,
     marked_sums,
+    only_block,
+    stepped,
 )
 from .gates_triton import BETA, K_FACTOR, LOG2_DECAY, Q_FACTOR, ROWS, WHOLE, store_gate
 from .prepare_triton import norm_factors, store_inverse
@@ -130,10 +132,10 @@ def scores_kernel(
         queries, erasers = q_part * later, k_part * later
         for done in tl.range(count, num_stages=1, disable_licm=True):
             b = count - 1 - done  # This is the block of the earlier tokens.
-            step = load_step(STEPS + block * (C * DK), b + 1, count, ck, r >> level > b, DK)
-            queries *= step
-            erasers *= step
-            of_block = tl.trans(tl.where((r >> level == b)[:, None], keys, 0.0).to(k.dtype))
+            step = load_step(STEPS + block * (C * DK), b + 1, count, ck, DK)
+            queries = stepped(queries, step, r >> level > b)
+            erasers = stepped(erasers, step, r >> level > b)
+            of_block = tl.trans(only_block(keys, b, level))
             scores = tl.dot(queries.to(k.dtype), of_block, scores, input_precision=PRECISION)
             overlaps = tl.dot(erasers.to(k.dtype), of_block, overlaps, input_precision=PRECISION)
 
