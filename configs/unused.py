@@ -26,8 +26,8 @@ def unused_settings(config: Config) -> list[str]:
 
 
 def _keys_of_absent_mixers(config: Config) -> dict[str, str]:
-    """Maps each key that none of the model's mixers uses to the first built-in mixer that does."""
+    """Maps each key that none of the model's mixers uses to the oldest built-in mixer that does."""
     owned = {key for mixer in mixers_of(config.model).values() for key in mixer.own_keys}
     owned.update(KERNEL_OPTIONS)  # A sweep sets these for all its models, so they deserve no warning.
-    names = reversed(built_in("mixers"))
+    names = reversed(sorted(built_in("mixers"), key=lambda name: find_mixer(name).format_version))
     return {f"model.{key}": name for name in names for key in find_mixer(name).own_keys if key not in owned}
