@@ -29,5 +29,5 @@ def _keys_of_absent_mixers(config: Config) -> dict[str, str]:
     """Maps each key that none of the model's mixers uses to the oldest built-in mixer that does."""
     owned = {key for mixer in mixers_of(config.model).values() for key in mixer.own_keys}
     owned.update(KERNEL_OPTIONS)  # A sweep sets these for all its models, so they deserve no warning.
-    names = reversed(sorted(built_in("mixers"), key=lambda name: find_mixer(name).format_version))
+    names = sorted(built_in("mixers"), key=lambda name: (find_mixer(name).format_version, name), reverse=True)
     return {f"model.{key}": name for name in names for key in find_mixer(name).own_keys if key not in owned}
