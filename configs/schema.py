@@ -198,8 +198,10 @@ class Optimizer:
 
 @dataclass
 class Objective:
-    kind: str = fixed("next_token", "The training loss: next_token, or a class such as my_package.Distillation")
-    options: dict[str, Any] = warned({}, "The keys that your own objective declares, as objective.options.NAME")
+    kind: str = fixed(
+        "next_token", "The training loss: next_token, distillation, alignment, or a class such as my_package.MyLoss"
+    )
+    options: dict[str, Any] = warned({}, "The keys that the objective declares, as objective.options.NAME")
 
 
 @dataclass

@@ -68,6 +68,19 @@ class Block(nn.Module):
             return self._branches(x, layout, state, want_state, "none")
         return (self._compiled or Block._with_recomputation)(self, x, layout, state, want_state)
 
+    def mixer_output(self, x: Tensor, layout: Layout) -> Tensor:
+        """Returns what the mixer adds to the residual stream. It is not fused, since that would round the sum."""
+
+        def mix(x: Tensor) -> Tensor:
+            normed, _ = Branch(self.mixer_norm, self.mixer_conv, self.mixer).layer_input(x, layout, None, False)
+            return self.mixer(normed, layout, None, False)[0]
+
+        return self._plain.saving_inputs(mix, x) if self.recompute != "none" and torch.is_grad_enabled() else mix(x)
+
+    def after_mixer(self, x: Tensor, layout: Layout) -> Tensor:
+        """Returns the block's output, from the residual stream to which `mixer_output` has been added."""
+        return self._feed_forward(x, layout, None, want_state=False)[0]
+
     def compile_whole(self, backend: Any) -> None:
         """Compiles the block as one graph, for any number of tokens. Blocks of one kind share the compilation."""
         self._compiled = torch.compile(Block._with_recomputation, dynamic=True, fullgraph=True, backend=backend)

@@ -21,10 +21,13 @@ def with_plugin_options(config: Config) -> Config:
     An option that none declares may be set to null, which removes it from a resumed run.
     """
     objective = find_objective(config.objective.kind)
-    is_sliced = (
-        config.parallel.sequence > 1 or (config.train.segment_len or config.train.seq_len) < config.train.seq_len
-    )
-    if is_sliced and not objective.is_per_token:
+    is_segmented = (config.train.segment_len or config.train.seq_len) < config.train.seq_len
+    if is_segmented and objective.follows_split and not objective.is_per_token:
+        raise ConfigError(
+            f"The objective {config.objective.kind} needs whole sequences. Set parallel.sequence instead of "
+            "train.segment_len."
+        )
+    if (is_segmented or config.parallel.sequence > 1) and not (objective.is_per_token or objective.follows_split):
         raise ConfigError(
             f"The objective {config.objective.kind} would see only slices of a sequence. Leave out train.segment_len "
             "and parallel.sequence or, if a token's loss needs no other token, set is_per_token = True in its class."

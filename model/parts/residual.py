@@ -20,6 +20,14 @@ class Branch(NamedTuple):
     conv: ShortConv | None
     layer: Any  # the mixer or the feed-forward layer
 
+    def layer_input(
+        self, x: Tensor, layout: Layout, tail: Tensor | None, want_state: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        """Returns `conv(norm(x))`, and the convolution's next tail."""
+        if self.conv is None:
+            return self.norm(x), tail
+        return self.conv(x, self.norm.weight, layout, tail, want_state)
+
 
 class Residual:
     """Adds a branch to the residual stream in the model's dtype. `fused.py` and `decoding.py` have subclasses."""
@@ -34,10 +42,7 @@ class Residual:
         The layer gets `arguments` after its input and the layout. Its second result is a mixer's state, or a
         feed-forward layer's `Auxiliary`.
         """
-        if branch.conv is None:
-            normed = branch.norm(x)
-        else:
-            normed, tail = branch.conv(x, branch.norm.weight, layout, tail, want_state)
+        normed, tail = branch.layer_input(x, layout, tail, want_state)
         y, second = branch.layer(normed, layout, *arguments)
         return x + y, second, tail
 

@@ -21,7 +21,7 @@ from tnl.training.huggingface.pretrained import load_pretrained
 
 ROOT = Path(__file__).parents[2]
 TEACHER = ROOT / "tests/stored/version_1/export"
-OBJECTIVE = ["objective.kind=tnl_plugins.distillation.Distillation", f"objective.options.teacher={TEACHER}"]
+OBJECTIVE = ["objective.kind=tnl_plugins.imitation.Imitation", f"objective.options.teacher={TEACHER}"]
 OPTIMIZER = ["optimizer.kind=tnl_plugins.lion.Lion", "optimizer.options.decay=0.95"]
 CALLBACK = ["callbacks.classes=[tnl_plugins.early_stopping.EarlyStopping]", "callbacks.options.patience=3"]
 LAYERS = ["model.mixers=[linear,tnl_plugins.mixer.MovingAverage]", "model.feed_forward=tnl_plugins.experts.Experts"]
@@ -31,7 +31,7 @@ class TestNextToken(ObjectiveTests):
     overrides = ["train.z_loss=0.01"]
 
 
-class TestDistillation(ObjectiveTests):
+class TestImitation(ObjectiveTests):
     overrides = OBJECTIVE
 
 

@@ -163,6 +163,12 @@ def tokenizer_size(data: Data) -> int:
     return prepared.vocab_size if prepared else Encoder(data.tokenizer or "bytes", data.end_token).vocab_size
 
 
+def data_tokenizer(data: Data) -> str:
+    """Returns the name or the folder of the text's tokenizer."""
+    prepared = _first_prepared(data)
+    return str(prepared.tokenizer_dir) if prepared else data.tokenizer or "bytes"
+
+
 def sources_of(data: Data) -> dict[str, Source]:
     """Returns the sources of a mixture that hold text, or the single source that `data.path` names."""
     if data.sources:

@@ -7,9 +7,12 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 import xxhash
 from torch import Tensor, nn
+from torch.distributed import ProcessGroup
 
 from ...common.options import options_of
 from ...configs.schema import Config
+from ...model.layout import Layout, lay_out
+from ..world import World
 
 
 class Head(NamedTuple):
@@ -26,6 +29,11 @@ class MicroBatch(NamedTuple):
     input_ids: Tensor  # `[B, T]`
     targets: Tensor  # `[B, T]`: the token after each input, or -100 where there is nothing to learn
     cu_seqlens: Tensor | None  # the documents' boundaries in the flattened rows, or None if each row is one document
+    of_slice: Layout | None = None  # replaces `cu_seqlens` if the rows are slices of longer ones
+
+    def layout(self) -> Layout:
+        """Returns the layout with which another of tnl's models, such as a teacher, reads these tokens."""
+        return self.of_slice or lay_out(self.input_ids, None, self.cu_seqlens, offsets=None)[0]
 
 
 class Objective(nn.Module):
@@ -37,6 +45,10 @@ class Objective(nn.Module):
 
     # Set this if a token's loss needs no other token, so that it is right for segments and split sequences too.
     is_per_token: ClassVar[bool] = False
+    # Set this if it reads other tokens only through models that get `batch.layout()`, so that it can take split rows.
+    follows_split: ClassVar[bool] = False
+    # Set this to have `run` called in place of the model's forward pass and of `forward`.
+    runs_model: ClassVar[bool] = False
     # Set this if a CUDA graph may replay it, because it reads no tensor's values on the CPU and draws no random number.
     can_replay: ClassVar[bool] = False
 
@@ -51,6 +63,30 @@ class Objective(nn.Module):
         Each must be a mean over the targets that are not -100, so that micro-batches and ranks add up correctly.
         """
         raise NotImplementedError
+
+    def run(self, model: Any, batch: MicroBatch) -> tuple[Tensor, dict[str, Tensor]]:
+        """Returns what `forward` would, and runs the parts of the model that it needs. See `runs_model`."""
+        raise NotImplementedError
+
+    def attach(self, model: Any) -> None:
+        """Sees the model before the optimizer is built, and may freeze weights that this loss does not reach."""
+
+    def connect(self, world: World, ranks: ProcessGroup) -> None:
+        """Is called on all ranks before the first pass. `ranks` are those that share the optimizer's state."""
+
+    @classmethod
+    def check(cls, config: Config, world: World) -> None:
+        """Raises a `ConfigError` if the objective cannot serve this run. No text has been tokenised yet."""
+
+    @classmethod
+    def extra_gib(cls, config: Config, world: World) -> float:
+        """Returns the memory that it needs on a rank beyond the cross-entropy's, for which a run leaves room."""
+        return 0.0
+
+    @classmethod
+    def describe(cls, config: Config, world: World) -> str:
+        """Returns its line in the run's summary."""
+        return config.objective.kind
 
     def freeze(self, model: nn.Module) -> Callable[..., Any]:
         """Returns a function that calls a model, such as a teacher, which is not trained, sharded or saved.

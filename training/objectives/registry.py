@@ -1,9 +1,13 @@
 """Maps `objective.kind` to a class."""
 
 from ...common.plugins import import_class
+from .alignment import Alignment
 from .base import Objective
+from .distillation import Distillation
 from .next_token import NextToken
+
+BUILT_IN: dict[str, type[Objective]] = {"next_token": NextToken, "distillation": Distillation, "alignment": Alignment}
 
 
 def find_objective(kind: str) -> type[Objective]:
-    return NextToken if kind == "next_token" else import_class(kind, Objective, "objective.kind")
+    return BUILT_IN.get(kind) or import_class(kind, Objective, "objective.kind")

@@ -15,6 +15,7 @@ from ...model.parts.fused import misfit_widths
 from ...model.stack import check_device, components_of, with_all_options
 from ..feeding.text import tokenizer_size
 from ..hardware import DTYPES
+from ..objectives.registry import find_objective
 from ..plugins import with_plugin_options
 from ..start.branch import with_parent
 from ..start.finding import Start
@@ -55,6 +56,7 @@ def resolve(asked: Config, world: World, vocabulary: int | None = None, start: S
         train=train,
         optimizer=_with_matrices(_with_learning_rate(config, start), start),
     )
+    find_objective(config.objective.kind).check(config, world)
     config = replace(config, train=replace(train, recompute=choose_recomputation(config, world)))
     return replace(config, train=replace(config.train, cuda_graph=uses_graph(config, world)))
 

@@ -4,6 +4,7 @@ import logging
 from dataclasses import replace
 
 from ...configs.schema import RECOMPUTE_LEVELS, Config, recompute_levels
+from ..objectives.registry import find_objective
 from ..world import World
 from .graphs import budget_with_graph, relies_on_graph
 from .memory import budget_gib, peak_estimator
@@ -21,7 +22,7 @@ def choose_recomputation(config: Config, world: World) -> str:
     train = config.train
     if train.recompute != "auto":
         return train.recompute
-    budget = budget_gib(train.memory_limit_gib, world.device, config.run.dry)
+    budget = budget_gib(train.memory_limit_gib, world.device, config.run.dry) - objective_gib(config, world)
     peak = peak_estimator(config.model, train, config.parallel, world.size)
     lean = next((level for level in RECOMPUTE_LEVELS if peak(level) <= (1 - MARGIN) * budget), "full")
     if lean == RECOMPUTE_LEVELS[0]:
@@ -32,6 +33,11 @@ def choose_recomputation(config: Config, world: World) -> str:
         budget = budget_with_graph(config, budget)
     mixtures = (f"{lean}:{count}+{fast}" for count in range(1, config.model.num_hidden_layers))
     return next((mixture for mixture in mixtures if peak(mixture) <= (1 - MARGIN) * budget), lean)
+
+
+def objective_gib(config: Config, world: World) -> float:
+    """Returns the memory that the run's objective adds to that of its model, as a teacher does."""
+    return find_objective(config.objective.kind).extra_gib(config, world)
 
 
 def with_common_recomputation(config: Config, world: World) -> Config:

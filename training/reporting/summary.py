@@ -16,9 +16,11 @@ from ...model.stack import has_fixed_state
 from ..feeding.dataset import TrainingDataset
 from ..feeding.text import sources_of
 from ..hardware import DTYPES, describe_mfu_peak, device_name, has_fp8
+from ..objectives.registry import find_objective
 from ..planning.graphs import why_no_graph
 from ..planning.memory import budget_gib, meta_model, peak_gib
 from ..planning.plan import plans_for_a_gpu
+from ..planning.recomputation import objective_gib
 from ..start.finding import Start
 from ..world import World
 
@@ -40,6 +42,8 @@ def describe(asked: Config, config: Config, world: World, dataset: TrainingDatas
         "Memory": _memory(config, world, was_chosen=asked.train.recompute == "auto"),
         "Export": _native_export(config),
     }
+    if config.objective.kind != "next_token":
+        lines["Loss"] = find_objective(config.objective.kind).describe(config, world)
     if advice := _fp8_advice(config, world):
         lines["FP8"] = advice
     return "\n".join(f"{name}:".ljust(LABEL_WIDTH) + text for name, text in lines.items())
@@ -182,7 +186,7 @@ def _fp8_advice(config: Config, world: World) -> str | None:
 
 def _memory(config: Config, world: World, was_chosen: bool) -> str:
     train = config.train
-    needed = peak_gib(config.model, train, config.parallel, world.size)[train.recompute]
+    needed = peak_gib(config.model, train, config.parallel, world.size)[train.recompute] + objective_gib(config, world)
     line = f"about {needed:.1f} GiB a rank with recompute={train.recompute}"
     levels = Counter(recompute_levels(train.recompute, config.model.num_hidden_layers))
     if len(levels) > 1:

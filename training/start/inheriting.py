@@ -28,7 +28,7 @@ OF_ONE_RANK_COUNT = {"train.micro_batch_size", "parallel.sequence"}
 BEGINNING = {"run.init_from", "run.init_step", "run.branch_from", "run.branch_step"}
 CHOSEN_BY_DEFAULT = {"train.micro_batch_size", "train.recompute", "train.fused", "train.compile", "train.cuda_graph"}
 SOURCE_OPTIONS = ("subset", "split", "max_tokens")  # These describe one path, and mean nothing for another.
-PATH_NAMES = ("path", "validation_path", "tokenizer", "chat_template", "tasks")
+PATH_NAMES = ("path", "validation_path", "tokenizer", "chat_template", "tasks", "teacher")
 MAPPINGS = [name for name, key in RUN_KEYS.items() if key.default == {}]  # The user names the keys below these.
 CLASS_KEYS = ("model.mixers", "model.feed_forward", "objective.kind", "optimizer.kind", "callbacks.classes")
 

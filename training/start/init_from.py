@@ -4,16 +4,10 @@ from collections.abc import Mapping
 from dataclasses import fields, replace
 from pathlib import Path
 
-import torch
 from torch import Tensor
 
-from ...artifacts.checkpoint.folder import read_manifest
-from ...artifacts.checkpoint.reading import find_checkpoint
-from ...artifacts.export.hub import is_hub_model, model_folder
-from ...artifacts.export.record import check_settings_files, read_record
-from ...artifacts.export.user_code import check_user_code, refuse_named_code
-from ...artifacts.export.weights import FolderWeights, folder_architecture
-from ...artifacts.run_files import LAYER_CODE, TOKENIZER, is_run_folder
+from ...artifacts.export.hub import is_hub_model
+from ...artifacts.run_files import TOKENIZER
 from ...common.errors import ConfigError, RunError
 from ...common.options import OnResume, keys_of
 from ...common.paths import user_path
@@ -24,9 +18,10 @@ from ...data.tokenizer import Encoder
 from ...model.architecture import Architecture
 from ..feeding.text import TokenSource
 from ..huggingface.conversion import run_architecture
+from ..huggingface.stored_model import StoredModel
 from .finding import Start
-from .run_weights import RunWeights
 
+KEY = "run.init_from"
 FREE_OPTIONS = [key.name for key in keys_of(Architecture) if key.option.on_resume is not OnResume.REFUSED]
 OF_RANDOM_WEIGHTS = ("initializer_range", "embedding_std", "output_std")  # These do not affect loaded weights.
 
@@ -36,8 +31,6 @@ def with_export(config: Config, start: Start | None = None) -> Config:
     source = start.began_from("init_from", config.run.init_from) if start else config.run.init_from
     if source is None:
         return config
-    folder = user_path(source, "run.init_from").absolute() if start else model_folder(source, "run.init_from")
-    source = source if is_hub_model(source) else str(folder)
     step = config.run.init_step
     if start:
         architecture, tokenizer = run_architecture(start.manifest), start.run / TOKENIZER
@@ -45,15 +38,16 @@ def with_export(config: Config, start: Start | None = None) -> Config:
         if step not in (None, stored):
             raise RunError(f"{start.run} holds another run: run.init_step was {stored}. Set a new run.dir.")
         step = stored
-    elif is_run_folder(folder):
-        manifest = read_manifest(find_checkpoint(folder, step))
-        refuse_named_code(manifest.config["model"], folder)
-        check_user_code(manifest.config["model"], folder / LAYER_CODE)
-        architecture, tokenizer, step = run_architecture(manifest), folder / TOKENIZER, manifest.step
-    elif step is not None:
-        raise ConfigError(f"run.init_step chooses among a run's checkpoints, and {folder} is no run folder. Remove it.")
     else:
-        architecture, tokenizer = _architecture(folder), folder
+        model = StoredModel(source, KEY, step)
+        if step is not None and model.manifest is None:
+            raise ConfigError(
+                f"run.init_step chooses among a run's checkpoints, and {source} is no run folder. Remove it."
+            )
+        architecture, tokenizer = model.architecture, model.tokenizer
+        step = model.manifest.step if model.manifest else None
+    if not is_hub_model(source):
+        source = str(user_path(source, KEY).absolute())
     data = config.data
     brings_its_tokenizer = data.tokenizer or (data.path and is_prepared(user_path(data.path, "data.path")))
     if not brings_its_tokenizer:
@@ -88,25 +82,11 @@ def initial_weights(config: Config, mixture: TokenSource) -> Mapping[str, Tensor
     """
     if config.run.init_from is None:
         return None
-    folder = model_folder(config.run.init_from, "run.init_from")
-    checkpoint = find_checkpoint(folder, config.run.init_step) if is_run_folder(folder) else None
-    fingerprint = read_manifest(checkpoint).tokenizer if checkpoint else Encoder(str(folder)).fingerprint
+    model = StoredModel(config.run.init_from, KEY, config.run.init_step)
+    fingerprint = model.manifest.tokenizer if model.manifest else Encoder(str(model.tokenizer)).fingerprint
     if fingerprint != mixture.tokenizer_fingerprint:
         raise ConfigError(
-            f"The data's tokenizer is not that of run.init_from={config.run.init_from}. Leave data.tokenizer out for "
-            f"raw text, or prepare the text again with tokenizer={folder / TOKENIZER if checkpoint else folder}."
+            f"The data's tokenizer is not that of {KEY}={config.run.init_from}. Leave data.tokenizer out for raw "
+            f"text, or prepare the text again with tokenizer={model.tokenizer}."
         )
-    if checkpoint:
-        return RunWeights(checkpoint)
-    check_settings_files(folder)
-    return FolderWeights(folder, torch.float32)
-
-
-def _architecture(export: Path) -> Architecture:
-    if not (export / "config.json").is_file():
-        raise ConfigError(f"run.init_from={export} has no config.json. Name a run, or what `tnl export` wrote.")
-    read_record(export)
-    try:
-        return folder_architecture(export)
-    except (OSError, ValueError, TypeError) as error:
-        raise ConfigError(f"A run cannot start from run.init_from={export}: {error}") from None
+    return model.weights()

@@ -58,6 +58,7 @@ class Engine:
         # As a submodule, the objective has its weights trained, sharded and saved with the model's.
         self.objective = self.model.objective = find_objective(config.objective.kind)(config)
         self.objective.place(world.device, self.dtype)
+        self.objective.attach(self.model)
         self.norms: dict[str, tuple[float, float]] | None = None
         self.saturated: int | None = None  # how many gradient values overflowed FP8 in the last step, on all ranks
         self.metrics: dict[str, float] = {}  # what the objective and the layers reported in the last step
@@ -74,6 +75,7 @@ class Engine:
             self._fp8 = use_fp8(self.model, self.dtype, compile_layers=bool(train.compile))
 
         self.zero = Zero(self.model, train, config.optimizer, config.parallel, world, replicas)
+        self.objective.connect(world, self.zero.sharing_group)
         self._passes = Passes(self.zero, self.mesh, packed=self._packed, segment_len=train.segment_len)
         self._graph = GraphedPasses(self._passes, self.zero, world.device, self._packed) if train.cuda_graph else None
         self._counts = LayerCounts(self.model, world)

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from ...data.sampling.stream import Batch
 from ...kernels.dense.cross_entropy import token_losses
@@ -115,7 +116,7 @@ class Passes:
             part = self._cut(batch, columns)
             split = Split(self._zero.sequence_group.group_name, part.edges, length=seq_len, before=part.before)
             layout = part.layout._replace(split=split)
-            output = self._with_loss(MicroBatch(part.input_ids, part.targets, None), layout=layout)
+            output = self._with_loss(MicroBatch(part.input_ids, part.targets, None, layout), layout=layout)
         else:
             input_ids, targets, cu_seqlens = (x.to(self._mesh.device, non_blocking=True) for x in batch)
             tokens = MicroBatch(input_ids, targets, cu_seqlens if self._packed else None)
@@ -134,6 +135,12 @@ class Passes:
             losses = token_losses(hidden, model.lm_head.weight, tokens.targets.flatten(), model.config.backend)
             return losses.sum() / (tokens.targets >= 0).sum().clamp(min=1)
 
+        def run_objective() -> Any:
+            loss, self._objective_metrics = model.objective.run(model, tokens)
+            return CausalLMOutputWithPast(loss)
+
+        if model.training and model.objective.runs_model:
+            return self._zero.forward_as(run_objective)
         loss_of = objective_loss if model.training else held_out_loss
         return self._zero.forward(tokens.input_ids, targets=tokens.targets, loss_of=loss_of, **options)
 

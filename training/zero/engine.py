@@ -2,11 +2,12 @@
 
 import io
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.profiler import record_function
@@ -23,7 +24,7 @@ from .library import start_deepspeed
 from .limits import accumulates_locally, has_plain_optimizer
 from .norms import squared_norms
 from .partitions import sharded_partitions, whole_partitions
-from .regathering import keep_no_views_of_weights
+from .regathering import keep_no_views_of_weights, running_as_forward
 from .replicas import Replicas
 from .settings import deepspeed_settings
 from .state import State
@@ -92,6 +93,16 @@ class Zero:
     def sequence_group(self) -> ProcessGroup:
         """The ranks that share this one's sequences. Gradients are summed over them, and averaged over the others."""
         return self.deepspeed.seq_parallel_group
+
+    @property
+    def sharing_group(self) -> ProcessGroup:
+        """The ranks that shard the optimizer's state, or all at stage 0. ZeRO's own collectives use this group."""
+        return self._partitions[0].ranks or dist.distributed_c10d._get_default_group()
+
+    def forward_as(self, function: Callable[[], Any]) -> Any:
+        """Runs a function in place of the model's forward pass. It must call blocks through `call_as_forward`."""
+        with record_function("forward"), running_as_forward(self.model, function):
+            return self.deepspeed()
 
     def forward(self, input_ids: Tensor, **options: Any) -> Any:
         """Runs the model, and returns its output."""

@@ -1,6 +1,8 @@
-"""Lets ZeRO-3 free a block's gathered weights between its forward and its backward pass, also if it is compiled."""
+"""Lets ZeRO-3 gather a block's weights for any of its methods, and free them until the backward pass."""
 
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
@@ -13,6 +15,22 @@ class _View(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     offset: int
+
+
+@contextmanager
+def running_as_forward(module: nn.Module, function: Callable) -> Iterator[None]:
+    """Makes a call of the module run this function. ZeRO's hooks surround only such a call."""
+    module.forward = function
+    try:
+        yield
+    finally:
+        del module.forward
+
+
+def call_as_forward(block: nn.Module, method: Callable, *arguments: Any) -> Any:
+    """Calls a method of a block, with its weights gathered as for its forward pass."""
+    with running_as_forward(block, method):
+        return block(*arguments)
 
 
 def keep_no_views_of_weights(block: nn.Module) -> None:

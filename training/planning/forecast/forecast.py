@@ -13,6 +13,7 @@ from ...start.finding import find_start
 from ...world import World
 from ..memory import RESERVE_GIB, meta_model, peak_gib
 from ..plan import resolve
+from ..recomputation import objective_gib
 from . import PlanOptions
 from .gpus import GPUS
 from .traffic import FP32_BYTES, Network, step_collectives
@@ -84,7 +85,8 @@ def forecast(config: Config, options: PlanOptions) -> Forecast:
         micro_batch_size=train.micro_batch_size or 1,
         micro_batches=micro_batches(config, ranks),
         recompute=train.recompute,
-        memory_gib=peak_gib(config.model, train, config.parallel, ranks)[train.recompute],
+        memory_gib=peak_gib(config.model, train, config.parallel, ranks)[train.recompute]
+        + objective_gib(config, World(0, ranks, torch.device("cpu"))),
         memory_limit_gib=train.memory_limit_gib or gpu.memory_gib,
         flops=tokens * model.flops_per_token(context=train.seq_len / 2),
         tgs=step_tokens / ranks / (working + waiting),

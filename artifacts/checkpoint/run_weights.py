@@ -1,4 +1,4 @@
-"""Reads the weights of another run's checkpoint, for `run.init_from`."""
+"""Reads the weights of a checkpoint one at a time, for a run that starts from them or learns from them."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -7,8 +7,8 @@ from pathlib import Path
 from safetensors import safe_open
 from torch import Tensor
 
-from ...artifacts.checkpoint.folder import WEIGHTS, read_manifest, verify
-from ...artifacts.checkpoint.reading import OBJECTIVE, open_checkpoint
+from .folder import WEIGHTS, read_manifest, verify
+from .reading import OBJECTIVE, open_checkpoint
 
 
 class RunWeights(Mapping[str, Tensor]):

@@ -1,4 +1,4 @@
-"""An objective: `objective.kind=tnl_plugins.distillation.Distillation objective.options.teacher=exports/large`."""
+"""An objective: `objective.kind=tnl_plugins.imitation.Imitation objective.options.teacher=exports/large`."""
 
 from dataclasses import dataclass
 
@@ -10,7 +10,7 @@ from tnl.training.huggingface.pretrained import load_pretrained
 from tnl.training.objectives.base import Objective
 
 
-class Distillation(Objective):
+class Imitation(Objective):
     """Adds to the cross-entropy how far a learned projection of the hidden states is from those of a teacher."""
 
     @dataclass
