@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
-SOURCES := __init__.py train.py artifacts benchmarks common configs data eval inference kernels model scripts testing training
+SOURCES := __init__.py train.py artifacts benchmarks common configs conversion data eval inference kernels model scripts testing training
 
 .PHONY: train test test-all lint
 

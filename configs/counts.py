@@ -26,14 +26,17 @@ COUNT = re.compile(r"(?P<number>\d[\d_]{0,30}\.?\d{0,30}(e\+?\d\d?)?) ?(?P<suffi
 def with_whole_counts(train: dict[str, Any]) -> dict[str, Any]:
     """Returns the values of the `train` section with counts such as 300B and 300e9 parsed to integers."""
     spelt = [name for name in BASES if isinstance(train.get(name), str | float)]
-    return train | {name: _read_count(name, str(train[name])) for name in spelt}
+    return train | {name: read_count(f"train.{name}", str(train[name])) for name in spelt}
 
 
-def _read_count(name: str, text: str) -> int:
+def read_count(key: str, text: str) -> int:
+    """Parses the value of a key whose name ends in `tokens` or `batch_tokens`."""
     match = COUNT.fullmatch(text)
-    count = Decimal(match["number"]) * BASES[name] ** POWERS[match["suffix"].upper()] if match else None
+    count = (
+        Decimal(match["number"]) * BASES[key.rpartition(".")[2]] ** POWERS[match["suffix"].upper()] if match else None
+    )
     if count is None or count != count.to_integral_value():
-        raise ConfigError(f"train.{name} must be a whole number of tokens, as in 4194304, 300e9 or 4M, not {text}.")
+        raise ConfigError(f"{key} must be a whole number of tokens, as in 4194304, 300e9 or 4M, not {text}.")
     return int(count)
 
 

@@ -68,12 +68,15 @@ class Block(nn.Module):
             return self._branches(x, layout, state, want_state, "none")
         return (self._compiled or Block._with_recomputation)(self, x, layout, state, want_state)
 
+    def mixer_input(self, x: Tensor, layout: Layout) -> Tensor:
+        """Returns what the mixer reads of the residual stream, in documents that begin in this pass."""
+        return Branch(self.mixer_norm, self.mixer_conv, self.mixer).layer_input(x, layout, None, want_state=False)[0]
+
     def mixer_output(self, x: Tensor, layout: Layout) -> Tensor:
         """Returns what the mixer adds to the residual stream. It is not fused, since that would round the sum."""
 
         def mix(x: Tensor) -> Tensor:
-            normed, _ = Branch(self.mixer_norm, self.mixer_conv, self.mixer).layer_input(x, layout, None, False)
-            return self.mixer(normed, layout, None, False)[0]
+            return self.mixer(self.mixer_input(x, layout), layout, None, False)[0]
 
         return self._plain.saving_inputs(mix, x) if self.recompute != "none" and torch.is_grad_enabled() else mix(x)
 

@@ -10,6 +10,7 @@ from .terminal.errors import plain_errors
 VERBS = {
     "plan": "work out a run's steps, memory, hours and disk, with no GPU and no corpus",
     "train": "train a model, or resume a run",
+    "convert": "turn a pretrained transformer into a linear hybrid",
     "prepare": "write text, conversations or token ids as shards",
     "export": "save a checkpoint as a HuggingFace model",
     "generate": "continue a prompt or a file of them, or chat",

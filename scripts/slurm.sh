@@ -4,6 +4,7 @@
 #   sbatch --nodes=4 scripts/slurm.sh /scratch/runs/3b experiment=tnl_3b data.path=/scratch/fineweb
 #
 # The first argument is the run folder, which all nodes must see. The rest go to `tnl train`, which must be on the PATH.
+# With TNL_VERB=convert they go to `tnl convert`.
 #SBATCH --job-name=tnl
 #SBATCH --ntasks-per-node=8
 #SBATCH --gpus-per-node=8
@@ -63,7 +64,7 @@ srun --kill-on-bad-exit bash -c '
     export RANK=$SLURM_PROCID LOCAL_RANK=$SLURM_LOCALID WORLD_SIZE=$SLURM_NTASKS
     cache=${TMPDIR:-/tmp}/tnl-$(id -u)
     export TRITON_CACHE_DIR=$cache/triton TORCHINDUCTOR_CACHE_DIR=$cache/inductor
-    exec tnl train "$@"
+    exec tnl "${TNL_VERB:-train}" "$@"
 ' tnl "run.dir=$(hydra_quoted "$run")" "$@" || status=$?
 
 job=$(scontrol show job "$SLURM_JOB_ID" || true)

@@ -15,6 +15,7 @@ FOLDERS = (
     "benchmarks",
     "common",
     "configs",
+    "conversion",
     "data",
     "eval",
     "inference",

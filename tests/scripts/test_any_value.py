@@ -18,6 +18,7 @@ import huggingface_hub
 import pytest
 import yaml
 from exports import exported
+from helpers import slow
 from markdown_it import MarkdownIt
 from matplotlib.figure import Figure
 
@@ -59,6 +60,7 @@ COMMANDS = {
     "serve": "model=model port=0 batch_size=1",
     "bench serving": "preset=tnl_tiny clients=1 tokens=2 document=8 out=out",
     "train": "run.dry=true data.path=text.jsonl wandb.mode=disabled",
+    "convert": "model=llama out=out data.path=text.jsonl run.dry=true",
     "prepare": "source=text.jsonl out=out workers=1",
     "export": "run=run out=out",
     "generate": "model=model max_new_tokens=1",
@@ -71,6 +73,7 @@ COMMANDS = {
     "bench decoding": "models=tnl_tiny lengths=4 tokens=2 out=out",
     "bench data": "source=text.jsonl tokenizer=model workers=1 scale=2 seconds=0 out=out",
 }
+EACH_COMMAND = pytest.mark.parametrize("command", [slow(name) if name == "convert" else name for name in COMMANDS])
 INPUTS = {  # what a name must lead to, by option
     **dict.fromkeys(("source", "data", "data.path", "prompts"), "text.jsonl"),
     "data.validation_path": "held.jsonl",
@@ -80,6 +83,7 @@ INPUTS = {  # what a name must lead to, by option
 }
 TABLES = {("eval", "data"): "results.md", ("eval", "tasks"): "results.md", ("bench data", "tokenizer"): "data.md"}
 NO_FILES = {("bench scaling", "model"), ("generate", "out")}  # a preset, and what needs another option
+NO_FILES |= {("convert", name) for name in ("model", "out", "prompts")}  # Its own tests have these.
 # A large value of these is a fair request for much work.
 AMOUNTS = {"max_new_tokens", "seconds", "steps", "model.num_hidden_layers"}
 
@@ -154,6 +158,7 @@ def run(tmp_path, monkeypatch, capsys):
     Path("held.jsonl").write_text(json.dumps({"text": "Training never reads this."}))
     Path("quiz.jsonl").write_text(json.dumps({"query": "a", "choices": ["b", "c"], "gold": 0}))
     shutil.copytree(exported().folder, "model")
+    shutil.copytree(exported("llama").folder, "llama")
     shutil.copytree(exported().run, "run")
     inputs = set(tmp_path.iterdir())
 
@@ -194,7 +199,7 @@ def test_every_verb_is_tried():
     assert set(COMMANDS) == {*cli.VERBS, *(f"bench {name}" for name in bench.BENCHMARKS)} - {"bench"}
 
 
-@pytest.mark.parametrize("command", COMMANDS)
+@EACH_COMMAND
 def test_a_value_outside_its_declaration_is_refused_by_its_key(run, command):
     faults = {}
     for key, generator in draws(command, int, float, bool):
@@ -206,7 +211,7 @@ def test_a_value_outside_its_declaration_is_refused_by_its_key(run, command):
     assert_none(faults)
 
 
-@pytest.mark.parametrize("command", COMMANDS)
+@EACH_COMMAND
 def test_an_extreme_within_its_declaration_works_or_is_refused(run, blank_figures, command):
     faults = {}
     for key, generator in draws(command, int, float):
@@ -218,7 +223,7 @@ def test_an_extreme_within_its_declaration_works_or_is_refused(run, blank_figure
     assert_none(faults)
 
 
-@pytest.mark.parametrize("command", COMMANDS)
+@EACH_COMMAND
 def test_text_that_names_nothing_works_or_is_refused(run, blank_figures, command):
     """A refusal names the key or the text, and leaves no file behind. A name of an input never works."""
     faults = {}
@@ -240,7 +245,7 @@ def test_text_that_names_nothing_works_or_is_refused(run, blank_figures, command
     assert_none(faults)
 
 
-@pytest.mark.parametrize("command", COMMANDS)
+@EACH_COMMAND
 def test_a_file_or_a_folder_may_have_any_name(run, command):
     faults = {}
     for key, generator in draws(command, str, most=100):

@@ -60,8 +60,12 @@ def export(
     max_length: int | None = None,
     overwrite: bool = False,
     format: str = "tnl",
+    conversion: dict[str, Any] | None = None,
 ) -> dict[str, Any]:
-    """Writes `out` whole or not at all, and returns the facts in its record. The options are those of `tnl export`."""
+    """Writes `out` whole or not at all, and returns the facts in its record. The options are those of `tnl export`.
+
+    If the run ends a `conversion`, that names its `teacher` and the `tokens` of all its runs, for the model card.
+    """
     check_values(ExportOptions(str(run), str(out), step, dtype, shard_size, max_length, format=format))
     run = user_path(run, "run")
     out = output_folder(out, "out").resolve()
@@ -89,6 +93,8 @@ def export(
         raise RunError(f"The logits at step {manifest.step} are not finite. Choose an earlier checkpoint with step=N.")
     vocabulary = describe_vocabulary(tokenizer, size=count_ids(tokenizer))
     facts = run_facts(run, manifest, model) | {"dtype": dtype, "vocabulary": vocabulary, "chat": lineage.is_chat}
+    if conversion:
+        facts["conversion"] = conversion
     if earlier:  # No logged loss belongs to the averaged weights.
         facts |= {"averaged": steps, "loss": None, "val_loss": None}
     model = as_exported(model.to(DTYPES[dtype]), tokenizer, max_length, native=is_native)

@@ -28,7 +28,7 @@ tags:
 
 # {name}
 
-{kind} with {parameters:,} parameters{active}, pretrained with tnl {version}.
+{kind} with {parameters:,} parameters{active}, {made} with tnl {version}.
 {use}
 
 {usage}
@@ -137,12 +137,17 @@ def model_card(name: str, facts: dict[str, Any], own_code: bool) -> str:
         kind=escape(kind),
         parameters=facts["parameters"],
         active=f", of which {facts['active_parameters']:,} are active" if "active_parameters" in facts else "",
+        made=f"converted from {escape(facts['conversion']['teacher'])}" if "conversion" in facts else "pretrained",
         version=facts["tnl"],
         rows=table(["", ""], [row for row in rows.items() if row[1]], text_columns=2),
     )
 
 
 def _start(facts: dict[str, Any]) -> str:
+    if conversion := facts.get("conversion"):
+        return (
+            f"{conversion['teacher']}, with {conversion['tokens']:,} tokens in all. The rows below are of the last run"
+        )
     if facts.get("branch_from"):
         return f"step {facts['branch_step']:,} of the run {facts['branch_from']}"
     return facts["init_from"] or "random weights"

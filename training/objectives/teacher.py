@@ -16,7 +16,7 @@ from ...model.stack import check_device, check_use, mixers_of
 from ..feeding.text import data_tokenizer
 from ..hardware import DTYPES, GIB, memory_gib
 from ..huggingface.stored_model import StoredModel
-from ..sharded.frozen import FrozenModel, frozen_bytes
+from ..sharded.frozen import ResidentModel, frozen_bytes
 from ..world import World
 from .base import Objective
 
@@ -28,7 +28,7 @@ class TeacherObjective(Objective):
     """Has a frozen `teacher`, which runs in the run's dtype and is no part of a checkpoint."""
 
     follows_split = True
-    teacher: FrozenModel
+    teacher: ResidentModel
 
     @dataclass
     class Options:
@@ -46,7 +46,7 @@ class TeacherObjective(Objective):
         architecture = replace(stored.architecture, backend=config.model.backend)
         dtype = DTYPES[config.train.precision]
         is_sharded = any(world.on_all(lambda: self._shards(config, architecture, world) > 1))  # GPUs may differ.
-        self.teacher = FrozenModel(architecture, stored.weights(), world.device, dtype, ranks if is_sharded else None)
+        self.teacher = ResidentModel(architecture, stored.weights(), world.device, dtype, ranks if is_sharded else None)
         self.frozen_fingerprint = self.teacher.fingerprint
 
     @classmethod
@@ -92,13 +92,13 @@ class TeacherObjective(Objective):
         """Returns how many ranks share one copy of the teacher."""
         is_sharded = cls._options(config).shard_teacher
         if is_sharded is None:
-            is_sharded = must_be_sharded(teacher, config, world.device)
+            is_sharded = _must_be_sharded(teacher, config, world.device)
         if not is_sharded:
             return 1
         return config.parallel.sharing_ranks(world.size) if config.parallel.zero_stage else world.size
 
 
-def must_be_sharded(teacher: Architecture, config: Config, device: torch.device) -> bool:
+def _must_be_sharded(teacher: Architecture, config: Config, device: torch.device) -> bool:
     """Tells whether a run shards a frozen model of this size by default."""
     memory = GIB * (config.train.memory_limit_gib or memory_gib(device))
     size = frozen_bytes(teacher, DTYPES[config.train.precision], shards=1)

@@ -1,8 +1,7 @@
-"""Runs a model that is not trained, such as a teacher, with its weights whole on each rank or sharded over them."""
+"""Runs a model that is not trained, such as a teacher, whose weights are whole, sharded over the ranks or on disk."""
 
-import math
-from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import asdict
 from typing import Any
 
@@ -25,40 +24,27 @@ from ...model.modeling import TnlForCausalLM
 from ...model.parameters import initialise
 from ...model.parts.fused import fuse_blocks, gains_from_fusing
 
+ALIGNMENT = 16  # Each gathered weight starts at a multiple of this many values.
+
+Shapes = dict[Tensor, torch.Size]
+
 
 class FrozenModel:
     """Offers a forward pass in its steps: `embed`, each of `blocks`, `norm`, and the weight of the `head`.
 
-    It is no `nn.Module`, so a module that holds it neither trains nor saves it. No result has a gradient.
-
-    Args:
-        ranks: the ranks that shard the weights, or None to keep them whole. Those ranks must call every method
-            together. None of them holds more than its shards and one block, also while it loads.
+    It is no `nn.Module`, so a module that holds it neither trains nor saves it. Its weights need no gradient. A
+    subclass keeps them somewhere between the steps.
     """
 
-    def __init__(
-        self,
-        architecture: Architecture,
-        weights: Mapping[str, Tensor],
-        device: torch.device,
-        dtype: torch.dtype,
-        ranks: ProcessGroup | None = None,
-    ) -> None:
+    def __init__(self, architecture: Architecture, device: torch.device, dtype: torch.dtype) -> None:
         with torch.device("meta"):
             model = TnlForCausalLM(TnlConfig(**asdict(architecture))).eval().requires_grad_(False)
         self._body = body = model.model
         self._head: Any = body.embed_tokens if architecture.tie_word_embeddings else model.lm_head
-        self._shards: dict[nn.Module, _Shard] = {}
-        digest = xxhash.xxh3_128()
         for prefix, module in model.named_modules():
             if isinstance(module, Block) or module in (body.embed_tokens, body.norm, self._head):
-                own = {name: weights[f"{prefix}.{name}"] for name in module.state_dict()}
-                for x in own.values():
-                    digest.update(x.reshape(-1).view(torch.uint8).numpy().data)
-                _load(module, own, device, dtype)
-                if ranks is not None and module is not body.norm:
-                    self._shards[module] = _Shard(module, dtype, ranks)
-        self.fingerprint = digest.hexdigest()  # It depends on neither the dtype nor the sharding.
+                _allocate(module, device, dtype)
+                self._keep(module, prefix)
         if gains_from_fusing(architecture, device, dtype):
             fuse_blocks(model, Context("triton"))
 
@@ -80,7 +66,8 @@ class FrozenModel:
                 yield block
 
     def norm(self, x: Tensor) -> Tensor:
-        return self._body.norm(x)
+        with self._gathered(self._body.norm):
+            return self._body.norm(x)
 
     def head(self) -> Tensor:
         """Returns the head's whole matrix."""
@@ -95,52 +82,114 @@ class FrozenModel:
             x, *_ = block(x, layout, None, want_state=False)
         return self.norm(x)
 
+    def _keep(self, module: nn.Module, prefix: str) -> None:
+        """Takes charge of a block or an outer layer, whose weights are allocated and have no values yet."""
+        raise NotImplementedError
+
     def _gathered(self, module: nn.Module) -> AbstractContextManager:
-        return self._shards[module].gathered() if self._shards else nullcontext()
+        """Gives such a module its weights within a `with` block."""
+        raise NotImplementedError
 
 
-def _load(module: nn.Module, weights: dict[str, Tensor], device: torch.device, dtype: torch.dtype) -> None:
-    """Moves a module from the meta device, and gives it its weights and its buffers."""
+class ResidentModel(FrozenModel):
+    """Keeps the weights on the device, for many passes.
+
+    Args:
+        ranks: the ranks that shard the weights, or None to keep them whole. Those ranks must call every method
+            together. None of them holds more than its shards and one block, also while it loads.
+    """
+
+    def __init__(
+        self,
+        architecture: Architecture,
+        weights: Mapping[str, Tensor],
+        device: torch.device,
+        dtype: torch.dtype,
+        ranks: ProcessGroup | None = None,
+    ) -> None:
+        self._weights, self._dtype, self._ranks = weights, dtype, ranks
+        self._shards: dict[nn.Module, tuple[Tensor, Shapes]] = {}
+        self._digest = xxhash.xxh3_128()
+        super().__init__(architecture, device, dtype)
+        self.fingerprint = self._digest.hexdigest()  # It depends on neither the dtype nor the sharding.
+
+    def _keep(self, module: nn.Module, prefix: str) -> None:
+        for x in _load(module, prefix, self._weights):
+            self._digest.update(x.reshape(-1).view(torch.uint8).numpy().data)
+        # The few weights of another dtype stay whole, as do those that would break the alignment of the others.
+        sharded = [x for x in module.parameters() if x.dtype == self._dtype and x.numel() % ALIGNMENT == 0]
+        if self._ranks is not None and sharded:
+            flat, count = torch.cat([x.flatten() for x in sharded]), self._ranks.size()
+            own = F.pad(flat, (0, -len(flat) % count)).chunk(count)[self._ranks.rank()].clone()
+            self._shards[module] = own, _release(sharded)
+
+    @contextmanager
+    def _gathered(self, module: nn.Module) -> Iterator[None]:
+        own, shapes = self._shards.get(module, (None, {}))
+        if own is not None and self._ranks is not None:
+            flat = own.new_empty(self._ranks.size() * len(own))
+            dist.all_gather_into_tensor(flat, own, group=self._ranks)
+            sizes = [shape.numel() for shape in shapes.values()]
+            for (weight, shape), values in zip(shapes.items(), flat[: sum(sizes)].split(sizes)):
+                weight.data = values.view(shape)
+        try:
+            yield
+        finally:
+            _release(shapes)
+
+
+class StreamedModel(FrozenModel):
+    """Reads each block's weights from disk when it is reached, so that one rank can pass once through any model."""
+
+    def __init__(
+        self, architecture: Architecture, weights: Mapping[str, Tensor], device: torch.device, dtype: torch.dtype
+    ) -> None:
+        self._weights = weights
+        self._places: dict[nn.Module, tuple[str, Shapes]] = {}
+        super().__init__(architecture, device, dtype)
+
+    def _keep(self, module: nn.Module, prefix: str) -> None:
+        self._places[module] = prefix, _release(module.parameters())
+
+    @contextmanager
+    def _gathered(self, module: nn.Module) -> Iterator[None]:
+        prefix, shapes = self._places[module]
+        for weight, shape in shapes.items():
+            weight.data = weight.new_empty(shape)
+        _load(module, prefix, self._weights)
+        try:
+            yield
+        finally:
+            _release(shapes)
+
+
+def _allocate(module: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
+    """Moves a module from the meta device, and gives it the buffers that are not stored."""
     for name, weight in module.named_parameters():
         weight.data = weight.data.to(weight.dtype if name.endswith(GAINS) else dtype)
     module.to_empty(device=device)
     for part in module.modules():
-        if isinstance(part, Constant | Component):  # These have the buffers that are not stored.
+        if isinstance(part, Constant | Component):
             initialise(part, std=0.0)
-    module.load_state_dict(weights)
 
 
-class _Shard:
-    """This rank's part of a module's weights of one dtype, which are empty tensors except within `gathered`."""
+def _load(module: nn.Module, prefix: str, weights: Mapping[str, Tensor]) -> list[Tensor]:
+    """Copies a module's weights into it, and returns them as they were read."""
+    own = {name: weights[f"{prefix}.{name}"] for name in module.state_dict()}
+    module.load_state_dict(own)
+    return list(own.values())
 
-    def __init__(self, module: nn.Module, dtype: torch.dtype, ranks: ProcessGroup) -> None:
-        self._ranks = ranks
-        # Matrices come first, where no short vector before them can break their alignment.
-        self._weights = sorted((x for x in module.parameters() if x.dtype == dtype), key=lambda x: x.numel() % 64)
-        self._shapes = [x.shape for x in self._weights]
-        flat = torch.cat([x.flatten() for x in self._weights])
-        self._own = F.pad(flat, (0, -len(flat) % ranks.size())).chunk(ranks.size())[ranks.rank()].clone()
-        self._release()
 
-    @contextmanager
-    def gathered(self) -> Iterator[None]:
-        flat = self._own.new_empty(self._ranks.size() * len(self._own))
-        dist.all_gather_into_tensor(flat, self._own, group=self._ranks)
-        sizes = [math.prod(shape) for shape in self._shapes]
-        for weight, shape, values in zip(self._weights, self._shapes, flat[: sum(sizes)].split(sizes)):
-            weight.data = values.view(shape)
-        try:
-            yield
-        finally:
-            self._release()
-
-    def _release(self) -> None:
-        for weight in self._weights:
-            weight.data = self._own.new_empty(0)
+def _release(weights: Iterable[Tensor]) -> Shapes:
+    """Replaces each weight's values by an empty tensor, and returns the shapes that they had."""
+    shapes = {weight: weight.shape for weight in weights}
+    for weight in shapes:
+        weight.data = weight.new_empty(0)
+    return shapes
 
 
 def frozen_bytes(architecture: Architecture, dtype: torch.dtype, shards: int) -> float:
-    """Returns the most memory that the weights of a `FrozenModel` take on one of so many ranks."""
+    """Returns the most memory that the weights of a `ResidentModel` take on one of so many ranks."""
     with torch.device("meta"):
         model = TnlForCausalLM(TnlConfig(**asdict(architecture)))
     largest = max(sum(x.numel() for x in part.parameters()) for part in (model.lm_head, *model.model.layers))

@@ -74,7 +74,7 @@ def one_step_of_each(text, teacher, overrides):
         steps = {name: before[name] - x for name, x in weights(engine).items()}  # Adam's is g / (|g| + 1).
         wanted = {name: x.grad for name, x in student.named_parameters() if x.grad is not None}
         moved = {name: x / (1 - x.abs()) for name, x in steps.items() if x.any()}
-        held = sum(x.numel() for x in engine.objective.teacher._body.layers.parameters())
+        held = sum(x.numel() for x in engine.objective.teacher._body.layers.parameters() if x.dim() > 1)
         results[kind] = loss, expected.item(), moved, wanted, held
         engine.close()
     return results
