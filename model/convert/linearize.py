@@ -24,7 +24,7 @@ from ..stack import check_architecture
 # A student may choose these options of its new mixers. The others follow from the teacher's heads.
 ADJUSTABLE = ("decay", "decay_schedule", "gate_rank", "kda_floor", "kda_rank")
 FIRST_DECAY = 0.05  # Each head starts with `log a` at minus this, and so remembers about 20 tokens.
-QK_RMS, V_RMS = 1.0, 0.3  # The convolution scales its inputs to these. SiLU is nearly linear for the small values.
+QK_RMS, V_RMS = 0.5, 0.3  # The convolution scales its inputs to these. SiLU is nearly linear for such small values.
 OPEN_GATE = 1.28  # SiLU maps this to 1.
 GATE_RIDGE, OUT_RIDGE = 0.01, 0.1  # as shares of the inputs' mean variance
 

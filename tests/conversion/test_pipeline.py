@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import signal
+import sys
 from contextlib import redirect_stderr, redirect_stdout
 from pkgutil import resolve_name
 
@@ -19,12 +20,13 @@ from transformers_models import save_transformer
 
 from tnl.artifacts.export.weights import FolderWeights
 from tnl.conversion import writing
-from tnl.scripts import convert
+from tnl.scripts import cli
 from tnl.training.huggingface.pretrained import load_pretrained
 
 QUICK = [
     "out=out", "train.seq_len=64", "train.batch_size=2", "train.steps=4", "checkpoint.every=2", "validation.tokens=600",
     "softmax_share=0.34", "eval.trials=1", "eval.depths=0.5", "wandb.mode=disabled", "checkpoint.background=false",
+    "tokens=1280",
 ]  # fmt: skip
 
 
@@ -45,7 +47,8 @@ def tnl_convert(folder, words, kill=None):
         setattr(owner, name, call_or_die)
     with redirect_stderr(io.StringIO()) as said, redirect_stdout(said):
         try:
-            convert.main([*QUICK, *map(str, words)])
+            sys.argv = ["tnl", "convert", *QUICK, *words]
+            cli.main()
         except SystemExit as error:
             print(error.code)
     return said.getvalue()
