@@ -34,6 +34,7 @@ from ..training.hardware import DTYPES
 from ..training.huggingface.export import export
 from ..training.huggingface.stored_model import StoredModel
 from ..training.loop import train
+from ..training.reporting.summary import planned_tokens
 from ..training.sharded.frozen import StreamedModel
 from ..training.stopping import announce_stop
 from . import choosing, students, writing
@@ -60,11 +61,7 @@ class Conversion:
     def __init__(self, plan: Plan, scores: EvalOptions) -> None:
         self._plan, self._scores, self._world = plan, scores, plan.world
         self._deadline = time.monotonic() + 3600 * plan.max_hours if plan.max_hours else None
-        self._written_tokens: Counter[str] = Counter()
-        for config in plan.configs.values():
-            for kind, share in written_shares(config.data, plan.folder / TEXT).items():
-                self._written_tokens[kind] += int(share * _tokens(config) / plan.options.written_epochs) + 1
-        self._stages: dict[str, Callable[[], Result]] = {"write": self._write} if self._written_tokens else {}
+        self._stages: dict[str, Callable[[], Result]] = {"write": self._write} if plan.written_tokens else {}
         self._stages |= {"copy": self._copy, "align": partial(self._train, "align"), "choose": self._choose}
         self._stages |= {run: partial(self._train, run) for run in plan.runs[1:]}
         self._progress = self._checked_progress()
@@ -114,7 +111,7 @@ class Conversion:
 
     def _write(self) -> Result:
         plan, world = self._plan, self._world
-        parts = writing.parts_of(plan.folder / TEXT, self._written_tokens)
+        parts = writing.parts_of(plan.folder / TEXT, plan.written_tokens)
         missing = world.on_main(lambda: [part for part in parts if not part.path.exists()])
         own = missing[world.rank :: world.size]
         seq_len = min(config.train.seq_len for config in plan.configs.values())
@@ -126,7 +123,7 @@ class Conversion:
             world.on_all(lambda: writer.write(own.pop(0)) if writer and own else None)
             done = len(parts) - len(missing[first + world.size :])
             log.info("The teacher has written %d of %d files.", done, len(parts))
-        return {"tokens": self._written_tokens.total()}
+        return {}
 
     def _copy(self) -> Result:
         config = self._resolved["align"]
@@ -189,7 +186,8 @@ class Conversion:
         export(plan.folder / plan.runs[-1], plan.out, format=plan.options.format, conversion=origin)
 
     def _is_exported(self, progress: Progress) -> bool:
-        return progress.out == self._relative(self._plan.out) and read_record(self._plan.out) is not None
+        is_ours = progress.out == self._relative(self._plan.out) and self._stages.keys() <= progress.stages.keys()
+        return is_ours and read_record(self._plan.out) is not None
 
     def _checked_progress(self) -> Progress:
         plan, manifest = self._plan, self._plan.teacher.manifest
@@ -209,10 +207,13 @@ class Conversion:
         """Opens the text of the remaining runs and of the report, so that no mistake in them shows only hours later."""
         plan, scores = self._plan, self._scores
         for run, config in self._resolved.items():
-            if run not in self._progress.stages and (data := without_written_text(config.data, plan.folder / TEXT)):
-                text = open_run_text(replace(config, data=data), trained_on=None)
-                if run == "long":
-                    _warn_of_short_documents(text.mixture, plan.configs["distill"].train.seq_len)
+            if run in self._progress.stages:
+                continue
+            data = without_written_text(config.data, plan.folder / TEXT)
+            mixture = data and open_run_text(replace(config, data=data), trained_on=None).mixture
+            if run == "long":
+                own_share = 1 - sum(written_shares(config.data, plan.folder / TEXT).values())
+                _warn_of_short_documents(mixture, own_share, plan.configs["distill"].train.seq_len)
         encoder = Encoder(str(plan.teacher.tokenizer))
         for source in filter(None, (*scores.data, scores.haystack)):
             next(perplexity.open_documents(source, encoder, scores.text_column), None)
@@ -243,26 +244,23 @@ class Conversion:
             f"{options.attention} attention, in {plan.out}",
             "Folder": str(plan.folder),
         }
-        if self._written_tokens:
-            lines["write"] = " and ".join(f"{n:,} tokens of {kind}" for kind, n in self._written_tokens.items())
+        if plan.written_tokens:
+            lines["write"] = " and ".join(f"{n:,} tokens of {kind}" for kind, n in plan.written_tokens.items())
         for run, config in self._resolved.items():
             steps = f"{config.train.steps:,} steps of {config.train.batch_size} x {config.train.seq_len:,}"
             rate = f"a peak learning rate of {config.optimizer.lr:.3g}"
-            lines[run] = f"{_tokens(config):,} tokens of {config.objective.kind}: {steps}, at {rate}"
+            lines[run] = f"{planned_tokens(config, None):,} tokens of {config.objective.kind}: {steps}, at {rate}"
         if self._progress.stages:
             lines["Done"] = ", ".join(self._progress.stages)
         return "\n".join(f"{name}:".ljust(10) + text for name, text in lines.items())
 
 
-def _tokens(config: Config) -> int:
-    return config.train.steps * config.train.batch_size * config.train.seq_len
-
-
-def _warn_of_short_documents(mixture: Any, seq_len: int) -> None:
+def _warn_of_short_documents(mixture: Any, own_share: float, seq_len: int) -> None:
+    """`mixture` is the user's text, if any, and `own_share` its share beside the teacher's, which is always short."""
     share = 0.0
-    for name, corpus in mixture.corpora.items():
+    for name, corpus in mixture.corpora.items() if mixture else ():
         sizes = np.diff(corpus.document_edges())
-        share += float(mixture.shares[name]) * sizes[sizes > seq_len].sum() / corpus.num_tokens
+        share += own_share * float(mixture.shares[name]) * sizes[sizes > seq_len].sum() / corpus.num_tokens
     if share < LEAST_LONG_SHARE:
         log.warning(
             "Only %.0f%% of the long run's text is in documents of over %d tokens, so it teaches little about long "

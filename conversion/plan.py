@@ -1,6 +1,7 @@
 """Turns the command of a conversion into the student's architecture and the configs of its three runs."""
 
 import math
+from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -21,10 +22,11 @@ from ..training.huggingface.stored_model import StoredModel
 from ..training.objectives.registry import find_objective
 from ..training.objectives.teacher import TeacherObjective
 from ..training.planning.plan import resolve
+from ..training.reporting.summary import planned_tokens
 from ..training.start.init_from import FREE_OPTIONS
 from ..training.world import World
 from .options import CHAT_SHARE, RUNS, ConvertOptions
-from .text import takes_conversations, with_written_text
+from .text import takes_conversations, with_written_text, written_shares
 
 COPIED, CHOSEN, TEXT = "copied", "chosen", "text"  # These are folders of a conversion, beside those of its runs.
 MIXERS = {"lightning": "linear", "full": "softmax"}  # A config has other names for these.
@@ -85,6 +87,10 @@ class Plan:
         if self._own["long"] and "long" not in self.runs:
             raise ConfigError(f"There is no long run at a context of {self.context:,}. Raise context for long.* keys.")
         self.configs = {name: self._config(name) for name in self.runs}
+        self.written_tokens: Counter[str] = Counter()  # of each kind of text that the teacher writes
+        for config in self.configs.values():
+            for kind, share in written_shares(config.data, self.folder / TEXT).items():
+                self.written_tokens[kind] += math.ceil(share * planned_tokens(config, None) / options.written_epochs)
         if options.format == "native":
             native_architecture(self.student(self.layers[: self.kept_count]), max_length=self.context)
 
@@ -111,7 +117,8 @@ class Plan:
             of_long = {"context": self.context} if stage == "long" else {}
             return typed | of_long | {f"{stage}.train.tokens": train.tokens}
         of_others: dict[str, Keys] = {
-            "write": {"chat_share": options.chat_share, "prompts": options.prompts},
+            "write": {"chat_share": options.chat_share, "prompts": options.prompts}
+            | {"the teacher's text": sorted(self.written_tokens)},
             "copy": {"mixer": options.mixer, "softmax_layers": self.named_layers, "format": options.format}
             | {f"model.{name}": value for name, value in self._student_options.items() if name in ADJUSTABLE},
             "choose": {"attention": options.attention, "softmax_share": f"{self.kept_count} layers"}

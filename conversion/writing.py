@@ -28,7 +28,6 @@ PART_TOKENS = 2**20  # A file has about this many, and a conversion that is kill
 LONGEST = 1024  # tokens of a document or a conversation
 QUESTION_SHARE = 0.25  # of a conversation, at most
 TEMPLATE_ROOM = 8  # tokens that a template may add after an answer
-TOP_P = 0.98
 BATCHES_AT_ONCE = 8  # Texts end at different times, so the decoder stays full only if it has more than a batch.
 MARK = "MARKofTHEquestion"
 
@@ -138,6 +137,6 @@ class Writer:
     def _complete(self, prompts: list[list[int]], most: int, generator: random.Random) -> list[Completion]:
         def job(prompt: list[int]) -> Any:
             new = min(most, self._room(prompt))
-            return self._engine.job(prompt, Sampling(new, 1.0, TOP_P, seed=generator.getrandbits(62), stop=self._stops))
+            return self._engine.job(prompt, Sampling(new, temperature=1.0, seed=generator.getrandbits(62), stop=self._stops))
 
         return list(self._engine.run(job(prompt) for prompt in prompts if self._room(prompt) > 0))
