@@ -4,7 +4,6 @@ import gc
 import logging
 import os
 import time
-from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
@@ -23,7 +22,6 @@ from ..artifacts.export.record import read_record
 from ..artifacts.export.staging import check_replaceable
 from ..artifacts.run_files import FINISHED, LOCK, read_metrics
 from ..common.errors import RunError
-from ..configs.schema import Config
 from ..data.tokenizer import Encoder
 from ..eval.options import EvalOptions
 from ..eval.scoring import harness, perplexity

@@ -142,8 +142,8 @@ class Plan:
         names = [key.removeprefix("model.") for key in typed]
         if fixed := [name for name in names if name not in (*ADJUSTABLE, *FREE_OPTIONS)]:
             raise ConfigError(f"model.{fixed[0]} follows from the teacher. Leave it out.")
-        for_native = {"softmax_gate": True} if self.options.format == "native" else {}  # Qwen3.5 has this gate.
-        return for_native | {name: getattr(model, name) for name in names}
+        is_qwen35 = (self.options.format, self.options.mixer) == ("native", "delta")  # That class needs the gate.
+        return ({"softmax_gate": True} if is_qwen35 else {}) | {name: getattr(model, name) for name in names}
 
     @cached_property
     def _weight_rms(self) -> float:

@@ -137,6 +137,8 @@ class Writer:
     def _complete(self, prompts: list[list[int]], most: int, generator: random.Random) -> list[Completion]:
         def job(prompt: list[int]) -> Any:
             new = min(most, self._room(prompt))
-            return self._engine.job(prompt, Sampling(new, temperature=1.0, seed=generator.getrandbits(62), stop=self._stops))
+            return self._engine.job(
+                prompt, Sampling(new, temperature=1.0, seed=generator.getrandbits(62), stop=self._stops)
+            )
 
         return list(self._engine.run(job(prompt) for prompt in prompts if self._room(prompt) > 0))

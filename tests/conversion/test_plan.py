@@ -47,7 +47,7 @@ def test_the_runs_share_the_tokens_and_take_the_shared_keys_and_their_own(tmp_pa
         ("out=.", "is not empty"),
         ("run.dir=papers", "holds files that are not a conversion's"),
         ("eval.out=x", "sets eval.out by itself"),
-        ("mixer=lightning format=native", "transformers has no class"),
+        ("mixer=lightning format=native", "Leave out format=native"),
     ],
 )
 def test_a_mistake_is_refused_before_any_file_is_written(tmp_path, monkeypatch, teacher, text, words, message):
