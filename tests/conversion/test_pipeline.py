@@ -157,7 +157,7 @@ def test_one_that_ran_out_of_time_goes_on_after_a_move_on_other_ranks_and_refuse
     (folder / "quiz.jsonl").write_text(json.dumps({"query": "a", "choices": ["b", "c"], "gold": 0}))
     scores = ["eval.tasks=[quiz.jsonl]", "eval.needle=[200]", f"eval.haystack={text}"]
     said = converted(folder, *words, "distill.train.steps=6", *scores)
-    assert "| quiz, acc" in said and "| Needles at 200 | 0% | 0% |" in said and "Stage 1" not in said
+    assert "| quiz_local, acc" in said and "| Needles at 200 | 0% | 0% |" in said and "Stage 1" not in said
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ STORED = Path(__file__).parents[1] / "stored/version_4/conversion"
 
 
 def test_the_runs_share_the_tokens_and_take_the_shared_keys_and_their_own(tmp_path, teacher):
-    options = ConvertOptions(str(teacher), str(tmp_path / "out"), tokens="500M", context=1024)
+    options = ConvertOptions(str(teacher), str(tmp_path / "out"), tokens="500M", context=1024, softmax_layers=[1])
     words = ["data=fineweb_edu", "schedule.warmup_steps=7", "train.precision=fp8", "distill.optimizer.lr=0.5"]
     plan = Plan(options, [*words, "long.data.path=books", "long.train.steps=3"], World(0, 24, torch.device("cpu")))
     align, distill, long = plan.configs.values()
