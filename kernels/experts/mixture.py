@@ -16,10 +16,14 @@ from .rule import Rule
 
 
 class Glus(NamedTuple):
-    """The weights of E experts."""
+    """The weights of E experts. Those of a single one may lack the first axis."""
 
     up: Tensor  # [E, 2 width, d]
     down: Tensor  # [E, d, width]
+
+    def stacked(self) -> "Glus":
+        """Returns views that have the first axis. To keep one would keep ZeRO-3 from freeing its weight."""
+        return Glus(*(w if w.ndim == 3 else w[None] for w in self))
 
 
 class Mixture(NamedTuple):
@@ -47,7 +51,7 @@ class Mixture(NamedTuple):
             routing, gate = self.decide(F.linear(n.to(wide), self.deciding_rows().to(wide)), backend)
         n = n.to(dtype)
         if self.shared is not None:
-            up, down = (w.to(dtype) for w in self.shared)
+            up, down = (w.to(dtype) for w in self.shared.stacked())
             base = add_experts(base, n, up, down, torch.zeros_like(gate, dtype=torch.int32), gate, self.silu, backend)
         up, down = (w.to(dtype) for w in self.routed)
         if self.group is None:

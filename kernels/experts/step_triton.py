@@ -96,7 +96,7 @@ def add_mixture_step(base: Tensor, n: Tensor, mixture: Any) -> Tensor:
     experts, d, width = mixture.routed.down.shape
     up, down = (w.contiguous() for w in mixture.routed)
     shared_up, shared_down = (w.contiguous() for w in mixture.shared) if mixture.shared else (None, None)
-    shared = 0 if shared_down is None else shared_down.shape[2] // width
+    shared = 0 if shared_down is None else shared_down.shape[-1] // width
     logits = n.new_empty((tokens, experts + 1), dtype=torch.float32)
     hidden = logits.new_empty((tokens, top + shared, width))
     chosen, out = n.new_empty((tokens, top), dtype=torch.int32), torch.empty_like(n)

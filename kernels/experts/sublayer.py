@@ -118,6 +118,9 @@ class _Experts(NamedTuple):
             return Passes(context.backend, self.silu)
         return Fp8Passes(context.backend, self.silu, self.conv, context.saturated)
 
+    def weights_of(self, glus: Glus) -> Glus:
+        return Glus(self.folded(glus.up), glus.down).stacked()
+
     @torch.no_grad()
     def operand(self, n: Tensor) -> Matrix:
         if not self.context.is_fp8:
@@ -137,9 +140,9 @@ class _Experts(NamedTuple):
         count: int | None = None,
     ) -> tuple[Tensor, Tensor]:
         """Does the work of `add_experts` on `rounded`, the operand of n, and passes n through."""
-        passes, up = self.passes(), self.folded(glus.up)
+        passes, (up, down) = self.passes(), self.weights_of(glus)
         with torch.no_grad():
-            plan, operands = passes.plan(chosen, len(up), count), passes.operands(up, glus.down)
+            plan, operands = passes.plan(chosen, len(up), count), passes.operands(up, down)
             factors, hidden = passes.first_matmul(rounded, operands, plan)
         # A saved copy of the weights would undo ZeRO-3's sharding, so only FP8 keeps one, unless memory is short.
         kept = operands if self.context.is_fp8 and not self.recompute else Operands(Matrix(None), Matrix(None))
@@ -147,7 +150,7 @@ class _Experts(NamedTuple):
             *rounded, *plan, None, kept.up.columns, kept.up.scale, None, kept.down.columns, kept.down.scale,
             kept.lengths, None if self.recompute else factors.rows,
         )  # fmt: skip
-        total, n = _Keep.apply(self, glus, saved, total, n, up, glus.down, weights)
+        total, n = _Keep.apply(self, glus, saved, total, n, up, down, weights)
         weights, dtype = weights.detach(), n.dtype
         return _Add.apply(total, lambda x: passes.second_matmul(hidden, operands.down, plan, weights, x, dtype)), n
 
@@ -193,7 +196,7 @@ class _Keep(torch.autograd.Function):
         operands = Operands(Matrix(*islice(saved, 3)), Matrix(*islice(saved, 3)), next(saved))
         factor_rows, weights = saved
         if operands.lengths is None:
-            operands = passes.operands(experts.folded(glus.up), glus.down)
+            operands = passes.operands(*experts.weights_of(glus))
         factors = passes.first_matmul(n, operands, plan)[0] if factor_rows is None else n._replace(rows=factor_rows)
 
         dy = experts.context.cast_gradient(d_out)

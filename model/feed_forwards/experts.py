@@ -69,7 +69,7 @@ class Experts(FusedFeedForward):
     def mixture(self) -> Mixture:
         shared = None
         if self.shared_up is not None and self.shared_down is not None:
-            shared = Glus(self.shared_up.weight[None], self.shared_down.weight[None])
+            shared = Glus(self.shared_up.weight, self.shared_down.weight)
         gate = None if self.shared_gate is None else self.shared_gate.weight
         routed = Glus(self.up.weight, self.down.weight)
         loss = self._balancing_loss if self.training and self.settings.balance_loss else None
