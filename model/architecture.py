@@ -42,7 +42,6 @@ class ExpertSettings(NamedTuple):
     shared_gate: bool
     dense_layers: int
     balance_rate: float
-    balance_loss: float
 
 
 @dataclass
@@ -90,9 +89,7 @@ class Architecture:
     balance_rate: float | None = of_balancing(
         None, "The balancing bias's change in a step. By default 0.001, and 0 with a softmax router", FRACTION
     )
-    balance_loss: float | None = of_balancing(
-        None, "The weight of each layer's balancing loss. By default 0.0001, and 0.01 with a softmax router", FRACTION
-    )
+    balance_loss: float = of_balancing(0.01, "The weight of each layer's balancing loss", FRACTION)
 
     # The embedding and the initial weights
     scale_embedding: bool = defining(True, "Multiply the embedding by sqrt(d)")
@@ -207,7 +204,7 @@ class Architecture:
 
     @property
     def expert_settings(self) -> ExpertSettings:
-        """Fills in the defaults. A sigmoid router gets those of DeepSeek-V3, and a softmax those of Qwen3.5-MoE."""
+        """Fills in the defaults. A sigmoid router gets the layout of DeepSeek-V3, and a softmax Qwen3.5-MoE's."""
         router = self.router or ("softmax" if "delta" in self.mixers else "sigmoid")
         softmax = router == "softmax"
         share = self.intermediate_size / (self.active_experts + self.shared_experts)
@@ -223,7 +220,6 @@ class Architecture:
             shared_gate=given(self.shared_gate, softmax),
             dense_layers=given(self.dense_layers, 0 if softmax or self.num_hidden_layers == 1 else 1),
             balance_rate=given(self.balance_rate, 0.0 if softmax else 1e-3),
-            balance_loss=given(self.balance_loss, 1e-2 if softmax else 1e-4),
         )
 
 

@@ -50,7 +50,7 @@ class Qwen35Moe(Qwen35):
             "num_experts_per_tok": active,
             "moe_intermediate_size": settings.size,
             "shared_expert_intermediate_size": architecture.shared_experts * settings.size,
-            "router_aux_loss_coef": settings.balance_loss * architecture.num_hidden_layers / active,
+            "router_aux_loss_coef": architecture.balance_loss * architecture.num_hidden_layers / active,
         }
 
     def our_feed_forward(self, theirs: PreTrainedConfig, layers: int) -> dict[str, Any]:

@@ -41,6 +41,7 @@ class Experts(FusedFeedForward):
         self.shared_width = architecture.shared_experts * self.width
         softmax = settings.router == "softmax"
         self.rule = Rule(architecture.active_experts, softmax, settings.normalize, architecture.routed_scale)
+        self.balance_loss = architecture.balance_loss
         self.silu = architecture.glu_activation == "silu"
         self.backend = architecture.backend
 
@@ -72,7 +73,7 @@ class Experts(FusedFeedForward):
             shared = Glus(self.shared_up.weight, self.shared_down.weight)
         gate = None if self.shared_gate is None else self.shared_gate.weight
         routed = Glus(self.up.weight, self.down.weight)
-        loss = self._balancing_loss if self.training and self.settings.balance_loss else None
+        loss = self._balancing_loss if self.training and self.balance_loss else None
         return Mixture(
             self.router.weight, self.balancing_bias, self.rule, routed, shared, gate, self.silu, self.backend,
             self.group, loss,
@@ -138,7 +139,7 @@ class Experts(FusedFeedForward):
 
     def _balancing_loss(self, routing: Routing) -> Tensor:
         loads = self._loads(self.last_counts if self.is_stepped else routing.counts)
-        return self.settings.balance_loss * (loads * routing.mean_scores).sum()
+        return self.balance_loss * (loads * routing.mean_scores).sum()
 
     def _loads(self, counts: Tensor) -> Tensor:
         """Returns each expert's tokens over its fair share. Before the first step, they are zeros."""

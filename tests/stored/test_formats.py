@@ -110,6 +110,7 @@ def test_a_branch_of_the_run_follows_the_same_curve(tmp_path, folder):
         ("version_3/export", 4.651662),  # likewise
         ("version_3/recurrences", 4.512468),  # GLA, Mamba, the RG-LRU, S5 and RWKV
         ("version_3/native_export", 5.326584),  # Mamba-2, with an idle layer
+        ("version_4/experts", 3.885251),  # with a balancing bias and a gated shared expert
         ("version_4/plugins", 5.000289),  # the example mixer and experts, with options of their own
     ],
 )

@@ -23,7 +23,7 @@ from .finding import Start, find_start
 log = logging.getLogger(__name__)
 
 OF_ONE_PROCESS = {"run.dir", "run.dry", "run.max_hours", "run.stop_at_step", "train.profile", "train.profile_step"}
-OF_ONE_RANK_COUNT = {"train.micro_batch_size", "parallel.sequence"}
+OF_ONE_RANK_COUNT = {"train.micro_batch_size", "parallel.sequence", "parallel.experts"}
 # `resolve` reads these from the checkpoint.
 BEGINNING = {"run.init_from", "run.init_step", "run.branch_from", "run.branch_step"}
 CHOSEN_BY_DEFAULT = {"train.micro_batch_size", "train.recompute", "train.fused", "train.compile", "train.cuda_graph"}

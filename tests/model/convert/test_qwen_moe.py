@@ -45,6 +45,7 @@ def test_ours_gives_its_logits_as_theirs_and_comes_back(tmp_path, mixers):
     back = FolderWeights(tmp_path, torch.bfloat16)
     assert same_weights(back, ours.state_dict())
     assert back["model.layers.0.mlp.balancing_bias"].dtype == torch.float32
+    assert back.architecture.balance_loss == ours.config.balance_loss
     assert back.architecture.expert_settings == ours.config.architecture.expert_settings
 
 

@@ -4,14 +4,17 @@ from dataclasses import replace
 
 import pytest
 import torch
-from helpers import error, small_model
+from helpers import error, small_model, worst_error
 from torch.utils.flop_counter import FlopCounterMode
 
 from tnl.configs.catalogue import families
 from tnl.configs.presets import preset_config
 from tnl.kernels.experts import op
+from tnl.kernels.sublayers.context import Context, Fp8Context
+from tnl.model.architecture import Architecture
 from tnl.model.layout import Layout
 from tnl.model.modeling import TnlForCausalLM
+from tnl.model.parts.fused import FusedResidual
 from tnl.testing.feed_forwards import FeedForwardTests
 from tnl.training.planning.memory import meta_model
 
@@ -24,6 +27,27 @@ class TestSigmoidExperts(FeedForwardTests):
 @pytest.mark.slow
 class TestSoftmaxExperts(FeedForwardTests):
     overrides = ["model.experts=4", "model.router=softmax", "model.glu_activation=silu"]
+
+
+@pytest.mark.parametrize("fp8", [False, True])
+def test_the_fused_sublayer_takes_a_gain_and_a_convolution(fp8):
+    block = small_model(
+        "model.experts=4", "model.short_conv=3", "model.norm=rms", "model.shared_gate=true"
+    ).model.layers[1]
+    x, layout = torch.randn(200, 64, requires_grad=True), Layout.of_rows(2, 100, None, torch.device("cpu"))
+    inputs = {"x": x} | {name: weight for name, weight in block.named_parameters() if name.startswith("mlp")}
+
+    def results():
+        y, auxiliary, _ = block.train()._feed_forward(x, layout, None, want_state=False)
+        gradients = torch.autograd.grad(y.sin().sum() + auxiliary.loss, list(inputs.values()))
+        return {"branch": y - x, "counts": auxiliary.counts} | dict(zip(inputs, gradients))
+
+    expected = results()
+    context = Fp8Context("torch", x.device) if fp8 else Context("torch")
+    block.fused = FusedResidual(block, Architecture(), context, is_last=True)
+    found = results()
+    assert worst_error(found, expected) < (0.15 if fp8 else 1e-5)
+    assert torch.equal(found["counts"], expected["counts"])  # FP8 does not reach the router.
 
 
 def test_the_bias_stays_in_fp32_through_casting_saving_and_loading(tmp_path):

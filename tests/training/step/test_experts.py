@@ -8,7 +8,7 @@ import torch
 from collectives import Tracer
 from helpers import slow, worst_error
 from ranks import Ranks, run_ranks
-from runs import build, column, same_weights, train
+from runs import build, column, command, same_weights, train
 
 from tnl.artifacts.checkpoint.reading import find_checkpoint, read_weights
 from tnl.common.errors import ConfigError
@@ -72,7 +72,8 @@ def test_any_split_gives_one_ranks_run(text, tmp_path, alone, ranks, settings):
 
 def test_a_run_resumes_with_its_experts_on_another_number_of_ranks(text, tmp_path, alone):
     run(text, tmp_path, 2, "parallel.experts=2 run.stop_at_step=2")
-    assert_same_run(run(text, tmp_path, 1, "parallel.experts=1"), alone)
+    run_ranks(1, command, tmp_path, f"run.dir={tmp_path}")
+    assert_same_run(tmp_path, alone)
 
 
 @pytest.mark.slow
