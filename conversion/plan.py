@@ -8,13 +8,11 @@ from functools import cached_property
 from typing import Any
 
 from ..common.errors import ConfigError
-from ..common.options import OnResume
 from ..common.paths import output_folder
-from ..configs.counts import ALTERNATIVES, read_count
-from ..configs.keys import find_key
+from ..configs.counts import read_count
 from ..configs.load import compose
 from ..configs.schema import Config, Run
-from ..model.architecture import KERNEL_OPTIONS, Architecture
+from ..model.architecture import Architecture
 from ..model.convert.linearize import ADJUSTABLE, hybrid_architecture
 from ..model.convert.native import native_architecture
 from ..training.huggingface.lineage import Lineage, inherited_lineage
@@ -25,6 +23,7 @@ from ..training.planning.plan import resolve
 from ..training.reporting.summary import planned_tokens
 from ..training.start.init_from import FREE_OPTIONS
 from ..training.world import World
+from .keys import Keys, TypedKeys, as_words, changes_the_result, overridden, size_or
 from .options import CHAT_SHARE, RUNS, ConvertOptions
 from .text import takes_conversations, with_written_text, written_shares
 
@@ -40,15 +39,6 @@ SHARED_KEYS = {
     "optimizer.weight_decay": 0, "schedule.warmup_fraction": 0.05, "schedule.final_ratio": 0.02,
     "checkpoint.every": 500, "validation.every": 500,
 }  # fmt: skip
-OWN_KEYS = (
-    "run.init_from", "run.init_step", "run.branch_from", "run.branch_step", "run.stop_at_step", "checkpoint.enabled",
-    "data.tokenizer", "data.end_token", "data.recall_pairs", "experiment", "objective.options.layers",
-)  # fmt: skip
-OF_ONE_RUN = ("train.tokens", "objective.kind")
-OF_SHORT_RUNS = ("train.seq_len", "train.batch_size", "train.micro_batch_size")  # The long run has its own.
-OF_ALL_RUNS = ("run.dir", "run.dry", "run.max_hours")
-
-Keys = dict[str, Any]  # values as they are typed, by dotted key
 
 
 class Plan:
@@ -60,12 +50,12 @@ class Plan:
 
     def __init__(self, options: ConvertOptions, words: Sequence[str], world: World) -> None:
         self.options, self.world = options, world
-        self._shared, self._own = _split_keys(words)
+        self._keys = TypedKeys(words)
         self._tokens = read_count("tokens", options.tokens)
         if not 0 < self._tokens < 2**62:
             raise ConfigError(f"tokens must be positive, and a count that a run can reach, not {options.tokens}.")
         self.out = output_folder(options.out, "out").resolve()
-        of_all = compose([f"{key}={value}" for key, value in self._shared.items() if key in OF_ALL_RUNS], ranks=1).run
+        of_all = compose(as_words(self._keys.of_conversion), ranks=1).run
         self.is_dry, self.max_hours = of_all.dry, of_all.max_hours
         self.folder = output_folder(of_all.dir or f"{self.out}-conversion", "run.dir").resolve()
         if self.folder.is_relative_to(self.out):
@@ -84,7 +74,7 @@ class Plan:
         self.kept_count = by_share if self.named_layers is None else len(self.named_layers)
         self.context = options.context or min(CONTEXT, self._teacher_context)
         self.runs = RUNS if self.context > self._seq_len("distill") else RUNS[:-1]
-        if self._own["long"] and "long" not in self.runs:
+        if self._keys.own["long"] and "long" not in self.runs:
             raise ConfigError(f"There is no long run at a context of {self.context:,}. Raise context for long.* keys.")
         self.configs = {name: self._config(name) for name in self.runs}
         self.written_tokens: Counter[str] = Counter()  # of each kind of text that the teacher writes
@@ -113,7 +103,7 @@ class Plan:
         options = self.options
         if stage in RUNS:
             train = self.configs[stage].train
-            typed = {key: value for key, value in self._typed(stage).items() if _changes_the_result(key)}
+            typed = {key: value for key, value in self._keys.of_run(stage).items() if changes_the_result(key)}
             of_long = {"context": self.context} if stage == "long" else {}
             return typed | of_long | {f"{stage}.train.tokens": train.tokens}
         of_others: dict[str, Keys] = {
@@ -137,8 +127,8 @@ class Plan:
     @cached_property
     def _student_options(self) -> dict[str, Any]:
         """The `model.*` keys of the command, which become part of the student's config."""
-        typed = {key: value for key, value in self._shared.items() if _is_of_student(key)}
-        model = compose(["model=llama_tiny", *(f"{key}={value}" for key, value in typed.items())], ranks=1).model
+        typed = self._keys.of_student
+        model = compose(["model=llama_tiny", *as_words(typed)], ranks=1).model
         names = [key.removeprefix("model.") for key in typed]
         if fixed := [name for name in names if name not in (*ADJUSTABLE, *FREE_OPTIONS)]:
             raise ConfigError(f"model.{fixed[0]} follows from the teacher. Leave it out.")
@@ -150,19 +140,12 @@ class Plan:
         weight = self.teacher.weights()[f"model.layers.{len(self.layers) // 2}.mixer.qkv.weight"]
         return float(weight.double().square().mean().sqrt())
 
-    def _typed(self, run: str) -> Keys:
-        """Returns the command's keys for one run, where those with its prefix override the shared ones."""
-        shared = {key: x for key, x in self._shared.items() if key not in OF_ALL_RUNS and not _is_of_student(key)}
-        if run == "long":
-            shared = {key: x for key, x in shared.items() if key not in OF_SHORT_RUNS}
-        return _overridden(shared, self._own[run])
-
     def _seq_len(self, run: str) -> int:
         default = self.context if run == "long" else min(SEQ_LEN, self._teacher_context)
-        return _positive(self._typed(run).get("train.seq_len"), default)
+        return size_or(self._keys.of_run(run).get("train.seq_len"), default)
 
     def _config(self, run: str) -> Config:
-        typed, seq_len = self._typed(run), self._seq_len(run)
+        typed, seq_len = self._keys.of_run(run), self._seq_len(run)
         tokens = max(1, self._tokens * TOKEN_SHARES[run] // sum(TOKEN_SHARES[name] for name in self.runs))
         if typed.get("train.tokens", "null") != "null":
             tokens = max(1, read_count("train.tokens", typed["train.tokens"]))
@@ -174,10 +157,10 @@ class Plan:
             "train.batch_size": self._batch_size(typed, tokens, seq_len),
             "optimizer.lr": f"{RELATIVE_RATES[run] * self._weight_rms:.1e}",
         }
-        keys = _overridden(keys | (self._stretched_positions(seq_len) if is_beyond_teacher else {}), typed)
+        keys = overridden(keys | (self._stretched_positions(seq_len) if is_beyond_teacher else {}), typed)
         if run == "align" and keys.get("train.precision") == "fp8":
             keys["train.precision"] = "bf16"
-        config = compose([f"{key}={value}" for key, value in keys.items()], self.world.size)
+        config = compose(as_words(keys), self.world.size)
 
         objective = dict(config.objective.options)
         if issubclass(find_objective(config.objective.kind), TeacherObjective):
@@ -205,14 +188,15 @@ class Plan:
     def _batch_size(self, typed: Keys, tokens: int, seq_len: int) -> int:
         least, most = BATCH_TOKENS
         batch_tokens = min(max(2 ** round(math.log2(tokens / STEPS)), least), most, tokens)
-        data_ranks = max(1, self.world.size // _positive(typed.get("parallel.sequence"), 1))
-        unit = data_ranks * _positive(typed.get("train.micro_batch_size"), 1)
+        data_ranks = max(1, self.world.size // size_or(typed.get("parallel.sequence"), 1))
+        unit = data_ranks * size_or(typed.get("train.micro_batch_size"), 1)
         return math.ceil(batch_tokens / seq_len / unit) * unit
 
     def _stretched_positions(self, length: int) -> Keys:
         """Returns the keys that stretch the kept layers' rotary embeddings beyond the teacher's context."""
         student = self.student(self.layers[: self.kept_count])
-        if not self.kept_count or not student.rotary_fraction or student.window or "model.rope_factor" in self._shared:
+        needs_none = not self.kept_count or not student.rotary_fraction or student.window
+        if needs_none or "model.rope_factor" in self._keys.shared:
             return {}
         return {
             "model.rope_factor": student.rope_factor * length / self._teacher_context,
@@ -225,52 +209,3 @@ class Plan:
             return self.options.chat_share
         chats = self.lineage.is_chat or self.options.prompts is not None
         return CHAT_SHARE if chats and takes_conversations(config) else 0.0
-
-
-def _split_keys(words: Sequence[str]) -> tuple[Keys, dict[str, Keys]]:
-    """Returns the keys for all runs, and those for each one."""
-    shared: Keys = {}
-    own: dict[str, Keys] = {run: {} for run in RUNS}
-    for word in words:
-        typed, _, value = word.partition("=")
-        run, _, key = typed.lstrip("+").partition(".")
-        if run not in RUNS:
-            run, key = "", typed.lstrip("+")
-        if key in OWN_KEYS or (run, key) in (("align", "objective.kind"), ("long", "train.seq_len")):
-            advice = "Set context instead." if key == "train.seq_len" else "Leave it out."
-            raise ConfigError(f"A conversion sets {typed} by itself. {advice}")
-        if not run and key in OF_ONE_RUN:
-            whole = ", or tokens for all runs together" if key == "train.tokens" else ""
-            raise ConfigError(f"{key} differs between the runs. Set it for one, as in distill.{key}{whole}.")
-        if run and (key in OF_ALL_RUNS or key == "model" or (_is_of_student(key) and run != "long")):
-            raise ConfigError(f"{key} belongs to the whole conversion. Set it without the prefix {run}.")
-        (own[run] if run else shared)[key] = value
-    return shared, own
-
-
-def _overridden(keys: Keys, by: Keys) -> Keys:
-    """Merges two sets of keys. A key also displaces another that says the same in other units, or names other text."""
-    displaced = {other for pair in ALTERNATIVES.items() if by.keys() & pair for other in pair}
-    if by.keys() & {"data", "data.path"}:
-        displaced |= {key for key in keys if key.startswith("data.sources.")}
-        displaced |= {"data", "data.path", "data.subset", "data.split", "data.max_tokens", "data.text_column"}
-    elif any(key.startswith("data.sources.") for key in by):
-        displaced |= {"data", "data.path", "data.subset", "data.split", "data.max_tokens"}
-    return {key: value for key, value in keys.items() if key not in displaced} | by
-
-
-def _positive(typed: str | None, default: int) -> int:
-    """Reads a size that a default depends on. Composing the config refuses any value that this passes over."""
-    return int(typed) if typed and typed.isdecimal() and int(typed) > 0 else default
-
-
-def _is_of_student(key: str) -> bool:
-    return key.startswith("model.") and key.removeprefix("model.") not in KERNEL_OPTIONS
-
-
-def _changes_the_result(key: str) -> bool:
-    declared = find_key(key)  # A preset has no declaration.
-    is_of_resources = key == "objective.options.shard_teacher" or key.startswith("parallel.")
-    return not is_of_resources and (
-        not declared or key in ALTERNATIVES or declared.option.on_resume is not OnResume.FREE
-    )

@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import signal
+import subprocess
 import sys
 from contextlib import redirect_stderr, redirect_stdout
 from pkgutil import resolve_name
@@ -186,3 +187,14 @@ def test_a_qwen3_that_answers_given_questions_becomes_a_native_qwen35(tmp_path, 
     lines = [line for path in tmp_path.glob("out-conversion/text/conversations/*") for line in path.open()]
     assert {json.loads(line)["messages"][0]["content"] for line in lines} == {"sky", "grass"}
     assert type(AutoModelForCausalLM.from_pretrained(tmp_path / "out")).__name__ == "Qwen3_5ForCausalLM"
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("words", ["mixer=delta", "mixer=kda attention=sparse", "mixer=lightning train.precision=fp8"])
+def test_each_stage_runs_on_a_gpu_and_distillation_lowers_the_kl(tmp_path, chat_tokenizer, text, words):
+    shape = {"hidden_size": 192, "num_attention_heads": 3, "num_key_value_heads": 1, "head_dim": 64}
+    save_transformer(tmp_path / "teacher", "qwen3", str(chat_tokenizer), num_hidden_layers=3, **shape)
+    more = ["model=teacher", f"data.path={text}", "distill.train.steps=60", "distill.optimizer.lr=1e-3", *words.split()]
+    subprocess.run([sys.executable, "-m", "tnl.scripts.cli", "convert", *QUICK, *more], cwd=tmp_path, check=True)
+    losses = column(tmp_path / "out-conversion/distill", "loss")
+    assert sum(losses[-10:]) < sum(losses[:10])

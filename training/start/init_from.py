@@ -7,7 +7,7 @@ from pathlib import Path
 from torch import Tensor
 
 from ...artifacts.export.hub import is_hub_model
-from ...artifacts.run_files import TOKENIZER
+from ...artifacts.run_files import TOKENIZER, is_run_folder
 from ...common.errors import ConfigError, RunError
 from ...common.options import OnResume, keys_of
 from ...common.paths import user_path
@@ -38,12 +38,10 @@ def with_export(config: Config, start: Start | None = None) -> Config:
         if step not in (None, stored):
             raise RunError(f"{start.run} holds another run: run.init_step was {stored}. Set a new run.dir.")
         step = stored
+    elif step is not None and not is_run_folder(user_path(source, KEY)):
+        raise ConfigError(f"run.init_step chooses among a run's checkpoints, and {source} is no run folder. Remove it.")
     else:
         model = StoredModel(source, KEY, step)
-        if step is not None and model.manifest is None:
-            raise ConfigError(
-                f"run.init_step chooses among a run's checkpoints, and {source} is no run folder. Remove it."
-            )
         architecture, tokenizer = model.architecture, model.tokenizer
         step = model.manifest.step if model.manifest else None
     if not is_hub_model(source):
