@@ -11,6 +11,7 @@ hydra:
     params:
       model.experts: 0,16
 model:
+  experts: 16
   active_experts: 4
 run:
   dir: runs/experts_50m
