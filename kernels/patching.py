@@ -65,7 +65,7 @@ def _replacements(model: nn.Module) -> dict[tuple[Any, str], Any]:
         if (file := _modelling_file(layer)) is not None and hasattr(layer, "conv1d"):
             found |= {(file, name): _as_theirs(op) for name, op in RECURRENCES.items() if hasattr(file, name)}
             found[file, "causal_conv1d_fn"] = _convolve
-        elif file is not None and type(layer).__name__.endswith("RMSNormGated") and layer.activation == "silu":
+        elif file is not None and type(layer).__name__.endswith("RMSNormGated"):
             found[type(layer), "forward"] = _norm_and_gate
     if not any(name in RECURRENCES for _, name in found):
         raise ValueError(
@@ -126,6 +126,7 @@ def _convolve(
 
 
 def _norm_and_gate(norm: Any, hidden_states: Tensor, gate: Tensor) -> Tensor:
-    """Computes the forward pass of Qwen's gated norm."""
+    """Computes the forward pass of a gated norm, whose gate is SiLU in Qwen and a sigmoid in KDA."""
     o, gate = (x.reshape(-1, x.shape[-1]) for x in (hidden_states, gate))
-    return gated_norm(o, gate, norm.weight, norm.variance_epsilon).view(hidden_states.shape)
+    y = gated_norm(o, gate, norm.weight, norm.variance_epsilon, sigmoid=norm.activation == "sigmoid")
+    return y.view(hidden_states.shape)

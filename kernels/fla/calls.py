@@ -28,7 +28,12 @@ class Call(NamedTuple):
         scale = q.shape[-1] ** -0.5 if self.scale is None else self.scale
         state = self._oriented(self.initial_state)
         is_one_token = q.ndim == 4 and q.shape[1] == 1 and self.cu_seqlens is None
-        if step and is_one_token and state is not None and not _needs_gradients(*inputs, state):
+        if (
+            step
+            and is_one_token
+            and state is not None
+            and not _needs_gradients(*inputs, state, *(options.get("gate") or ()))
+        ):
             o, state = step(*inputs, state, scale, **options)
         else:
             o, state = op(*inputs, scale, state, self.output_final_state, self.cu_seqlens, **options)
@@ -56,5 +61,5 @@ def no_decay(v: Tensor) -> Tensor:
     return torch.zeros(v.shape[2], device=v.device)
 
 
-def _needs_gradients(*tensors: Tensor) -> bool:
-    return torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+def _needs_gradients(*values: object) -> bool:
+    return torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in values)

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..delta.forget_gate import ForgetGate
 from ..delta.step import delta_rule_step
 from ..delta_rule import gated_delta_rule
 from .calls import Call, Results, no_decay, refuse, shaped
@@ -76,10 +77,10 @@ def chunk_kda(
     if safe_gate and use_gate_in_kernel and lower_bound is None:
         raise ValueError("safe_gate=True with use_gate_in_kernel=True needs a lower_bound, such as -5")
     g = _channel_decay("g", g, k, v)
-    log_decay = _gate(g, A_log, dt_bias, lower_bound) if use_gate_in_kernel else g
+    gate = _forget_gate(g, A_log, dt_bias, lower_bound) if use_gate_in_kernel else None
     beta = _strength(beta, use_beta_sigmoid_in_kernel, allow_neg_eigval)
     call = Call(scale, initial_state, output_final_state, state_v_first, cu_seqlens)
-    return call.run(gated_delta_rule, None, [q, k, v, log_decay, beta], normalize_qk=use_qk_l2norm_in_kernel)
+    return call.run(gated_delta_rule, None, [q, k, v, g, beta], normalize_qk=use_qk_l2norm_in_kernel, gate=gate)
 
 
 def fused_recurrent_kda(
@@ -91,10 +92,12 @@ def fused_recurrent_kda(
 ) -> Results:  # fmt: skip
     """Computes `chunk_kda`, and is faster for one token."""
     g = _channel_decay("g", g, k, v)
-    log_decay = _gate(g, A_log, dt_bias, lower_bound) if use_gate_in_kernel else g
+    gate = _forget_gate(g, A_log, dt_bias, lower_bound) if use_gate_in_kernel else None
     beta = _strength(beta, use_beta_sigmoid_in_kernel, allow_neg_eigval)
     call = Call(scale, initial_state, output_final_state, state_v_first, cu_seqlens)
-    return call.run(gated_delta_rule, delta_rule_step, [q, k, v, log_decay, beta], normalize_qk=use_qk_l2norm_in_kernel)
+    return call.run(
+        gated_delta_rule, delta_rule_step, [q, k, v, g, beta], normalize_qk=use_qk_l2norm_in_kernel, gate=gate
+    )
 
 
 def _head_decay(v: Tensor, g: Tensor | None, is_raw: bool, A_log: Tensor | None, dt_bias: Tensor | None) -> Tensor:
@@ -103,18 +106,19 @@ def _head_decay(v: Tensor, g: Tensor | None, is_raw: bool, A_log: Tensor | None,
     if g is None:
         return no_decay(v)
     g = shaped("g", g, v.shape[:3], like=v)
-    return _gate(g, A_log, dt_bias, lower_bound=None) if is_raw else g
+    if not is_raw or A_log is None:
+        return g
+    return -_wide(A_log).exp() * F.softplus(_wide(g) if dt_bias is None else _wide(g) + dt_bias)
 
 
 def _channel_decay(name: str, g: Tensor, k: Tensor, v: Tensor) -> Tensor:
     return shaped(name, g, (*v.shape[:3], k.shape[-1]), like=v)
 
 
-def _gate(g: Tensor, A_log: Tensor | None, dt_bias: Tensor | None, lower_bound: float | None) -> Tensor:
-    """Turns the gate's input, `[B, T, H]` or `[B, T, H, K]`, into a log decay in at least fp32."""
-    x = _wide(g) if dt_bias is None else _wide(g) + dt_bias.reshape(g.shape[2:])
-    rate = 1.0 if A_log is None else _wide(A_log).exp().reshape(g.shape[2], *[1] * (g.ndim - 3))
-    return F.softplus(x) * -rate if lower_bound is None else lower_bound * (rate * x).sigmoid()
+def _forget_gate(g: Tensor, A_log: Tensor | None, dt_bias: Tensor | None, lower_bound: float | None) -> ForgetGate:
+    H, K = g.shape[2:]
+    log_rate = g.new_zeros(H) if A_log is None else A_log.flatten()
+    return ForgetGate(log_rate, g.new_zeros(H, K) if dt_bias is None else dt_bias.reshape(-1, K), lower_bound)
 
 
 def _strength(beta: Tensor, is_raw: bool, is_doubled: bool) -> Tensor:

@@ -4,7 +4,9 @@ On a GPU, this is vLLM as it is. vLLM's wheel has no compiled kernels for a CPU,
 Triton kernels that it has for GPUs in Triton's interpreter, and its own PyTorch code in place of its CUDA kernels.
 """
 
+import ast
 import importlib
+import inspect
 import json
 import os
 import sys
@@ -18,12 +20,21 @@ ON_GPU = torch.cuda.is_available()
 LAYERS = "vllm.model_executor.layers"
 
 
+def count_in_tensors(transformer, loop):
+    """Makes the index of a loop over `range` a tensor, as it is in a compiled kernel. Assigning to it does so."""
+    if ast.unparse(loop.iter).startswith("range("):
+        [assignment] = ast.parse(f"{loop.target.id} = {loop.target.id}").body
+        loop.body.insert(0, assignment)
+    return transformer.generic_visit(loop)
+
+
 def run_on_a_cpu():
     os.environ |= {"VLLM_TARGET_DEVICE": "cpu", "TRITON_INTERPRET": "1", "GLOO_SOCKET_IFNAME": "lo"}
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # vLLM then keeps Triton although it finds no driver.
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # The changes below must hold in the engine's process.
+    import triton.language as tl
     from triton.runtime.autotuner import Autotuner
-    from triton.runtime.interpreter import InterpretedFunction
+    from triton.runtime.interpreter import ASTTransformer, InterpretedFunction
     from vllm.platforms.cpu import CpuPlatform
     from vllm.v1.attention.backends.registry import AttentionBackendEnum as Backend
 
@@ -33,6 +44,7 @@ def run_on_a_cpu():
     InterpretedFunction.__getitem__ = lambda self, grid: launcher(
         self, (lambda x: grid({**x})) if callable(grid) else grid
     )
+    ASTTransformer.visit_For = count_in_tensors
     torch.cuda.get_device_capability = lambda *_: (8, 0)  # Some launchers choose their tiles by it.
     torch.ops._C.init_cpu_memory_env = lambda nodes: None  # It only binds memory to a NUMA node.
     CpuPlatform.get_attn_backend_cls = lambda *_, attn_selector_config, **__: (
@@ -46,6 +58,11 @@ def run_on_a_cpu():
     gated_delta.forward_cpu = gated_delta.forward_cuda
     dispatch = importlib.import_module(f"{LAYERS}.mamba.ops.ssu_dispatch")
     dispatch._BACKEND_REGISTRY[dispatch.MambaBackendEnum.CPU] = dispatch.TritonSSUBackend
+    # The interpreter replaces the functions of `tl` while a kernel runs, which misses other names for them.
+    for module in [module for name, module in sys.modules.items() if name.startswith("vllm.third_party.flash")]:
+        for alias, x in list(vars(module).items()):
+            if inspect.isfunction(x) and tl.core.is_builtin(x):
+                setattr(module, alias, lambda *given, name=x.__name__, **named: getattr(tl, name)(*given, **named))
     return {
         "enforce_eager": True,
         "kv_cache_memory_bytes": 2**26,

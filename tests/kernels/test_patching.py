@@ -32,7 +32,7 @@ CONFIGS = {
     "kimi_linear": LATENT | {"linear_head_dim": 16, "linear_num_heads": 2},
     "bailing_hybrid": LATENT | {"head_dim": 16},
 }
-KINDS = ["qwen3_5_text", slow("qwen3_next"), slow("qwen3_5_moe_text")]
+KINDS = ["qwen3_5_text", "kimi_linear", *map(slow, ["qwen3_next", "qwen3_5_moe_text", "bailing_hybrid"])]
 IDS = torch.randint(64, (2, 70), generator=torch.Generator().manual_seed(0)).to(DEVICE)
 
 

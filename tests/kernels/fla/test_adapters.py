@@ -34,12 +34,9 @@ CASES = {
     "chunk_gla": [{"g": ...}, {"g": ..., "scale": 0.3, "cu_seqlens_cpu": ...} | V_FIRST],
     "fused_recurrent_gla": [{}, {"gk": ...} | V_FIRST],
     "chunk_gated_delta_rule": [*DELTA_CASES, DELTA | {"chunk_size": 32, "disable_recompute": True}],
-    "fused_recurrent_gated_delta_rule": [*DELTA_CASES, {}],
-}
-KDA_CASES = {
+    "fused_recurrent_gated_delta_rule": [*DELTA_CASES, {}, DELTA | {"gk": ...}],
     "chunk_kda": [*DELTA_CASES, BOUNDED | {"safe_gate": True}, DELTA | {"use_gate_in_kernel": True}],
     "fused_recurrent_kda": [*DELTA_CASES, BOUNDED],
-    "fused_recurrent_gated_delta_rule": [DELTA | {"gk": ...}],
 }
 ALL = [pytest.param(name, case, id=f"{name}-{','.join(case)}") for name, cases in CASES.items() for case in cases]
 
@@ -194,6 +191,7 @@ def test_there_is_no_state_unless_it_is_asked_for_and_one_token_has_gradients(na
         ("chunk_gated_delta_rule", {"head_first": True}, TypeError, "head_first"),
         ("chunk_gated_delta_rule", {"allow_neg_eigval": True}, ValueError, "needs use_beta_sigmoid_in_kernel"),
         ("chunk_gated_delta_rule", {"use_gate_in_kernel": True}, ValueError, "needs g and A_log"),
+        ("chunk_kda", {"safe_gate": True, "use_gate_in_kernel": True}, ValueError, "needs a lower_bound"),
         ("chunk_gla", {"g": torch.zeros(2, 70, 2, device=DEVICE)}, ValueError, r"g must be \[2, 70, 2, 16\]"),
         ("fused_recurrent_simple_gla", {"g_gamma": torch.zeros(2)}, ValueError, "either g or g_gamma"),
         ("chunk_lightning_attn", {"layer_idx": 4}, ValueError, "from 0 to num_layers"),
