@@ -1,14 +1,16 @@
-"""Converts a SentencePiece BPE model into a tokenizer of the `tokenizers` library.
+"""Converts between a SentencePiece BPE model and a tokenizer of the `tokenizers` library.
 
 transformers' own converter can give other ids, because it ignores the model's prefix and white space settings.
 """
 
+import json
 from pathlib import Path
 from typing import Any
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers
 
 SPACE = "▁"  # SentencePiece spells a space as this character.
+BYTES = [f"<0x{byte:02X}>" for byte in range(256)]
 
 
 def read_sentencepiece(path: Path) -> Tokenizer:
@@ -39,6 +41,41 @@ def read_sentencepiece(path: Path) -> Tokenizer:
     tokenizer.add_special_tokens(special)
     tokenizer.add_tokens([AddedToken(symbol, normalized=True) for symbol in symbols])
     return tokenizer
+
+
+def write_sentencepiece(tokenizer: Tokenizer, path: Path, is_bytes: bool) -> None:
+    """Writes a model with the pieces and the ids of a BPE tokenizer that falls back on bytes.
+
+    With `is_bytes`, the tokenizer is instead one whose first 256 ids are the bytes, and which has no merges.
+    """
+    from transformers.convert_slow_tokenizer import import_protobuf
+
+    model, bpe = import_protobuf().ModelProto(), json.loads(tokenizer.to_str())["model"]
+    kinds = model.SentencePiece
+    pieces = [
+        tokenizer.id_to_token(token) or f"<unused_{token}>" for token in range(max(tokenizer.get_vocab().values()) + 1)
+    ]
+    if is_bytes:
+        pieces[:256] = [SPACE if byte == ord(" ") else BYTES[byte] for byte in range(256)]
+    unknown = bpe["unk_token"] or "<unk>"
+    pieces += sorted({unknown, *BYTES} - set(pieces))  # SentencePiece insists on these. No text needs them.
+    kind_of = {added.content: kinds.CONTROL for added in tokenizer.get_added_tokens_decoder().values() if added.special}
+    kind_of |= dict.fromkeys(BYTES, kinds.BYTE) | {unknown: kinds.UNKNOWN}
+    ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(bpe["merges"])))}  # Its first merge counts.
+    for piece in pieces:
+        model.pieces.add(
+            piece=piece, score=-ranks.get(piece, len(bpe["merges"])), type=kind_of.get(piece, kinds.NORMAL)
+        )
+    model.trainer_spec.model_type, model.trainer_spec.byte_fallback = model.trainer_spec.BPE, True
+    model.trainer_spec.unk_id = pieces.index(unknown)
+    model.normalizer_spec.add_dummy_prefix = not is_bytes and prepends_space(tokenizer)
+    model.normalizer_spec.remove_extra_whitespaces = False
+    path.write_bytes(model.SerializeToString())
+
+
+def prepends_space(tokenizer: Tokenizer) -> bool:
+    """Returns whether a tokenizer puts a space before each text, as SentencePiece does by default."""
+    return tokenizer.encode("a", add_special_tokens=False).tokens[0].startswith(SPACE)
 
 
 def _merges(scores: dict[str, float]) -> list[tuple[str, str]]:

@@ -107,6 +107,11 @@ def _byte_vocabulary() -> dict[str, int]:
     return {chr(byte) if chr(byte) in alphabet else next(stand_ins): byte for byte in range(256)}
 
 
+def is_byte_tokenizer(tokenizer: Tokenizer) -> bool:
+    """Returns whether a tokenizer is the built-in `bytes`, whatever tokens have been added to it."""
+    return tokenizer.get_vocab(with_added_tokens=False) == _byte_vocabulary()
+
+
 def _byte_backend() -> Tokenizer:
     backend = Tokenizer(models.BPE(_byte_vocabulary(), merges=[]))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)

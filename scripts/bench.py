@@ -15,6 +15,7 @@ BENCHMARKS = {
     "kernels": "the attention kernel beside its peers",
     "experts": "a sublayer of experts beside a dense one and PyTorch's grouped matmuls",
     "scan": "the linear scan beside a copy",
+    "finetune": "a step of transformers' Qwen3.5 on our kernels and on fla-core's",
     "decoding": "time per generated token, and the state's size",
     "serving": "the server under load, and a second question about a long document",
     "data": "tokenising and loading",

@@ -50,6 +50,13 @@ class ForeignModel:
     def config(self, architecture: Architecture) -> PreTrainedConfig:
         raise NotImplementedError
 
+    def stored_settings(self, config: dict[str, Any]) -> dict[str, Any]:
+        """Returns entries for a saved `config.json` that engines need, and that the config's class would not write."""
+        return {}
+
+    def add_unused_parts(self, model: Any) -> None:
+        """Gives a model of the class, before it is saved, what engines expect in its files and it does not compute."""
+
     def architecture(self, config: dict[str, Any]) -> Architecture:
         """Returns our architecture for a config of the class, or raises a `ValueError` if we cannot compute it."""
         raise NotImplementedError

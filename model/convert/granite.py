@@ -52,6 +52,12 @@ class Granite(ForeignModel):
             mamba_expand=heads.widths[2] // architecture.hidden_size,
         )
 
+    def stored_settings(self, config: dict[str, Any]) -> dict[str, Any]:
+        """Gives the layers the names that they have in Granite's releases. llama.cpp's converter knows only those."""
+        return {
+            "layer_types": ["mamba" if kind in MAMBA_LAYER_TYPES else "attention" for kind in config["layer_types"]]
+        }
+
     def architecture(self, config: dict[str, Any]) -> Architecture:
         theirs = GraniteMoeHybridConfig.from_dict(config)
         if not set(own_layer_types(theirs)) <= MAMBA_LAYER_TYPES:

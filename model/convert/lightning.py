@@ -24,16 +24,10 @@ FIXED = {
     "num_nextn_predict_layers": (0, 0),
 }
 NEEDED = {"lrpe_layers": [], "decay": "fixed", "decay_schedule": "alibi"}  # The engines compute the slopes themselves.
-# transformers knows this `model_type` as Ling 3.0, and would give that model random KDA layers. It refuses to build a
-# model whose attention it does not know, and quotes the name. The engines do not read it.
-NOT_FOR_TRANSFORMERS = "none: load this Ling 2.6 in vLLM, SGLang or tnl"
 
 
 class Ling26Config(PreTrainedConfig):
     model_type = "bailing_hybrid"
-
-    def to_dict(self) -> dict[str, Any]:
-        return super().to_dict() | {"attn_implementation": NOT_FOR_TRANSFORMERS}
 
 
 class Ling26(ForeignModel):
@@ -65,6 +59,13 @@ class Ling26(ForeignModel):
             first_k_dense_replace=layers,
             num_experts=1,
         )
+
+    def stored_settings(self, config: dict[str, Any]) -> dict[str, Any]:
+        """Stops transformers, which knows this `model_type` as Ling 3.0 and would give the model random KDA layers.
+
+        It refuses an attention that it does not know, and quotes the name. The engines do not read it.
+        """
+        return {"attn_implementation": "none: load this Ling 2.6 in vLLM, SGLang or tnl"}
 
     def architecture(self, config: dict[str, Any]) -> Architecture:
         found = {name: default for name, (_, default) in FIXED.items()} | config

@@ -1,9 +1,10 @@
 """Maps models of Gated DeltaNet and softmax layers to transformers' Qwen3.5."""
 
+import copy
 from typing import Any, ClassVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedConfig, Qwen3_5TextConfig
 
 from ..architecture import Architecture
@@ -68,6 +69,17 @@ class Qwen35(ForeignModel):
         if (interval := softmax_interval(config.layer_types)) is not None:
             config.full_attention_interval = interval  # SGLang and llama.cpp read this instead of `layer_types`.
         return config
+
+    def add_unused_parts(self, model: Any) -> None:
+        """Adds a multi-token head of zeros, since llama.cpp's converter insists on one. Only speculation reads it."""
+        body, d = model.model, model.config.hidden_size
+        parts = dict.fromkeys(("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden"), body.norm)
+        parts["layers"] = nn.ModuleList([body.layers[model.config.layer_types.index(SOFTMAX)]])
+        parts["fc"] = nn.Linear(2 * d, d, bias=False, dtype=model.dtype)
+        model.mtp = nn.ModuleDict({name: copy.deepcopy(part) for name, part in parts.items()})
+        for weight in model.mtp.parameters():
+            weight.data.zero_()
+        model.config.mtp_num_hidden_layers = 1
 
     def architecture(self, config: dict[str, Any]) -> Architecture:
         tied = {key: config[key] for key in config.keys() & {"tie_word_embeddings"}}  # This overrides `text_config`.

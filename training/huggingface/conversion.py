@@ -88,8 +88,9 @@ def as_exported(model: TnlForCausalLM, tokenizer: Any, max_length: int, native: 
     if is_llama(architecture) or (native and of_architecture(architecture) is None):
         config, weights = llama_config(architecture), to_llama_weights(model.state_dict(), architecture)
         model = model_with_weights(transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)], config, weights, model.dtype)
-    elif native:
+    elif native and (foreign := of_architecture(architecture)):
         model = as_foreign(model)
+        foreign.add_unused_parts(model)
     ids = {name: getattr(tokenizer, name) for name in SPECIAL_IDS}
     model.config.update(ids | {"max_position_embeddings": max_length})
     model.generation_config = GenerationConfig(**ids)

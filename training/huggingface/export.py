@@ -30,6 +30,7 @@ from ...model.convert.standalone import add_code
 from ...model.convert.their_kernels import without_gpu_kernels
 from ...model.modeling import TnlForCausalLM
 from .conversion import DTYPES, as_exported, checkpoint_model, match_training, weights_dtype
+from .engines import adapt_to_engines
 from .lineage import Lineage, trained_tokenizer
 from .model_card import model_card, run_facts
 from .options import ExportOptions
@@ -47,6 +48,7 @@ PROBE_ROWS, EXPERTS_PROBE_ROWS = 2, 4
 STALE_FILES = [
     "model*.safetensors", "model.safetensors.index.json", "adapter_config.json", "chat_template.jinja",
     "chat_template.json", "additional_chat_templates/*", "special_tokens_map.json", "added_tokens.json", "user_*.py",
+    "tokenizer.model",
 ]  # fmt: skip
 PROBE_TOKENS = 150  # The test input spans more than two of the kernels' chunks.
 
@@ -150,6 +152,8 @@ def _save(model: Any, tokenizer: Any, folder: Path, shard_size: str) -> bool:
     except Exception as error:  # tokenizers reports a failed write as a bare Exception
         raise OSError(one_line(error)) from error
     keep_as_saved(folder, model.config.model_type)
+    if not own_code:
+        adapt_to_engines(folder)
     return own_code
 
 

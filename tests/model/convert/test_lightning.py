@@ -18,6 +18,7 @@ from tnl.model.convert.links import HEAD
 from tnl.model.convert.native import NotNative, native_architecture, native_weights
 from tnl.model.modeling import TnlForCausalLM
 from tnl.training.huggingface.conversion import as_foreign
+from tnl.training.huggingface.engines import adapt_config
 from tnl.training.huggingface.pretrained import read_native_export
 
 TNL = ["model=tnl_tiny", "model.lrpe_layers=[]"]
@@ -35,6 +36,7 @@ def save(model, folder):
     theirs = as_foreign(model)
     theirs.generation_config = transformers.GenerationConfig()
     theirs.save_pretrained(folder, max_shard_size="200KB")
+    adapt_config(folder)
 
 
 @pytest.mark.parametrize(

@@ -2,8 +2,6 @@
 
 import functools
 import json
-import shutil
-import subprocess
 
 import pytest
 import torch
@@ -80,24 +78,3 @@ def test_a_run_that_starts_from_it_has_the_same_weights(trained, text, tmp_path)
     runs = {tmp_path / name: [f"run.init_from={root / name}", depths[name], *frozen] for name in RUNS}
     for name, (_, weights) in zip(RUNS, run_ranks(1, train_each, text, runs)[0]):
         assert same_weights(weights, results[name][1])
-
-
-@pytest.mark.skipif(not shutil.which("llama-simple"), reason="needs llama.cpp")
-@pytest.mark.parametrize("family", ["delta_hybrid", "delta", "mamba2"])
-def test_llama_cpp_gives_the_same_greedy_tokens(tmp_path, family):
-    """Python's standard library is the text, so that the tokens vary."""
-    write_gguf = pytest.importorskip("gguf_files", reason="needs the package gguf").write_gguf
-    model = [f"model={family}_tiny", "model.hidden_size=64", "model.num_hidden_layers=4", "optimizer=muon"]
-    training = ["data.path=null", "data.max_tokens=500000", "train.seq_len=64", "train.steps=300"]
-    run_ranks(1, train_each, "unused", {tmp_path / "run": [*model, *training]})
-    main([f"run={tmp_path}/run", f"out={tmp_path}/export", "format=native", "max_length=512"])
-    write_gguf(tmp_path / "export", tmp_path / "model.gguf")
-    ours = load_pretrained(str(tmp_path / "run"), device="cpu").model
-    for prompt in (
-        b"import os",
-        b"class Reader:\n    def __init__(",
-        b"# " + b"The state decays with each token. " * 5,
-    ):
-        expected = ours.generate(torch.tensor([list(prompt)]), max_new_tokens=64)[0].tolist()
-        command = ["llama-simple", "-m", tmp_path / "model.gguf", "-n", "64", prompt]
-        assert subprocess.run(command, capture_output=True, check=True).stdout == bytes(expected) + b"\n"

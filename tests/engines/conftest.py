@@ -1,0 +1,85 @@
+"""Tiny trained models and their native exports, for the engines that `make test-engines` installs."""
+
+import functools
+import json
+import os
+from pathlib import Path
+from pydoc_data.topics import topics
+from typing import Any, NamedTuple
+
+import pytest
+import torch
+from exports import train_each
+from ranks import run_ranks
+
+from tnl.training.huggingface.export import export
+from tnl.training.huggingface.pretrained import load_pretrained
+
+# llama.cpp's converter needs a published tokenizer for some classes. Its large vocabulary makes each step slow.
+GPT2 = ["data.tokenizer=openai-community/gpt2", "train.steps=40", "train.batch_size=2", "train.seq_len=32"]
+EXPERTS = ["model.experts=4", "model.expert_size=32"]
+TNL = ["model=tnl_tiny", "model.lrpe_layers=[]"]
+MODELS = {
+    "tnl": [*TNL, "model.hidden_size=96", "model.num_attention_heads=3"],
+    "ling": ["model=ling_tiny"],
+    "delta": ["model=delta_tiny", *GPT2],
+    "delta_hybrid": ["model=delta_hybrid_tiny", "model.num_hidden_layers=4", "model.state_key_heads=1", *GPT2],
+    "mamba2": ["model=mamba2_tiny"],
+    "llama": ["model=llama_tiny"],
+}
+TRAINING = [
+    "model.hidden_size=64", "model.intermediate_size=128", "optimizer=muon", "train.seq_len=64", "train.batch_size=4",
+    "train.steps=100", "validation.tokens=64",
+]  # fmt: skip
+TEXT = " ".join(topics["with"].encode("ascii", "ignore").decode().split()[4:70])
+# One prompt is from the training text, and the other is new and longer than a chunk of any kernel.
+PROMPTS = [TEXT[:40], "The state decays with each token, é 数 " * 7 + "and the context manager"]
+TOKENS = 16
+
+
+class Trained(NamedTuple):
+    folder: Path
+    model: Any  # This is the run's own model, which no conversion has touched.
+    tokenizer: Any
+
+    def check(self, generate, tolerance, prompts=None):
+        """Compares an engine's ids for each prompt, its greedy tokens and their log-probabilities with ours."""
+        results = generate(PROMPTS[:prompts], TOKENS)
+        for text, theirs in zip(PROMPTS[:prompts], results, strict=True):
+            prompt = self.tokenizer(text, return_tensors="pt").input_ids
+            assert theirs["prompt"] == prompt[0].tolist()
+            ids = self.model.generate(prompt, max_new_tokens=TOKENS, eos_token_id=None)[0]
+            tokens = ids[-TOKENS:]
+            assert theirs["tokens"] == tokens.tolist()
+            logprobs = self.model(ids[None]).logits[0, -TOKENS - 1 : -1].log_softmax(1)[range(TOKENS), tokens]
+            difference = (logprobs - torch.tensor(theirs["logprobs"])).abs().max()
+            print(f"{self.folder.name}: within {difference:.1g} on {self.tokenizer.decode(tokens)!r}")
+            assert difference < tolerance
+            assert len(set(theirs["tokens"])) > 4, "this text says too little"
+
+
+@pytest.fixture(scope="session")
+def engines():
+    if "TNL_ENGINES" not in os.environ:
+        pytest.skip("`make test-engines` runs it")
+    return Path(os.environ["TNL_ENGINES"])
+
+
+@pytest.fixture(scope="session")
+def trained(engines, tmp_path_factory):
+    """Gives the `Trained` model of a name in `MODELS`."""
+    root = Path(os.environ.get("TNL_ENGINE_RUNS") or tmp_path_factory.mktemp("engines"))  # SCRATCH
+    text = root / "text.jsonl"
+    text.write_text((json.dumps({"text": TEXT}) + "\n") * 50)
+
+    @functools.cache
+    def train(name):
+        run = root / f"{name}-run"
+        if not (run / "done").exists():  # SCRATCH
+            run_ranks(1, train_each, text, {run: [*TRAINING, *MODELS[name], "train.precision=fp32"]})
+            (run / "done").touch()  # SCRATCH
+        export(run, root / name, format="native", max_length=512, overwrite=True)
+        ours = load_pretrained(str(run), device="cpu")
+        return Trained(root / name, ours.model, ours.tokenizer)
+
+    return train
