@@ -54,6 +54,10 @@ class ForeignModel:
         """Returns entries for a saved `config.json` that engines need, and that the config's class would not write."""
         return {}
 
+    def vllm_options(self, config: dict[str, Any]) -> dict[str, Any]:
+        """Returns the arguments that vLLM's `LLM` needs for a folder with this config, beyond its defaults."""
+        return {}
+
     def add_unused_parts(self, model: Any) -> None:
         """Gives a model of the class, before it is saved, what engines expect in its files and it does not compute."""
 

@@ -15,9 +15,9 @@ from transformers import PreTrainedConfig
 from ..architecture import Architecture
 from ..block import Block
 from ..mixers.kda import KimiDeltaAttention
-from ..mixers.mla import LatentSizes
 from ..parts.gated_state import TAPS
 from .foreign import LINEAR, SOFTMAX, ForeignModel, block_options, idle_layers, own_layer_types, require, shared_options
+from .latent import latent_links, latent_options, latent_settings, unless
 from .links import SWIGLU_LINKS, Link, conv1d_taps, conv1d_weight, model_links, renamed, their_weights
 
 MIXERS = {LINEAR: "kda", SOFTMAX: "mla"}
@@ -61,17 +61,13 @@ class KdaLayout(ForeignModel):
 
     def settings(self, architecture: Architecture) -> dict[str, Any]:
         """Returns the entries that the configs of both classes have."""
-        sizes, experts = LatentSizes.of(architecture), architecture.expert_settings
+        experts = architecture.expert_settings
         common = shared_options(architecture)
         common |= {
             "num_key_value_heads": architecture.num_attention_heads,
             "hidden_act": "silu",
             "head_dim": KimiDeltaAttention.heads_of(architecture).key_size,
-            "q_lora_rank": architecture.mla_query_rank,
-            "kv_lora_rank": sizes.rank,
-            "qk_nope_head_dim": sizes.own,
-            "qk_rope_head_dim": sizes.shared,
-            "v_head_dim": sizes.value,
+            **latent_settings(architecture),
             "first_k_dense_replace": experts.dense_layers if architecture.experts else common["num_hidden_layers"],
             "num_nextn_predict_layers": 0,
         }
@@ -102,24 +98,17 @@ class KdaLayout(ForeignModel):
         if unknown := set(layers) - MIXERS.keys():
             raise ValueError(f"our {self.title} has no layers of the type {unknown.pop()}")
         period = next(n for n in range(1, len(layers) + 1) if layers[n:] == layers[: len(layers) - n])
-        head_size, own = theirs.hidden_size / heads, theirs.qk_nope_head_dim
-        latent: dict[str, Any] = self.of_mla | {
-            "softmax_head_size": _unless(own, head_size),
-            "mla_rank": _unless(theirs.kv_lora_rank, 4 * own),
-            "mla_query_rank": theirs.q_lora_rank,
-            "mla_shared_size": _unless(theirs.qk_rope_head_dim, own // 2),
-            "mla_value_size": _unless(theirs.v_head_dim, own),
-        }
+        head_size = theirs.hidden_size / heads
         block: dict[str, Any] = block_options(theirs) | {"tie_word_embeddings": False}  # Their classes never tie.
         return Architecture(
             **block,
-            **(latent if SOFTMAX in layers else {}),
+            **(self.of_mla | latent_options(theirs) if SOFTMAX in layers else {}),
             **self._expert_options(theirs, theirs.mlp_layer_types[: len(layers)]),
             intermediate_size=theirs.intermediate_size,
             mixers=[MIXERS[kind] for kind in layers[:period]],
-            state_heads=_unless(theirs.linear_num_heads, heads),
-            state_key_size=_unless(theirs.linear_head_dim, head_size),
-            state_value_size=_unless(theirs.linear_head_dim, head_size),
+            state_heads=unless(theirs.linear_num_heads, heads),
+            state_key_size=unless(theirs.linear_head_dim, head_size),
+            state_value_size=unless(theirs.linear_head_dim, head_size),
         )
 
     def links(self, architecture: Architecture) -> list[Link]:
@@ -137,7 +126,7 @@ class KdaLayout(ForeignModel):
 
     def _layer_links(self, architecture: Architecture, layer: int) -> list[Link]:
         is_kda = architecture.layer_mixers[layer] == "kda"
-        of_mixer = [*_recurrence_links(), *self.kda_links()] if is_kda else _latent_links(architecture)
+        of_mixer = [*_recurrence_links(), *self.kda_links()] if is_kda else latent_links(architecture)
         of_mixer = [
             link._replace(ours=link.within("mixer.").ours, theirs=link.within(f"{self.attention}.").theirs)
             for link in (*of_mixer, renamed("out.weight", "o_proj.weight"))
@@ -170,11 +159,6 @@ class KdaLayout(ForeignModel):
         return self.model_types[0] in transformers.CONFIG_MAPPING
 
 
-def _unless(size: int, default: float) -> int | None:
-    """Returns a size as our config states it, which is None for the default."""
-    return None if size == default else size
-
-
 def _recurrence_links() -> list[Link]:
     return [
         Link(["qkv.weight"], [f"{x}_proj.weight" for x in "qkv"], lambda x: x.chunk(3), lambda *x: [torch.cat(x)]),
@@ -188,11 +172,3 @@ def _recurrence_links() -> list[Link]:
         renamed("step_bias", "dt_bias"),
         renamed("norm.weight", "o_norm.weight"),
     ]
-
-
-def _latent_links(architecture: Architecture) -> list[Link]:
-    low_rank = {"q": "q_a_proj", "q_norm": "q_a_layernorm", "q_up": "q_b_proj"}
-    names = {"kv": "kv_a_proj_with_mqa", "kv_norm": "kv_a_layernorm", "kv_up": "kv_b_proj"}
-    names |= {"q": "q_proj"} if architecture.mla_query_rank is None else low_rank
-    names |= {"gate": "g_proj"} if architecture.softmax_gate else {}
-    return [renamed(f"{ours}.weight", f"{theirs}.weight") for ours, theirs in names.items()]

@@ -12,7 +12,7 @@ from ..parts.gated_state import TAPS
 from .experts import router_links, separate_expert_links, shared_expert_links
 from .foreign import softmax_interval
 from .kda import KdaLayout
-from .lightning import THEIR_EMBEDDING
+from .lightning import THEIR_EMBEDDING, restored_head_size
 from .links import EMBEDDING, Link, renamed
 from .rope import rope_options, rope_settings
 
@@ -54,6 +54,9 @@ class Ling3(KdaLayout):
         if group and settings["num_hidden_layers"] % group == 0 and settings.get("moe_renormalize", True):
             settings |= {"architectures": [ENGINES_CLASS], "layer_group_size": group}
         return StoredLingConfig(**{"architectures": [self.class_name]} | settings | rope_settings(architecture))
+
+    def vllm_options(self, config: dict[str, Any]) -> dict[str, Any]:
+        return restored_head_size(config)
 
     def architecture(self, config: dict[str, Any]) -> Architecture:
         theirs = self.their_config(config)

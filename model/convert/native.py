@@ -8,10 +8,11 @@ from torch import Tensor
 
 from ...common.errors import ConfigError
 from ..architecture import Architecture
+from .as_ling import ling_architecture, ling_weights
 from .foreign import ForeignModel
 from .granite import Granite
 from .kimi import KimiLinear
-from .lightning import Ling26, ling_architecture, ling_weights
+from .lightning import Ling26
 from .ling3 import Ling3
 from .links import EMBEDDING, HEAD
 from .llama import lacking_options, nearest_kind

@@ -67,11 +67,12 @@ class LatentAttention(FusedMixer):
         self.sizes = sizes = LatentSizes.of(architecture)
         self.backend = architecture.backend
         self.kernel = architecture.softmax_kernel
+        eps = architecture.norm_eps if "ling" in architecture.mixers else LATENT_EPS  # Ling 2.6 has one for all norms.
         self.q = linear(d, query_rank or H * sizes.key)
-        self.q_norm = None if query_rank is None else nn.RMSNorm(query_rank, LATENT_EPS)
+        self.q_norm = None if query_rank is None else nn.RMSNorm(query_rank, eps)
         self.q_up = None if query_rank is None else linear(query_rank, H * sizes.key)
         self.kv = linear(d, sizes.rank + sizes.shared)
-        self.kv_norm = nn.RMSNorm(sizes.rank, LATENT_EPS)
+        self.kv_norm = nn.RMSNorm(sizes.rank, eps)
         self.kv_up = linear(sizes.rank, H * (sizes.own + sizes.value))  # each head's key, and then its value
         self.gate = linear(d, H) if architecture.softmax_gate else None
         self.out = linear(H * sizes.value, d)

@@ -18,10 +18,15 @@ from tnl.training.huggingface.pretrained import load_pretrained
 # llama.cpp's converter needs a published tokenizer for some classes. Its large vocabulary makes each step slow.
 GPT2 = ["data.tokenizer=openai-community/gpt2", "train.steps=40", "train.batch_size=2", "train.seq_len=32"]
 EXPERTS = ["model.experts=4", "model.expert_size=32"]
+LATENT = ["model.mla_rank=256", "model.mla_shared_size=64"]  # These are the smallest sizes that vLLM takes.
 TNL = ["model=tnl_tiny", "model.lrpe_layers=[]"]
+KIMI = ["model=kda_tiny", "model.kda_floor=null", "model.kda_rank=32", "model.rotary_fraction=0"]
 MODELS = {
     "tnl": [*TNL, "model.hidden_size=96", "model.num_attention_heads=3"],
     "ling": ["model=ling_tiny"],
+    "ling_hybrid": [*TNL, "model.mixers=[linear,mla]", *LATENT, *EXPERTS, "model.routed_scale=2"],
+    "kda_hybrid": ["model=kda_hybrid_tiny", "model.mixers=[kda,mla]", *LATENT, *GPT2],
+    "kimi": [*KIMI, "model.mixers=[kda,mla]", *LATENT, *EXPERTS, *GPT2],
     "delta": ["model=delta_tiny", *GPT2],
     "delta_hybrid": ["model=delta_hybrid_tiny", "model.num_hidden_layers=4", "model.state_key_heads=1", *GPT2],
     "mamba2": ["model=mamba2_tiny"],

@@ -4,27 +4,26 @@ from pathlib import Path
 
 import pytest
 
+from tnl.artifacts.export.weights import read_config
+from tnl.model.convert.native import of_config
+
 SCRIPT = Path(__file__).with_name("run_vllm.py")
-FP32 = {"dtype": "float32"}, 1e-4
-FP16 = {"dtype": "float16"}, 3e-2  # vLLM's kernels of the delta rule refuse fp32.
-OPTIONS = {
-    "tnl": FP32,
-    "ling": FP32,
-    "delta": FP16,
-    "delta_hybrid": FP16,
-    "mamba2": FP32,
-    "llama": FP32,
-}
+TOLERANCES = {"float32": 1e-4, "float16": 3e-2}
+# vLLM's kernels of the delta rule and of latent attention refuse fp32.
+DTYPES = dict.fromkeys(["tnl", "ling", "mamba2", "llama"], "float32")
+DTYPES |= dict.fromkeys(["ling_hybrid", "delta", "delta_hybrid", "kda_hybrid", "kimi"], "float16")
 
 
-@pytest.mark.parametrize("name", OPTIONS)
-def test_vllm_gives_our_greedy_tokens(engines, trained, tmp_path, name):
-    options, tolerance = OPTIONS[name]
-    job, result = tmp_path / "job.json", tmp_path / "result.json"
+@pytest.mark.parametrize("name", DTYPES)
+def test_vllm_gives_our_greedy_tokens_with_the_options_of_the_model_card(engines, trained, tmp_path, name):
+    folder, job, result = trained(name).folder, tmp_path / "job.json", tmp_path / "result.json"
+    foreign = of_config(config := read_config(folder))
+    options = foreign.vllm_options(config) if foreign else {}
+    assert all(f"{key}={json.dumps(value)}" in (folder / "README.md").read_text() for key, value in options.items())
 
     def generate(prompts, tokens):
-        job.write_text(json.dumps({"prompts": prompts, "tokens": tokens, "options": options}))
-        subprocess.run([engines / "python/bin/python", SCRIPT, trained(name).folder, job, result], check=True)
+        job.write_text(json.dumps({"prompts": prompts, "tokens": tokens, "options": options | {"dtype": DTYPES[name]}}))
+        subprocess.run([engines / "python/bin/python", SCRIPT, folder, job, result], check=True)
         return json.loads(result.read_text())
 
-    trained(name).check(generate, tolerance)
+    trained(name).check(generate, TOLERANCES[DTYPES[name]])

@@ -108,7 +108,7 @@ def export(
             del model
             facts["logit_difference"] = _verify_model(folder, probe, expected, own_code)
             _verify_tokenizer(folder, run, vocabulary, lineage)
-            write_text(folder / CARD, model_card(out.name, facts, own_code))
+            write_text(folder / CARD, model_card(out.name, facts, own_code, read_config(folder)))
             write_record(folder, facts)
     except (OSError, SafetensorError) as error:
         # A `WriteError` would name the hidden folder.

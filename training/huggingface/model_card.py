@@ -14,7 +14,7 @@ from ...data.tokenizer import Encoder
 from ...model.architecture import Architecture
 from ...model.configuration import stated_options
 from ...model.convert.llama import is_llama
-from ...model.convert.native import FOREIGN_MODELS
+from ...model.convert.native import of_config
 from ...model.modeling import TnlForCausalLM
 from ...model.stack import mixers_of
 
@@ -45,12 +45,11 @@ IN_VLLM = """\
 ```python
 from vllm import LLM
 
-llm = LLM({literal}, mamba_cache_dtype="float32")  # this folder, or its name on the hub
+llm = LLM({literal}{options})  # this folder, or its name on the hub
 print(llm.{method}({prompt})[0].outputs[0].text)
 ```
-
-transformers has no class for this model.
 """
+NOT_IN_TRANSFORMERS = "\ntransformers has no class for this model.\n"
 AS_BASE = {
     "use": "It is a base model: it continues text, and has had no instruction or safety tuning.",
     "method": "generate",
@@ -99,7 +98,8 @@ def _without_private_paths(section: dict[str, Any]) -> dict[str, Any]:
     return section | {"options": options}
 
 
-def model_card(name: str, facts: dict[str, Any], own_code: bool) -> str:
+def model_card(name: str, facts: dict[str, Any], own_code: bool, config: dict[str, Any] | None = None) -> str:
+    """Returns the card of an export whose `config.json` holds `config`."""
     model, train = facts["model"], facts["train"]
     rows = {
         "Shape": f"{model['num_hidden_layers']} layers ({', '.join(model['mixers'])}), width {model['hidden_size']:,}, "
@@ -121,12 +121,16 @@ def model_card(name: str, facts: dict[str, Any], own_code: bool) -> str:
     architecture = Architecture(**model)
     tag, kind = ("llama", "A LLaMA language model") if is_llama(architecture) else _family(architecture)
     wording = AS_CHAT if facts.get("chat") else AS_BASE
-    needs_engine = any(x.class_name == facts.get("class") and not x.is_in_transformers for x in FOREIGN_MODELS)
-    usage = (IN_VLLM if needs_engine else IN_TRANSFORMERS).format(
+    foreign = of_config(config or {})
+    options = foreign.vllm_options(config or {}) if foreign else {}
+    needs_engine = foreign is not None and not foreign.is_in_transformers
+    usage = IN_VLLM + NOT_IN_TRANSFORMERS if needs_engine else IN_TRANSFORMERS + f"\n{IN_VLLM}" * bool(options)
+    usage = usage.format(
         **wording,
         literal=_quoted(name),
         trust=", trust_remote_code=True" if own_code else "",
         code=CODE if own_code else "",
+        options="".join(f", {key}={json.dumps(value)}" for key, value in options.items()),
     )
     return CARD.format(
         library="vllm" if needs_engine else "transformers",

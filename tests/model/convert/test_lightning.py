@@ -45,6 +45,8 @@ def save(model, folder):
         TNL,
         [*TNL, "model.norm=rms", "model.glu_activation=silu", "model.scale_embedding=false", "model.gate_rank=5"],
         ["model=ling_tiny", "model.glu_activation=none", "model.norm=simple"],
+        [*TNL, "model.mixers=[linear,mla]", "model.mla_query_rank=8", "model.experts=4", "model.routed_scale=2"],
+        ["model=ling_tiny", "model.mixers=[ling,mla]", "model.experts=3", "model.shared_experts=0"],
     ],
 )
 def test_a_lightning_model_comes_back_from_lings_layout_with_its_logits(tmp_path, overrides):
@@ -76,6 +78,8 @@ def test_a_preset_is_native_as_it_is(preset):
         ("model=ling_tiny model.decay=learned model.decay_schedule=fla", "decay must be fixed; .* must be alibi"),
         ("model=windowed_tiny", "it has no mixer softmax; it has no model.short_conv=4"),
         ("model=ling_tiny model.mixers=[ling,linear]", "it has no mixer linear"),
+        ("model=ling_tiny model.mixers=[mla,ling] model.softmax_gate=true", "gate must be false; .* every n-th layer"),
+        ("model=ling_tiny model.experts=4 model.router=softmax", "router must be sigmoid; model.shared_gate must be"),
     ],
 )
 def test_all_that_stands_in_the_way_is_named(overrides, message):
@@ -89,7 +93,7 @@ def test_all_that_stands_in_the_way_is_named(overrides, message):
         ({"use_qk_norm": True}, "use_qk_norm=False, and this one has True"),
         ({"linear_rope": ...}, "linear_rope=False, and this one has True"),
         ({"head_dim": 64}, "head_dim=32, and this one has 64"),
-        ({"hidden_size": ...}, "its config has no 'hidden_size'"),
+        ({"hidden_size": ...}, "its config has no hidden_size"),
     ],
 )
 def test_a_ling_that_we_cannot_compute_is_refused(tmp_path, change, message):
