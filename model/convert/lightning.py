@@ -27,6 +27,7 @@ FIXED = {
     "rope_interleave": (True, True),
 }
 NEEDED = {"lrpe_layers": [], "decay": "fixed", "decay_schedule": "alibi"}  # The engines compute the slopes themselves.
+HEAD_SIZES = (64, 128)  # vLLM's kernel stops on a smaller head.
 NEEDED_OF_MLA = {"softmax_gate": False, "rotary_fraction": 1, "rope_factor": 1}
 ROUTING = {"score_function": "sigmoid", "moe_router_enable_expert_bias": True, "n_group": 1, "topk_group": 1}
 EXPERT_NAMES = {
@@ -58,6 +59,7 @@ class Ling26(ForeignModel):
     def obstacles(self, architecture: Architecture) -> list[str]:
         needed = NEEDED | (NEEDED_OF_MLA if "mla" in architecture.layer_mixers else {})
         needs = {f"model.{key} must be {str(x).lower()}": getattr(architecture, key) == x for key, x in needed.items()}
+        needs["model.hidden_size over model.num_attention_heads must be 64 or 128"] = architecture.head_size in HEAD_SIZES
         needs["model.mixers must have mla in exactly every n-th layer"] = _group_size(architecture) is not None
         if architecture.experts:
             needs |= {

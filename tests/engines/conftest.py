@@ -19,11 +19,11 @@ from tnl.training.huggingface.pretrained import load_pretrained
 GPT2 = ["data.tokenizer=openai-community/gpt2", "train.steps=40", "train.batch_size=2", "train.seq_len=32"]
 EXPERTS = ["model.experts=4", "model.expert_size=32"]
 LATENT = ["model.mla_rank=256", "model.mla_shared_size=64"]  # These are the smallest sizes that vLLM takes.
-TNL = ["model=tnl_tiny", "model.lrpe_layers=[]"]
+TNL = ["model=tnl_tiny", "model.lrpe_layers=[]", "model.hidden_size=128", "train.batch_size=2"]
 KIMI = ["model=kda_tiny", "model.kda_floor=null", "model.kda_rank=32", "model.rotary_fraction=0"]
 MODELS = {
-    "tnl": [*TNL, "model.hidden_size=96", "model.num_attention_heads=3"],
-    "ling": ["model=ling_tiny"],
+    "tnl": [*TNL, "model.hidden_size=192", "model.num_attention_heads=3"],
+    "ling": ["model=ling_tiny", "model.hidden_size=128", "train.batch_size=2"],
     "ling_hybrid": [*TNL, "model.mixers=[linear,mla]", *LATENT, *EXPERTS, "model.routed_scale=2"],
     "kda_hybrid": ["model=kda_hybrid_tiny", "model.mixers=[kda,mla]", *LATENT, *GPT2],
     "kimi": [*KIMI, "model.mixers=[kda,mla]", *LATENT, *EXPERTS, *GPT2],

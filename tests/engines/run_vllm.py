@@ -31,15 +31,16 @@ def mend_interpreter():
             loop.body[:0] = ast.parse(f"{loop.target.id} = {loop.target.id}").body
         return transformer.generic_visit(loop)
 
-    def launcher(kernel, grid, plain=InterpretedFunction.__getitem__):
+    def run(kernel, *arguments, grid, plain=InterpretedFunction.run, **options):
         # The interpreter replaces the functions of `tl` while a kernel runs, which misses other names for them.
         for alias, x in list(kernel.fn.__globals__.items()):
             if inspect.isfunction(x) and tl.core.is_builtin(x):
                 kernel.fn.__globals__[alias] = lambda *a, name=x.__name__, **b: getattr(tl, name)(*a, **b)
         # A grid function of vLLM's writes to its argument, which only the interpreter would pass on to the kernel.
-        return plain(kernel, (lambda arguments: grid({**arguments})) if callable(grid) else grid)
+        on_a_copy = (lambda named: grid({**named})) if callable(grid) else grid
+        return plain(kernel, *arguments, grid=on_a_copy, **options)
 
-    ASTTransformer.visit_For, InterpretedFunction.__getitem__ = visit_loop, launcher
+    ASTTransformer.visit_For, InterpretedFunction.run = visit_loop, run
     Autotuner.prune_configs = lambda self, _: self.configs[:1]  # Timing the launch settings needs a GPU.
     torch.cuda.get_device_capability = lambda *_: (8, 0)  # Some launchers choose their tiles by it.
 

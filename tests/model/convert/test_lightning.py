@@ -21,6 +21,7 @@ from tnl.training.huggingface.conversion import as_foreign
 from tnl.training.huggingface.engines import adapt_config
 from tnl.training.huggingface.pretrained import read_native_export
 
+WIDE = "model.hidden_size=128"
 TNL = ["model=tnl_tiny", "model.lrpe_layers=[]"]
 
 
@@ -50,13 +51,13 @@ def save(model, folder):
     ],
 )
 def test_a_lightning_model_comes_back_from_lings_layout_with_its_logits(tmp_path, overrides):
-    trained = small_model(*overrides, "model.norm_eps=0.01")  # An epsilon in the wrong place then shows.
+    trained = small_model(*overrides, WIDE, "model.norm_eps=0.01")  # An epsilon in the wrong place then shows.
     save(as_native(trained), tmp_path)
     assert error(read_native_export(tmp_path, torch.float32)(PROBE).logits, trained(PROBE).logits) < 1e-5
 
 
 def test_the_ling_family_comes_back_bit_for_bit_and_transformers_refuses_it(tmp_path):
-    trained = small_model("model=ling_tiny").bfloat16()
+    trained = small_model("model=ling_tiny", WIDE).bfloat16()
     save(trained, tmp_path)
     assert same_weights(FolderWeights(tmp_path), trained.state_dict())
     assert folder_architecture(tmp_path).tie_word_embeddings
@@ -74,9 +75,10 @@ def test_a_preset_is_native_as_it_is(preset):
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
-        ("model=tnl_tiny", r"as Ling 2.6: model.lrpe_layers must be \[\]\. Leave out"),
+        ("model=tnl_1b", r"as Ling 2.6: model.lrpe_layers must be \[\]\. Leave out"),
+        ("model=ling_tiny model.num_attention_heads=4", "num_attention_heads must be 64 or 128"),
         ("model=ling_tiny model.decay=learned model.decay_schedule=fla", "decay must be fixed; .* must be alibi"),
-        ("model=windowed_tiny", "it has no mixer softmax; it has no model.short_conv=4"),
+        ("model=windowed_1b", "it has no mixer softmax; it has no model.short_conv=4"),
         ("model=ling_tiny model.mixers=[ling,linear]", "it has no mixer linear"),
         ("model=ling_tiny model.mixers=[mla,ling] model.softmax_gate=true", "gate must be false; .* every n-th layer"),
         ("model=ling_tiny model.experts=4 model.router=softmax", "router must be sigmoid; model.shared_gate must be"),
@@ -92,7 +94,7 @@ def test_all_that_stands_in_the_way_is_named(overrides, message):
     [
         ({"use_qk_norm": True}, "use_qk_norm=False, and this one has True"),
         ({"linear_rope": ...}, "linear_rope=False, and this one has True"),
-        ({"head_dim": 64}, "head_dim=32, and this one has 64"),
+        ({"head_dim": 32}, "head_dim=64, and this one has 32"),
         ({"hidden_size": ...}, "its config has no hidden_size"),
     ],
 )
