@@ -59,7 +59,9 @@ class Ling26(ForeignModel):
     def obstacles(self, architecture: Architecture) -> list[str]:
         needed = NEEDED | (NEEDED_OF_MLA if "mla" in architecture.layer_mixers else {})
         needs = {f"model.{key} must be {str(x).lower()}": getattr(architecture, key) == x for key, x in needed.items()}
-        needs["model.hidden_size over model.num_attention_heads must be 64 or 128"] = architecture.head_size in HEAD_SIZES
+        needs["model.hidden_size over model.num_attention_heads must be 64 or 128"] = (
+            architecture.head_size in HEAD_SIZES
+        )
         needs["model.mixers must have mla in exactly every n-th layer"] = _group_size(architecture) is not None
         if architecture.experts:
             needs |= {

@@ -29,6 +29,7 @@ MODELS = {
     "kimi": [*KIMI, "model.mixers=[kda,mla]", *LATENT, *EXPERTS, *GPT2],
     "delta": ["model=delta_tiny", *GPT2],
     "delta_hybrid": ["model=delta_hybrid_tiny", "model.num_hidden_layers=4", "model.state_key_heads=1", *GPT2],
+    "delta_experts": ["model=delta_hybrid_tiny", "model.mixers=[delta,softmax]", *EXPERTS, *GPT2],
     "mamba2": ["model=mamba2_tiny"],
     "llama": ["model=llama_tiny"],
 }
@@ -37,8 +38,8 @@ TRAINING = [
     "train.steps=100", "validation.tokens=64",
 ]  # fmt: skip
 TEXT = " ".join(topics["with"].encode("ascii", "ignore").decode().split()[4:70])
-# One prompt is from the training text, and the other is new and longer than a chunk of any kernel.
-PROMPTS = [TEXT[:40], "The state decays with each token, é 数 " * 7 + "and the context manager"]
+# The second prompt is longer than a chunk of any kernel. It ends in known text, or a model may repeat one token.
+PROMPTS = [TEXT[:40], "The state decays with each token, é 数 " * 7 + TEXT[:62]]
 TOKENS = 16
 
 
@@ -73,17 +74,15 @@ def engines():
 @pytest.fixture(scope="session")
 def trained(engines, tmp_path_factory):
     """Gives the `Trained` model of a name in `MODELS`."""
-    root = Path(os.environ.get("TNL_ENGINE_RUNS") or tmp_path_factory.mktemp("engines"))  # SCRATCH
+    root = tmp_path_factory.mktemp("engines")
     text = root / "text.jsonl"
     text.write_text((json.dumps({"text": TEXT}) + "\n") * 50)
 
     @functools.cache
     def train(name):
         run = root / f"{name}-run"
-        if not (run / "done").exists():  # SCRATCH
-            run_ranks(1, train_each, text, {run: [*TRAINING, *MODELS[name], "train.precision=fp32"]})
-            (run / "done").touch()  # SCRATCH
-        export(run, root / name, format="native", max_length=512, overwrite=True)
+        run_ranks(1, train_each, text, {run: [*TRAINING, *MODELS[name], "train.precision=fp32"]})
+        export(run, root / name, format="native", max_length=512)
         ours = load_pretrained(str(run), device="cpu")
         return Trained(root / name, ours.model, ours.tokenizer)
 

@@ -48,14 +48,14 @@ def print_through(line):
     return line
 
 
-@pytest.mark.parametrize("name", ["delta_hybrid", "delta", "mamba2", "llama"])
+@pytest.mark.parametrize("name", ["delta_hybrid", "mamba2", "llama", "delta", "delta_experts", "kimi"])
 def test_the_converter_needs_no_flag_and_llama_cpp_gives_our_greedy_tokens(engines, trained, convert, name):
     """By default the converter rounds the matrices to fp16, and llama.cpp then rounds their inputs too."""
     with serving(engines, convert(name), *NO_SPACE * (name == "mamba2")) as generate:
         trained(name).check(generate, tolerance=3e-2)
 
 
-@pytest.mark.parametrize("name", ["delta_hybrid", "mamba2", "llama"])
+@pytest.mark.parametrize("name", ["delta_hybrid", "mamba2", "llama", "delta", "delta_experts", "kimi", "kda_hybrid"])
 def test_the_newest_converter_needs_no_flag_either(convert, name):
     assert convert(name, NEWEST).read_bytes().startswith(b"GGUF")
 

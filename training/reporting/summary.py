@@ -40,7 +40,7 @@ def describe(asked: Config, config: Config, world: World, dataset: TrainingDatas
         "Hardware": _hardware(config, world),
         "Kernels": _kernels(model, config, world),
         "Memory": _memory(config, world, was_chosen=asked.train.recompute == "auto"),
-        "Export": _native_export(config),
+        "Export": native_export(config),
     }
     if config.objective.kind != "next_token":
         lines["Loss"] = find_objective(config.objective.kind).describe(config, world)
@@ -164,7 +164,8 @@ def _fused_sublayers(model: TnlForCausalLM, config: Config, world: World) -> str
     return f"fused sublayers ({backend})" + (f" except in {others}" if others else "")
 
 
-def _native_export(config: Config) -> str:
+def native_export(config: Config) -> str:
+    """Says which layout `format=native` gives the model, or which of its options prevent one."""
     try:
         native = native_architecture(config.model, max_length=config.train.seq_len)
     except NotNative as refusal:

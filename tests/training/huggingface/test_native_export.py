@@ -8,6 +8,7 @@ import torch
 from exports import PROBE, train_each
 from ranks import run_ranks
 from runs import column, same_weights
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.models.qwen3_5 import modeling_qwen3_5
 
@@ -69,6 +70,11 @@ def test_the_config_has_what_serving_engines_read(trained):
     config = json.loads((trained[0] / "Qwen3_5ForCausalLM" / "config.json").read_text())
     assert config["full_attention_interval"] == 4
     assert 2 * sum(config["rope_parameters"]["mrope_section"]) == config["head_dim"] // 4
+    weights = load_file(trained[0] / "Qwen3_5ForCausalLM" / "model.safetensors")
+    head = [x for name, x in weights.items() if name.startswith("mtp.")]
+    assert config["mtp_num_hidden_layers"] == 1 and len(head) == 15 and not any(x.any() for x in head)
+    config = json.loads((trained[0] / "GraniteMoeHybridForCausalLM" / "config.json").read_text())
+    assert config["layer_types"] == ["mamba", "mamba", "attention"]
 
 
 def test_a_run_that_starts_from_it_has_the_same_weights(trained, text, tmp_path):
