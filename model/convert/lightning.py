@@ -107,7 +107,8 @@ class Ling26(ForeignModel):
             has_mla = theirs.layer_group_size <= theirs.num_hidden_layers
             architecture = Architecture(
                 **{name: getattr(theirs, name) for name in SAME_NAMES},
-                **(latent_options(theirs) | {"rope_base": float(theirs.rope_theta)} if has_mla else {}),
+                **(latent_options(theirs) if has_mla else {}),
+                rope_base=float(theirs.rope_theta) if has_mla else Architecture.rope_base,
                 **self._expert_options(theirs),
                 mixers=["ling"] * (theirs.layer_group_size - 1) + ["mla"] if has_mla else ["ling"],
                 lrpe_layers=[],

@@ -39,7 +39,7 @@ TRAINING = [
 ]  # fmt: skip
 TEXT = " ".join(topics["with"].encode("ascii", "ignore").decode().split()[4:70])
 # The second prompt is longer than a chunk of any kernel. It ends in known text, or a model may repeat one token.
-PROMPTS = [TEXT[:40], "The state decays with each token, é 数 " * 7 + TEXT[:62]]
+PROMPTS = [TEXT[:40], "The state decays with each token, é 数 " * 7 + TEXT[:61]]
 TOKENS = 16
 
 
