@@ -32,6 +32,7 @@ from tnl.training.step.fusing import use_fp8, use_fused
 FIRST_PRESET = ("tnl", "model.vocab_size=16512")
 OTHER_KERNELS = ("tnl", "model.linear_kernel=lightning1", "model.lrpe_layers=[]", "model.gate_rank=256")
 EXPERTS = ("llama", "model.experts=2", "model.dense_layers=0", "model.expert_size=256")
+FEWER_KEY_HEADS = ("delta", "model.state_key_heads=1")
 QUICK_FAMILIES = ("delta_hybrid", "gla", "hgrn", "kda_hybrid", "llama", "mamba", "mamba2", "sparse", "windowed")
 TOKENS = 32
 DECODING_BATCHES = (1, 64, 65)  # each takes another kernel
@@ -102,7 +103,7 @@ def train_and_generate(model):
 def preset_launches(capability, size, names):
     """Returns the distinct launches of these families at one size."""
     with recording_launches(capability) as launches:
-        for family, *overrides in (FIRST_PRESET, OTHER_KERNELS, EXPERTS, *((name,) for name in names)):
+        for family, *overrides in (FIRST_PRESET, OTHER_KERNELS, FEWER_KEY_HEADS, EXPERTS, *((name,) for name in names)):
             model = model_of_zeros(shortened_config(f"{family}_{size}", *overrides))
             with triton_on_the_cpu():
                 train_and_generate(model)
