@@ -52,9 +52,15 @@ def choose_settings(K: int, V: int, dtype: torch.dtype, shared_bytes: int, has_t
     return Settings(chunk=64, sweep=sweep, gradient=gradient, channel_gradient=channel_gradient, prepare_registers=168)
 
 
-def settings_for(k: Tensor, v: Tensor) -> Settings:
+def settings_for(k: Tensor, v: Tensor, per_channel: bool = False) -> Settings:
+    """Chooses the tiles for a call. A decay per channel takes those of the smaller GPUs everywhere.
+
+    In Hopper's chunks of 64, `channel_gradient_kernel` gave wrong gradients of k, beta and the decays on an H100
+    whenever a chunk had several blocks. The cause is not known: the interpreter and chunks of 32 are right.
+    """
     gpu = gpu_of(k.device)
-    return choose_settings(int(k.shape[2]), int(v.shape[2]), k.dtype, gpu.shared_bytes, gpu.has_tensor_memory)
+    shared_bytes = 0 if per_channel else gpu.shared_bytes
+    return choose_settings(int(k.shape[2]), int(v.shape[2]), k.dtype, shared_bytes, gpu.has_tensor_memory)
 
 
 def span_count(k: Tensor, v: Tensor) -> int:
@@ -108,10 +114,10 @@ class Kept(NamedTuple):
     states: Tensor  # [slots, H, V, K]: the transposed state that enters each chunk, or empty like U
 
 
-def empty_kept(k: Tensor, v: Tensor, cu_seqlens: Tensor, want_gradients: bool) -> Kept:
+def empty_kept(k: Tensor, v: Tensor, log_decay: Tensor, cu_seqlens: Tensor, want_gradients: bool) -> Kept:
     total, H, V = v.shape
     K = k.shape[2]
-    C = settings_for(k, v).chunk
+    C = settings_for(k, v, per_channel=log_decay.ndim == 3).chunk
     slots = total // C + cu_seqlens.shape[0] - 1  # Each document can end in a partial chunk.
     spans = span_count(k, v)
     operand = torch.bfloat16 if v.dtype == torch.bfloat16 else torch.float32

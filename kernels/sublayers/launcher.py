@@ -47,6 +47,7 @@ GLU_BACKWARD_TILING = Tiling(rows=128, columns=128, depth=128, warps=8, stages=3
 # With 8 warps, Triton fails to compile an epilogue's row sums from tensor memory.
 TENSOR_MEMORY_TILING = Tiling(rows=128, columns=64, depth=128, warps=4, stages=4)
 SMALL_TILING = Tiling(rows=128, columns=64, depth=64, warps=8, stages=3)  # for all, on a GPU with less shared memory
+CACHED_BYTES = 2**24  # The L2 cache keeps an operand of this size while the others stream through it.
 CAST_TILE = {"BM": 64, "BK": 128, "num_warps": 4}
 GATE_TILE = {"BM": 64, "BN": 64, "STAGES": 3, "num_warps": 4}
 MAX_GATE_RANK = 128
@@ -296,12 +297,14 @@ class _Matmul:
         total, K = a.rows.shape
         depth = tiling.depth // a.rows.itemsize
         programs = self._gpu.multiprocessors
+        # If the cache cannot keep b, it keeps a group of a's rows instead, and b is read once for each group.
+        group = 1 if b.rows.nbytes <= CACHED_BYTES else max(1, CACHED_BYTES // 2 // (tiling.rows * K * a.rows.itemsize))
         with on_device_of(a.rows):
             kernel[(programs,)](
                 A=TensorDescriptor(_aligned(a.rows), [total, K], [K, 1], [tiling.rows, depth]), A_SCALE=a.scale,
                 B=self._in_parts(_aligned(b.rows), [2, tiling.columns, depth]), B_SCALE=b.scale,
                 total=total, K=K, WIDTH=self._width, BM=tiling.rows, BN=tiling.columns, BK=depth,
-                PROGRAMS=programs, num_warps=tiling.warps, num_stages=tiling.stages, **finish,
+                PROGRAMS=programs, GROUP=group, num_warps=tiling.warps, num_stages=tiling.stages, **finish,
             )  # fmt: skip
 
     def _in_parts(self, x: Tensor, block: list[int]) -> TensorDescriptor:

@@ -22,11 +22,16 @@ def _tile_count(total, WIDTH: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr):
 
 @triton.jit
 def _both_halves(
-    A, B, tile, K: tl.constexpr, WIDTH: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr
-):
-    """Returns a tile's first row and column, and its sums in the two halves."""
-    m = tile // tl.cdiv(WIDTH, BN) * BM
-    n = tile % tl.cdiv(WIDTH, BN) * BN
+    A, B, tile, total, K: tl.constexpr, WIDTH: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
+    GROUP: tl.constexpr,
+):  # fmt: skip
+    """Returns a tile's first row and column, and its sums in the two halves.
+
+    The tiles go column by column through GROUP rows of tiles, and then through the next GROUP.
+    """
+    first_row, place = tile // (GROUP * tl.cdiv(WIDTH, BN)) * GROUP, tile % (GROUP * tl.cdiv(WIDTH, BN))
+    height = 1 if GROUP == 1 else tl.maximum(tl.minimum(tl.cdiv(total, BM) - first_row, GROUP), 1)
+    m, n = (first_row + place % height) * BM, place // height * BN
     both = tl.zeros([BM, 2 * BN], tl.float32)  # One wide matmul is a fifth faster than two.
     for k in range(0, K, BK):
         both = tl.dot(A.load([m, k]), B.load([0, n, k]).reshape(2 * BN, BK).T, both)
@@ -68,11 +73,12 @@ def _before_silu(a, LENGTHS, first, factor_scale, END: tl.constexpr):
 def add_matmul_kernel(
     A, B, A_SCALE, B_SCALE, RESIDUAL, OUT, total,
     K: tl.constexpr, WIDTH: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, PROGRAMS: tl.constexpr,
+    GROUP: tl.constexpr,
 ):  # fmt: skip
     """Computes `OUT = RESIDUAL + A B^T`."""
     scale = load_scale(A_SCALE) * load_scale(B_SCALE)
     for tile in tl.range(tl.program_id(0), _tile_count(total, WIDTH, BM, BN), PROGRAMS, flatten=True):
-        m, n, first, second = _both_halves(A, B, tile, K, WIDTH, BM, BN, BK)
+        m, n, first, second = _both_halves(A, B, tile, total, K, WIDTH, BM, BN, BK, GROUP)
         _store(OUT, 0, m, n, _load(RESIDUAL, 0, m, n) + first * scale)
         _store(OUT, 1, m, n, _load(RESIDUAL, 1, m, n) + second * scale)
 
@@ -95,14 +101,13 @@ def _store_logits(OUT, half, m, n, z, VOCAB: tl.constexpr, WIDTH: tl.constexpr, 
 def logits_matmul_kernel(
     A, B, A_SCALE, B_SCALE, OUT, LOG_SUMS, total, VOCAB: tl.constexpr,
     K: tl.constexpr, WIDTH: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, PROGRAMS: tl.constexpr,
+    GROUP: tl.constexpr,
 ):  # fmt: skip
     """Computes `OUT = A B^T`, and in LOG_SUMS `[total, tiles]` the logsumexp of each tile's ids below VOCAB."""
     scale = load_scale(A_SCALE) * load_scale(B_SCALE)
     TILES: tl.constexpr = (WIDTH + BN - 1) // BN
-    height = tl.cdiv(total, BM)
-    for turn in tl.range(tl.program_id(0), height * TILES, PROGRAMS, flatten=True):
-        tile = turn % height * TILES + turn // height  # The tiles go by columns, because the cache holds A but not B.
-        m, n, first, second = _both_halves(A, B, tile, K, WIDTH, BM, BN, BK)
+    for tile in tl.range(tl.program_id(0), _tile_count(total, WIDTH, BM, BN), PROGRAMS, flatten=True):
+        m, n, first, second = _both_halves(A, B, tile, total, K, WIDTH, BM, BN, BK, GROUP)
         first = _store_logits(OUT, 0, m, n, first * scale, VOCAB, WIDTH, BN)
         second = _store_logits(OUT, 1, m, n, second * scale, VOCAB, WIDTH, BN)
         peak = tl.max(tl.maximum(first, second), 1)
@@ -126,11 +131,12 @@ def _store_silu(OUT, SLOPE, half, m, n, z):
 def silu_matmul_kernel(
     A, B, A_SCALE, B_SCALE, OUT, SLOPE, total,
     K: tl.constexpr, WIDTH: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, PROGRAMS: tl.constexpr,
+    GROUP: tl.constexpr,
 ):  # fmt: skip
     """Computes `OUT = silu(A B^T)`. Unless SLOPE is None, it gets SiLU's derivative, in one byte for each value."""
     scale = load_scale(A_SCALE) * load_scale(B_SCALE)
     for tile in tl.range(tl.program_id(0), _tile_count(total, WIDTH, BM, BN), PROGRAMS, flatten=True):
-        m, n, first, second = _both_halves(A, B, tile, K, WIDTH, BM, BN, BK)
+        m, n, first, second = _both_halves(A, B, tile, total, K, WIDTH, BM, BN, BK, GROUP)
         _store_silu(OUT, SLOPE, 0, m, n, first * scale)
         _store_silu(OUT, SLOPE, 1, m, n, second * scale)
 
@@ -140,6 +146,7 @@ def silu_matmul_kernel(
 def glu_matmul_kernel(
     A, B, A_SCALE, B_SCALE, LENGTHS, FACTORS, HIDDEN, HIDDEN_SCALE, total, SILU: tl.constexpr,
     K: tl.constexpr, WIDTH: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, PROGRAMS: tl.constexpr,
+    GROUP: tl.constexpr,
 ):  # fmt: skip
     """Computes `FACTORS = [a, b] = A B^T` at the scale of A, and `HIDDEN = a b`, with SILU times `sigmoid(lengths a)`.
 
@@ -149,7 +156,7 @@ def glu_matmul_kernel(
     to_factor = load_scale(B_SCALE)
     to_hidden = factor_scale * factor_scale / load_scale(HIDDEN_SCALE)
     for tile in tl.range(tl.program_id(0), _tile_count(total, WIDTH, BM, BN), PROGRAMS, flatten=True):
-        m, n, a, b = _both_halves(A, B, tile, K, WIDTH, BM, BN, BK)
+        m, n, a, b = _both_halves(A, B, tile, total, K, WIDTH, BM, BN, BK, GROUP)
         a *= to_factor
         b *= to_factor
         if FACTORS is not None:
@@ -213,6 +220,7 @@ def glu_backward_matmul_kernel(
     A, B, A_SCALE, B_SCALE, LENGTHS, FACTORS, FACTOR_SCALE, HIDDEN, HIDDEN_SCALE, ROWS, COLUMNS, OUT_SCALE, SATURATED,
     total, SILU: tl.constexpr,
     K: tl.constexpr, WIDTH: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, PROGRAMS: tl.constexpr,
+    GROUP: tl.constexpr,
 ):  # fmt: skip
     """Computes the gradient of the FACTORS, by ROWS and by COLUMNS, from that of the hidden values, `dh = A B^T`.
 
@@ -223,7 +231,7 @@ def glu_backward_matmul_kernel(
     to_hidden = factor_scale * factor_scale / load_scale(HIDDEN_SCALE)
     saturated = tl.zeros([BM], tl.int32)
     for tile in tl.range(tl.program_id(0), _tile_count(total, WIDTH, BM, BN), PROGRAMS, flatten=True):
-        m, n, first, second = _both_halves(A, B, tile, K, WIDTH, BM, BN, BK)
+        m, n, first, second = _both_halves(A, B, tile, total, K, WIDTH, BM, BN, BK, GROUP)
         saturated += _glu_backward_half(
             FACTORS, LENGTHS, HIDDEN, ROWS, COLUMNS, 0, m, n, first * scale, factor_scale, to_hidden, SILU, WIDTH
         )

@@ -207,6 +207,15 @@ class TestSteps:
         assert_same(step)
 
 
+def test_a_weight_that_outgrows_the_cache_gives_the_same_product_in_groups_of_rows(monkeypatch):
+    """Five rows of tiles make a group of three and one of two."""
+    a, b, residual = rounded(4 * 128 + 5, 32), rounded(800, 32), random(4 * 128 + 5, 800)
+    expected = launcher.add_matmul(a, b, residual)
+    monkeypatch.setattr(launcher, "CACHED_BYTES", 2 * 3 * 128 * 32)
+    assert b.rows.nbytes > launcher.CACHED_BYTES
+    assert torch.equal(launcher.add_matmul(a, b, residual), expected)
+
+
 @pytest.mark.parametrize("steps", [reference, launcher])
 def test_a_value_past_the_range_is_cut_down_and_counted_and_nan_stays(steps):
     x = torch.zeros(3, 32, device=DEVICE, dtype=WIDE)
