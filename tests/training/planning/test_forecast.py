@@ -34,8 +34,9 @@ def measured(file, model, length):
 @pytest.mark.parametrize(
     ("file", "model", "length"),
     [
-        *(("tgs.json", f"tnl_1b{fp8}", 32_768) for fp8 in ("", "+fp8")),
-        *(slow("tgs.json", f"tnl_{size}{fp8}", 32_768) for size in ("0.4b", "3b") for fp8 in ("", "+fp8")),
+        *(("tgs_h100.json", f"tnl_1b{fp8}", 32_768) for fp8 in ("", "+fp8")),
+        *(slow("tgs_h100.json", f"tnl_0.4b{fp8}", 32_768) for fp8 in ("", "+fp8")),
+        *(slow("tgs.json", f"tnl_3b{fp8}", 32_768) for fp8 in ("", "+fp8")),
         ("tgs.json", "llama_1b", 94_208),
         ("long.json", "tnl_0.4b", 262_144),
         ("long.json", "tnl_0.4b", 1_048_576),
@@ -46,7 +47,8 @@ def test_memory_is_within_10_and_speed_within_15_percent_of_a_measurement(planne
     point = measured(file, model, length)
     preset, _, precision = model.partition("+")
     figures = planned(
-        *(f"model={preset}", "model.vocab_size=64000", f"train.precision={precision or 'bf16'}", "gpus=1", "card=h200"),
+        *(f"model={preset}", "model.vocab_size=64000", f"train.precision={precision or 'bf16'}", "gpus=1"),
+        *("card=h100",) if "h100" in file else ("card=h200", "train.fused=false"),
         *(f"train.seq_len={length}", f"train.batch_size={point['sequences']}", f"train.recompute={point['recompute']}"),
         f"train.micro_batch_size={point['sequences']}",
         f"train.segment_len={94_208 if length > 94_208 else 'null'}",
@@ -55,7 +57,13 @@ def test_memory_is_within_10_and_speed_within_15_percent_of_a_measurement(planne
     assert figures["tgs"] == pytest.approx(point["tgs"], rel=0.15)
 
 
-@pytest.mark.parametrize("model", json.loads((RESULTS / "tgs_families.json").read_text())["configs"])
+# These families have since been given fused kernels, which save less.
+FAMILIES = json.loads((RESULTS / "tgs_families.json").read_text())["configs"].keys() - {
+    f"{family}_0.4b" for family in ("delta", "delta_hybrid", "mamba")
+}
+
+
+@pytest.mark.parametrize("model", sorted(FAMILIES))
 def test_no_familys_memory_is_underestimated_by_more_than_2_percent(model):
     point = measured("tgs_families.json", model, 2048)
     config = preset_config(model, "train.seq_len=2048", "train.precision=bf16", "train.compile=true")

@@ -118,24 +118,36 @@ def test_a_gpu_compiles_by_default_only_where_that_is_safe(overrides, compiled):
     assert planned(*overrides.split(), "train.fused=false").train.compile is compiled
 
 
+def longest_point(file, model):
+    points = json.loads((Path(__file__).parents[3] / "docs" / "results" / file).read_text())["points"]
+    return max((point for point in points if point["model"] == model), key=lambda point: point["length"])
+
+
+def estimate_at(point, *overrides):
+    model, _, precision = point["model"].partition("+")
+    shape = [f"train.seq_len={point['length']}", *(f"train.{n}batch_size={point['sequences']}" for n in ("", "micro_"))]
+    config = planned(
+        f"model={model}",
+        f"train.precision={precision or 'bf16'}",
+        f"train.recompute={point['recompute']}",
+        *shape,
+        *overrides,
+    )
+    return memory.peak_gib(config.model, config.train, config.parallel, ranks=1)[point["recompute"]]
+
+
+@pytest.mark.parametrize("family", ["tnl", "llama"])
 @pytest.mark.parametrize("size", ["0.4b", slow("1b"), slow("3b")])
-def test_the_memory_estimate_is_near_each_measured_peak(size):
-    results = json.loads((Path(__file__).parents[3] / "docs" / "results" / "tgs.json").read_text())
-    peaks = [
-        point
-        for point in results["points"]
-        if point["length"] == 94208 and point["model"].partition("+")[2] in ("", "fp8")
-    ]
-    assert len(peaks) == 12
-    of_this_size = [point for point in peaks if f"_{size}" in point["model"]]
-    assert len(of_this_size) == 4
-    for point in of_this_size:
-        model, _, precision = point["model"].partition("+")
-        config = planned(
-            f"model={model}", f"train.precision={precision or 'bf16'}", "train.seq_len=94208", "train.batch_size=1"
-        )
-        estimate = memory.peak_gib(config.model, config.train, config.parallel, ranks=1)[point["recompute"]]
-        assert estimate == pytest.approx(point["peak_memory_gib"], rel=0.08), point["model"]
+def test_the_memory_estimate_is_near_each_measured_peak_of_the_compiled_path(family, size):
+    point = longest_point("tgs.json", f"{family}_{size}")
+    assert estimate_at(point, "train.fused=false") == pytest.approx(point["peak_memory_gib"], rel=0.08)
+
+
+@pytest.mark.parametrize("precision", ["", "+fp8"])
+@pytest.mark.parametrize("model", ["tnl_0.4b", "delta_hybrid_0.4b", slow("tnl_1b"), slow("llama_0.4b")])
+def test_on_the_fused_sublayers_it_is_at_most_2_percent_below_the_peak(model, precision):
+    point = longest_point("tgs_h100.json", model + precision)
+    assert 0.98 < estimate_at(point) / point["peak_memory_gib"] < 1.08
 
 
 @pytest.mark.parametrize(
