@@ -35,7 +35,7 @@ def planned(*overrides, tokenizer_size=64_000):
     [
         ("model=tnl_1b train.precision=fp8", "mlp", "none"),
         ("model=tnl_1b train.precision=fp8 train.memory_limit_gib=50", "full", "mlp"),
-        slow("model=delta_hybrid_0.4b train.precision=fp8", "mlp", "none"),
+        slow("model=delta_hybrid_0.4b", "mlp", "none"),
     ],
 )
 def test_auto_gives_the_leaner_level_to_as_few_blocks_as_the_memory_needs(overrides, lean, fast):

@@ -23,6 +23,7 @@ SECONDS_A_UNIT = {
     "bf16": Work(matmuls=1.22e-15, attention=3.05e-15, channels=2.64e-11, weights=2.95e-11),
     "fp8": Work(matmuls=6.74e-16, attention=3.05e-15, channels=2.13e-11, weights=2.95e-11),
 }
+BANDWIDTH_SHARE = 0.5  # An H100 beside an H200 shows that at most this share of the other work depends on bandwidth.
 PASSES = 3  # a backward pass counts as two forward ones
 ATTENTION_PASSES = 3.5  # its backward pass recomputes the scores
 # Gathering and combining one choice's row, as a share of a block's `channels`: by the bytes that it moves, not fitted.
@@ -59,10 +60,11 @@ def work_of(config: Config, model: TnlForCausalLM, ranks: int) -> Work:
 
 
 def work_seconds(work: Work, precision: str, gpu: GpuSpec) -> float:
-    """Converts work to seconds. On another GPU, arithmetic scales with its peak FLOP/s and all else with bandwidth."""
+    """Converts work to seconds. On another GPU, the parts scale with its peak FLOP/s or with its bandwidth."""
     costs = SECONDS_A_UNIT[precision]
     arithmetic = work.matmuls * costs.matmuls + work.attention * costs.attention
-    traffic = work.channels * costs.channels + work.weights * costs.weights
+    other = work.channels * costs.channels + work.weights * costs.weights
+    arithmetic, traffic = arithmetic + (1 - BANDWIDTH_SHARE) * other, BANDWIDTH_SHARE * other
     return arithmetic * MEASURED.tflops / gpu.tflops + traffic * MEASURED.memory_tbyte / gpu.memory_tbyte
 
 
