@@ -49,7 +49,11 @@ class KimiLinear(KdaLayout):
             "full_attn_layers": [n for n, kind in numbered if kind == SOFTMAX],
         }
         return StoredKimiConfig(
-            **settings, architectures=[self.class_name], linear_attn_config=linear, mla_use_nope=True
+            **settings,
+            architectures=[self.class_name],
+            linear_attn_config=linear,
+            mla_use_nope=True,
+            moe_router_activation_func="sigmoid",  # llama.cpp needs it, also without experts.
         )
 
     def architecture(self, config: dict[str, Any]) -> Architecture:

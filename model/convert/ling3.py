@@ -55,6 +55,22 @@ class Ling3(KdaLayout):
             settings |= {"architectures": [ENGINES_CLASS], "layer_group_size": group}
         return StoredLingConfig(**{"architectures": [self.class_name]} | settings | rope_settings(architecture))
 
+    def stored_settings(self, config: dict[str, Any]) -> dict[str, Any]:
+        """Gives llama.cpp's converter the settings that it needs, also without experts.
+
+        It reads the config through transformers' class, which overwrites `head_dim` and renames `norm_topk_prob`. What
+        stands under `language_config` reaches it unchanged.
+        """
+        size = config.get("moe_intermediate_size", config["intermediate_size"])
+        settings = {
+            "head_dim": config["head_dim"],
+            "score_function": "sigmoid",
+            "norm_topk_prob": config.get("moe_renormalize", True),
+            "routed_scaling_factor": config.get("routed_scaling_factor", 1.0),
+            **dict.fromkeys(("moe_intermediate_size", "moe_shared_expert_intermediate_size"), size),
+        }
+        return {"language_config": settings}
+
     def vllm_options(self, config: dict[str, Any]) -> dict[str, Any]:
         return restored_head_size(config)
 

@@ -26,10 +26,10 @@ MODELS = {
     "ling": ["model=ling_tiny", "model.hidden_size=128", "train.batch_size=2"],
     "ling_hybrid": [*TNL, "model.mixers=[linear,mla]", *LATENT, *EXPERTS, "model.routed_scale=2"],
     "kda_hybrid": ["model=kda_hybrid_tiny", "model.mixers=[kda,mla]", *LATENT, *GPT2],
-    "kimi": [*KIMI, "model.mixers=[kda,mla]", *LATENT, *EXPERTS, *GPT2],
+    "kimi": [*KIMI, "model.mixers=[kda,mla]", *LATENT, *EXPERTS, *GPT2, "train.steps=70"],
     "delta": ["model=delta_tiny", *GPT2],
     "delta_hybrid": ["model=delta_hybrid_tiny", "model.num_hidden_layers=4", "model.state_key_heads=1", *GPT2],
-    "delta_experts": ["model=delta_hybrid_tiny", "model.mixers=[delta,softmax]", *EXPERTS, *GPT2],
+    "delta_experts": ["model=delta_hybrid_tiny", "model.mixers=[delta,softmax]", *EXPERTS, *GPT2, "train.steps=70"],
     "mamba2": ["model=mamba2_tiny"],
     "llama": ["model=llama_tiny"],
 }

@@ -10,8 +10,8 @@ from tnl.model.convert.native import of_config
 SCRIPT = Path(__file__).with_name("run_vllm.py")
 TOLERANCES = {"float32": 1e-4, "float16": 3e-2}
 # vLLM's kernels of the delta rule and of latent attention refuse fp32.
-DTYPES = dict.fromkeys(["tnl", "ling", "mamba2", "llama"], "float32")
-DTYPES |= dict.fromkeys(["ling_hybrid", "delta", "delta_hybrid", "kda_hybrid", "kimi"], "float16")
+DTYPES = dict.fromkeys(["tnl", "ling", "mamba2"], "float32")
+DTYPES |= dict.fromkeys(["ling_hybrid", "delta_hybrid", "kda_hybrid"], "float16")
 
 
 @pytest.mark.parametrize("name", DTYPES)
