@@ -12,7 +12,7 @@ hydra:
       model: >-
         windowed_tiny,tuned_llama_tiny,llama_tiny,hybrid_tiny,tnl_tiny,selective_tiny,qkvu_tiny,hgrn_tiny,tnn_tiny,
         delta_tiny,delta_hybrid_tiny,mamba2_tiny,gla_tiny,mamba_tiny,griffin_tiny,s5_tiny,rwkv_tiny,sparse_tiny,
-        kda_tiny,kda_hybrid_tiny
+        kda_tiny,kda_hybrid_tiny,ling_tiny
       optimizer.lr: 0.01
 model:
   hidden_size: 64

@@ -70,10 +70,13 @@ COMMANDS = {
     "bench scaling": "model=tnl_tiny tgs=1000 ranks=2 out=out",
     "bench kernels": "studies=lengths lengths=8 heads=1 head_size=8 out=out",
     "bench scan": "out=out",
+    "bench experts": "out=out",
+    "bench finetune": "out=out",
     "bench decoding": "models=tnl_tiny lengths=4 tokens=2 out=out",
     "bench data": "source=text.jsonl tokenizer=model workers=1 scale=2 seconds=0 out=out",
 }
-EACH_COMMAND = pytest.mark.parametrize("command", [slow(name) if name == "convert" else name for name in COMMANDS])
+SLOW = ("convert", "bench experts", "bench finetune")
+EACH_COMMAND = pytest.mark.parametrize("command", [slow(name) if name in SLOW else name for name in COMMANDS])
 INPUTS = {  # what a name must lead to, by option
     **dict.fromkeys(("source", "data", "data.path", "prompts"), "text.jsonl"),
     "data.validation_path": "held.jsonl",
