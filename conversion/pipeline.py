@@ -192,6 +192,14 @@ class Conversion:
         name = plan.options.model if is_hub_model(plan.options.model) else self._relative(plan.teacher.folder)
         progress = Progress(plan.folder)
         teacher = {"model": name, "the teacher's step": manifest and manifest.step}
+        if progress.weights not in (None, plan.teacher_fingerprint):
+            raise RunError(
+                f"The weights of model={plan.options.model} have changed since the conversion in {plan.folder} began. "
+                "Restore them, or set a new out and run.dir."
+            )
+        progress.weights = plan.teacher_fingerprint
+        if not any((plan.folder / TEXT).rglob("*.jsonl")):  # Until there is text, its settings may still change.
+            progress.writing = plan.settings("write")
         progress.check(teacher, {stage: plan.settings(stage) for stage in self._stages})
         if not self._is_exported(progress) and plan.out.exists() and any(plan.out.iterdir()):
             raise RunError(f"{plan.out} is not empty, and a conversion replaces nothing. Set another out.")

@@ -1,11 +1,14 @@
 """Turns the command of a conversion into the student's architecture and the configs of its three runs."""
 
+import logging
 import math
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
+
+import xxhash
 
 from ..common.errors import ConfigError
 from ..common.paths import output_folder
@@ -26,6 +29,8 @@ from ..training.world import World
 from .keys import Keys, TypedKeys, as_words, changes_the_result, overridden, size_or
 from .options import CHAT_SHARE, RUNS, ConvertOptions
 from .text import takes_conversations, with_written_text, written_shares
+
+log = logging.getLogger(__name__)
 
 COPIED, CHOSEN, TEXT = "copied", "chosen", "text"  # These are folders of a conversion, beside those of its runs.
 MIXERS = {"lightning": "linear", "full": "softmax"}  # A config has other names for these.
@@ -83,6 +88,8 @@ class Plan:
                 self.written_tokens[kind] += math.ceil(share * planned_tokens(config, None) / options.written_epochs)
         if options.format == "native":
             native_architecture(self.student(self.layers[: self.kept_count]), max_length=self.context)
+            if self.named_layers is None:
+                log.warning("llama.cpp and SGLang need every n-th layer to be softmax. For them, set softmax_layers.")
 
     def student(self, kept: Collection[int]) -> Architecture:
         """Returns the student's architecture if these layers stay softmax."""
@@ -108,7 +115,8 @@ class Plan:
             return typed | of_long | {f"{stage}.train.tokens": train.tokens}
         of_others: dict[str, Keys] = {
             "write": {"chat_share": options.chat_share, "prompts": options.prompts}
-            | {"the teacher's text": sorted(self.written_tokens)},
+            | {"the teacher's text": sorted(self.written_tokens), "written_epochs": options.written_epochs}
+            | {f"{run}.train.tokens": config.train.tokens for run, config in self.configs.items()},
             "copy": {"mixer": options.mixer, "softmax_layers": self.named_layers, "format": options.format}
             | {f"model.{name}": value for name, value in self._student_options.items() if name in ADJUSTABLE},
             "choose": {"attention": options.attention, "softmax_share": f"{self.kept_count} layers"}
@@ -134,6 +142,14 @@ class Plan:
             raise ConfigError(f"model.{fixed[0]} follows from the teacher. Leave it out.")
         is_qwen35 = (self.options.format, self.options.mixer) == ("native", "delta")  # That class needs the gate.
         return ({"softmax_gate": True} if is_qwen35 else {}) | {name: getattr(model, name) for name in names}
+
+    @cached_property
+    def teacher_fingerprint(self) -> str:
+        """A digest of the teacher's weights. A folder or a hub name may hold other weights tomorrow."""
+        digest, weights = xxhash.xxh3_128(), self.teacher.weights()
+        for name in sorted(weights):
+            digest.update(weights[name].contiguous().numpy())
+        return digest.hexdigest()
 
     @cached_property
     def _weight_rms(self) -> float:

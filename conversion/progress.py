@@ -23,6 +23,8 @@ class Progress:
     def __init__(self, folder: Path) -> None:
         self._path = folder / RECORD
         self.teacher: dict[str, Any] | None = None
+        self.weights: str | None = None  # a digest of the teacher's
+        self.writing: Mapping[str, Any] | None = None  # the settings of the text that the teacher has begun to write
         self.stages: dict[str, dict[str, Any]] = {}
         self.out: str | None = None  # The export to this folder has begun, so an export that is there is ours.
         if self._path.exists():
@@ -33,6 +35,8 @@ class Progress:
     def check(self, teacher: dict[str, Any], settings: Mapping[str, Mapping[str, Any]]) -> None:
         """Refuses a command that names another teacher, or other `settings` for a stage that is done."""
         pairs: dict[str, tuple[Mapping, Mapping]] = {"it began": (self.teacher or teacher, teacher)}
+        if "write" in settings and self.writing is not None:
+            pairs["its teacher wrote"] = (self.writing, settings["write"])
         pairs |= {
             f"its stage {name} ran": (done["settings"], settings.get(name, {})) for name, done in self.stages.items()
         }
@@ -47,7 +51,7 @@ class Progress:
 
     def save(self) -> None:
         record = {"format": FORMAT, "version": VERSION, "teacher": self.teacher, "stages": self.stages, "out": self.out}
-        write_json(self._path, record)
+        write_json(self._path, record | {"weights": self.weights, "writing": self.writing})
 
     def _read(self) -> None:
         try:
@@ -58,5 +62,6 @@ class Progress:
                     "Upgrade tnl."
                 )
             self.teacher, self.stages, self.out = dict(record["teacher"]), dict(record["stages"]), record["out"]
+            self.weights, self.writing = record["weights"], record["writing"]
         except (ValueError, KeyError, TypeError) as error:
             raise RunError(f"{self._path} is damaged: {one_line(error)}. Restore it, or set a new run.dir.") from None

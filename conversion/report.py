@@ -59,13 +59,13 @@ def write_report(plan: Plan, asked: EvalOptions, stages: dict[str, dict[str, Any
 
 def _with_defaults(asked: EvalOptions, config: Config, lengths: list[int], held_out: Path) -> EvalOptions:
     """Scores the held-out text and hides needles in it, at the lengths of the runs and in their dtype."""
-    tokens = _write_held_out(config, held_out)
+    tokens = _write_held_out(config, held_out, column=asked.text_column or "text")
     haystack = asked.haystack or (str(held_out) if tokens else None)
     fitting = [length for length in lengths if length >= SHORTEST_NEEDLE and (asked.haystack or 2 * length <= tokens)]
     on_gpu = torch.cuda.is_available() and not asked.device.startswith("cpu")
     return replace(
         asked,
-        data=[*([str(held_out)] if tokens and not asked.text_column else []), *asked.data],
+        data=[*([str(held_out)] if tokens else []), *asked.data],
         window=asked.window or lengths[-1],
         haystack=haystack,
         needle=asked.needle or fitting,
@@ -73,7 +73,7 @@ def _with_defaults(asked: EvalOptions, config: Config, lengths: list[int], held_
     )
 
 
-def _write_held_out(config: Config, path: Path) -> int:
+def _write_held_out(config: Config, path: Path, column: str) -> int:
     """Writes the plain text that the runs validated on, up to a share of `validation.tokens` for each source."""
     corpora = [corpus for corpus in open_text(config.data, validating=True).held_out.values() if not corpus.chat]
     tokenizer = load_tokenizer(str(config.data.tokenizer))
@@ -82,7 +82,7 @@ def _write_held_out(config: Config, path: Path) -> int:
         left = max(1, config.validation.tokens // len(corpora))
         for document in corpus.documents():
             ids = document[:-1][:left]
-            lines.append(json.dumps({"text": tokenizer.decode(ids.tolist())}) + "\n")
+            lines.append(json.dumps({column: tokenizer.decode(ids.tolist())}) + "\n")
             left, total = left - len(ids), total + len(ids)
             if not left:
                 break

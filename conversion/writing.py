@@ -107,7 +107,7 @@ class Writer:
         write_text(part.path, "".join(lines))
 
     def _documents(self, count: int, generator: random.Random) -> Iterator[tuple[str, int]]:
-        for completion in self._complete([[self._start]] * count, self._length, generator):
+        for completion in self._complete([[self._start]] * count, LONGEST, generator):
             if completion.text.strip():
                 yield completion.text, len(completion.tokens)
 

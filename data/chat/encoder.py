@@ -1,5 +1,6 @@
 """Turns a conversation into training sequences, in which each answer follows exactly its own generation prompt."""
 
+import copy
 import logging
 import re
 from typing import Any
@@ -32,7 +33,9 @@ PROBE = Conversation(
 
 
 def probe_ids(tokenizer: Any) -> list[int]:
-    """Returns the ids that a tokenizer's template gives as the prompt for a fixed conversation."""
+    """Returns the ids that a tokenizer's template gives as the prompt for a fixed conversation, on a fixed date."""
+    tokenizer = copy.copy(tokenizer)
+    change_templates(tokenizer, with_fixed_date)
     return prompt_ids(tokenizer, PROBE)
 
 

@@ -4,9 +4,12 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from tnl.common.errors import RunError
+from tnl.common.files import write_text
 from tnl.conversion.options import ConvertOptions
+from tnl.conversion.pipeline import Conversion
 from tnl.conversion.plan import Plan
 from tnl.conversion.progress import Progress
 from tnl.scripts import convert
@@ -67,3 +70,21 @@ def test_a_stored_record_opens_and_a_newer_or_damaged_one_is_refused(tmp_path):
     path.write_text(path.read_text()[:-9])
     with pytest.raises(RunError, match="is damaged"):
         Progress(tmp_path)
+
+
+def test_other_weights_under_the_teachers_name_and_other_settings_for_begun_text_are_refused(tmp_path, teacher):
+    own = shutil.copytree(teacher, tmp_path / "teacher")
+
+    def begin(tokens):
+        options = ConvertOptions(model=str(own), out=str(tmp_path / "out"), tokens=str(tokens))
+        Conversion(Plan(options, ["data.path=teacher:", "train.seq_len=64"], World.find()), None)._progress.save()
+
+    begin(512)
+    begin(1024)  # Nothing is written yet.
+    write_text(tmp_path / "out-conversion/text/documents/00000.jsonl", "")
+    with pytest.raises(RunError, match=r"its teacher wrote with align.train.tokens="):
+        begin(51200)
+    weights = load_file(own / "model.safetensors")
+    save_file({name: 2 * x for name, x in weights.items()}, own / "model.safetensors", {"format": "pt"})
+    with pytest.raises(RunError, match="have changed since"):
+        begin(1024)

@@ -10,6 +10,7 @@ from chats import CALL, CHATML, TOOLS, answer_texts, prompts_and_answers, turns,
 from transformers import AutoTokenizer
 
 from tnl.data.cache import open_corpus
+from tnl.data.chat import probe_ids
 from tnl.data.errors import DataError
 from tnl.data.ingest.prepare import prepare
 from tnl.data.store.shards import TARGET
@@ -256,3 +257,10 @@ def test_the_cache_tells_tokenizers_apart_that_differ_only_in_their_first_token(
         tokenizer.chat_template = "{{ bos_token }}" + CHATML
         tokenizer.save_pretrained(tmp_path / "tokenizer")
         assert next(open_corpus(source, str(tmp_path / "tokenizer")).documents())[0] == tokenizer.bos_token_id
+
+
+def test_the_probe_of_a_template_that_reads_the_clock_is_the_same_on_every_day(chat_tokenizer):
+    tokenizer = AutoTokenizer.from_pretrained(chat_tokenizer)
+    tokenizer.chat_template = dated = "{{ strftime_now('%S.%f') }}" + CHATML
+    assert probe_ids(tokenizer) == probe_ids(tokenizer)
+    assert tokenizer.chat_template == dated
