@@ -1,6 +1,9 @@
 """Decides the order in which a run reads its sources, and records it so that a resumed run keeps it."""
 
+import math
 from dataclasses import dataclass, field, replace
+from itertools import groupby
+from operator import itemgetter
 
 from ...configs.schema import Config
 from ...data.sampling.mixture import Mixture
@@ -50,6 +53,15 @@ def new_offset(config: Config, mixture: TokenSource, step: int = 0, tokens: int 
         stages[position] = [[position, int(n), share] for begins, n, share in train.length_mix if begins == fraction]
     mix = [entry for stage in stages.values() for entry in stage]
     return DataOffset(tokens, by_rows=shuffles_rows(config, mixture), length_mix=mix)
+
+
+def remaining_mix(parent: DataOffset, tokens: int, step_tokens: int) -> list[list]:
+    """Returns the parent's stages of lengths for a stream that begins after `tokens`, each rounded up to a step."""
+    stages: dict[int, list[list]] = {}
+    for begins, entries in groupby(parent.length_mix, key=itemgetter(0)):
+        position = math.ceil(max(0, begins - parent.position(tokens)) / step_tokens) * step_tokens
+        stages[position] = [[position, length, share] for _, length, share in entries]
+    return [entry for stage in stages.values() for entry in stage]
 
 
 def shuffles_rows(config: Config, mixture: TokenSource) -> bool:

@@ -11,7 +11,7 @@ from ...configs.load import from_values
 from ...configs.schema import Config, Schedule
 from ...data.errors import DataError
 from ..feeding.dataset import TrainingDataset, splits_long_conversations
-from ..feeding.order import DataOffset, new_offset, shuffles_rows
+from ..feeding.order import DataOffset, new_offset, remaining_mix, shuffles_rows
 from ..feeding.text import TokenSource, open_text
 from .finding import Start
 from .inheriting import with_paths_found
@@ -70,6 +70,9 @@ def open_dataset(config: Config, mixture: TokenSource, start: Start | None) -> T
             "With other data, the parent's batches never occur. Leave out run.skip_steps, or that change."
         )
     offset = new_offset(config, mixture, saved.step, saved.tokens)
+    if config.train.length_mix == saved.config["train"]["length_mix"]:  # Its fractions are of the parent's steps.
+        step_tokens = config.train.batch_size * config.train.seq_len
+        offset = replace(offset, length_mix=remaining_mix(DataOffset(**saved.origin), saved.tokens, step_tokens))
     starts = saved.handover or _recount_source_offsets(start, mixture)
     dataset = TrainingDataset(mixture, config, replace(offset, starts=starts))
     _log_source_offsets(dataset, saved)

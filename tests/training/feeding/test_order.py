@@ -14,6 +14,7 @@ from tnl.common.errors import ConfigError
 from tnl.configs.load import compose
 from tnl.data.sampling.stream import TokenStream
 from tnl.training.feeding.dataset import check_dataset
+from tnl.training.feeding.order import DataOffset, remaining_mix
 from tnl.training.feeding.text import open_text
 from tnl.training.huggingface.pretrained import load_pretrained
 from tnl.training.replay.past_step import PastStep
@@ -185,3 +186,12 @@ def test_no_branch_repeats_a_token_and_one_with_other_weights_skips_none(folder)
 def test_what_cannot_be_read_is_refused_with_the_fix(folder, words, message):
     with pytest.raises(ConfigError, match=message):
         dataset_of(*words.format(a=folder / "a.jsonl").split())
+
+
+@pytest.mark.parametrize(
+    ("tokens", "expected"),
+    [(100, [[0, 16, 1], [768, 16, 0.5], [768, 32, 0.25]]), (1000, [[0, 16, 0.5], [0, 32, 0.25]])],
+)
+def test_a_branch_with_another_stream_stays_in_its_parents_stage_of_lengths(tokens, expected):
+    parent = DataOffset(length_mix=[[0, 16, 1], [700, 16, 0.5], [700, 32, 0.25]])
+    assert remaining_mix(parent, tokens, step_tokens=256) == expected
