@@ -19,6 +19,7 @@ class Layout(NamedTuple):
     edges: Edges | None = None  # the rows are slices of longer ones
     places: tuple[Tensor, Tensor] | None = None  # `token_places()`, if all layers share it
     in_slots: bool = False  # the states are slots, which a step may overwrite
+    is_padding: Tensor | None = None  # bool [N]: the tokens that only fill up a row of a training batch
 
     @classmethod
     def of_rows(cls, rows: int, length: int, offsets: Tensor | None, device: torch.device) -> "Layout":

@@ -78,9 +78,13 @@ class TnlModel(TnlPreTrainedModel):
         cache: TnlCache | None = None,
         use_cache: bool | None = None,
         return_dict: bool | None = None,
+        is_padding: Tensor | None = None,
         **kwargs: Any,
     ) -> Any:
-        """Works as the body of any causal language model in transformers. `TnlForCausalLM` explains the rest."""
+        """Works as the body of any causal language model in transformers. `TnlForCausalLM` explains the rest.
+
+        The tokens of `is_padding` `[B * T]` pass through the model, but do not count towards the experts' loads.
+        """
         refuse_impossible(self.config, kwargs)
         cache = given_cache(past_key_values, cache)
         if cache is None and use_cache:
@@ -101,7 +105,7 @@ class TnlModel(TnlPreTrainedModel):
         if layout is None:
             offsets = None if cache is None else cache.offsets
             layout, real = lay_out(rows, attention_mask, cu_seqlens, offsets=offsets, packing=packing)
-        layout = self.prepare(layout)
+        layout = self.prepare(layout if is_padding is None else layout._replace(is_padding=is_padding))
         x = rows.flatten(0, 1) if real is None else rows[real]
         del rows  # Otherwise the embeddings would stay in memory beside their scaled copy.
         # Even a factor of 1 makes x a new tensor. If x were a view, the first block would need its own compilation.

@@ -65,7 +65,13 @@ class Experts(FusedFeedForward):
 
     def forward_fused(self, sublayer: Sublayer, layout: Layout) -> tuple[Tensor, Auxiliary | None]:
         y, routing = sublayer.experts(self.mixture())
-        return y, Auxiliary(routing.loss, counts=routing.counts) if self.training and routing else None
+        if not (self.training and routing):
+            return y, None
+        counts = routing.counts
+        if layout.is_padding is not None:  # All padding chooses the same experts, which would seem overloaded.
+            padded = layout.is_padding[:, None].expand_as(routing.chosen).flatten()
+            counts = counts.index_add(0, routing.chosen.flatten(), -padded.long())
+        return y, Auxiliary(routing.loss, counts=counts)
 
     def mixture(self) -> Mixture:
         shared = None

@@ -24,6 +24,8 @@ from .finding import Start
 KEY = "run.init_from"
 FREE_OPTIONS = [key.name for key in keys_of(Architecture) if key.option.on_resume is not OnResume.REFUSED]
 OF_RANDOM_WEIGHTS = ("initializer_range", "embedding_std", "output_std")  # These do not affect loaded weights.
+# In these, null stands for a value that follows from other keys.
+EXPERT_DEFAULTS = ("expert_size", "router", "normalize_routing", "shared_gate", "dense_layers")
 
 
 def with_export(config: Config, start: Start | None = None) -> Config:
@@ -65,6 +67,8 @@ def _with_given_options(theirs: Architecture, config: Config) -> Architecture:
         if not is_given or name in OF_RANDOM_WEIGHTS or (name == "vocab_size" and value is None):
             continue
         if name not in FREE_OPTIONS and value != getattr(theirs, name):
+            if name in EXPERT_DEFAULTS and replace(theirs, **{name: value}).expert_settings == theirs.expert_settings:
+                continue
             raise ConfigError(
                 f"model.{name} is {value}, but the model in run.init_from has {getattr(theirs, name)}. "
                 "Leave out model= and its keys: that model supplies the architecture."

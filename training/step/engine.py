@@ -108,6 +108,7 @@ class Engine:
         optimizer step. Unless `masked`, the CPU never waits for the GPU here.
         """
         self.before_passes()
+        self._passes.marks_padding = masked and bool(self.config.model.experts)
         weights = self._target_weights(batches) if masked else [1 / len(batches)] * len(batches)
         total = torch.zeros((), device=self.world.device)
         forward_and_backward = self._graph.backward if self._graph else self._passes.backward

@@ -41,6 +41,7 @@ class Passes:
         self._mesh = mesh
         self._packed = packed
         self._segment_len = segment_len
+        self.marks_padding = False  # whether the model is told which tokens only fill up a row
         self._objective_metrics: dict[str, Tensor] = {}  # of the latest forward pass
         self._metric_sums: dict[str, Tensor] = {}  # updated in place, so that a CUDA graph can replay the updates
         self._count_sums: dict[int, Tensor] = {}  # the layers' `Auxiliary.counts`, updated in the same way
@@ -120,7 +121,8 @@ class Passes:
         else:
             input_ids, targets, cu_seqlens = (x.to(self._mesh.device, non_blocking=True) for x in batch)
             tokens = MicroBatch(input_ids, targets, cu_seqlens if self._packed else None)
-            output = self._with_loss(tokens, cu_seqlens=tokens.cu_seqlens)
+            padding = {"is_padding": _padding(targets).flatten()} if self.marks_padding else {}
+            output = self._with_loss(tokens, cu_seqlens=tokens.cu_seqlens, **padding)
         return output, columns
 
     def _with_loss(self, tokens: MicroBatch, **options: Any) -> Any:
@@ -218,7 +220,18 @@ class Passes:
         return [range(start, min(start + size, seq_len)) for start in range(0, seq_len, size)]
 
     def _cut(self, batch: Batch, columns: range) -> Slice:
-        return cut(batch, columns.start, columns.stop, self._packed, self._mesh.device)
+        part = cut(batch, columns.start, columns.stop, self._packed, self._mesh.device)
+        if not self.marks_padding:
+            return part
+        is_padding = _padding(batch.labels)[:, columns.start : columns.stop].flatten()
+        return part._replace(
+            layout=part.layout._replace(is_padding=is_padding.to(self._mesh.device, non_blocking=True))
+        )
+
+
+def _padding(labels: Tensor) -> Tensor:
+    """Marks the tokens after each row's last target."""
+    return (labels >= 0).flip(1).cumsum(1).flip(1) == 0
 
 
 def _fraction_of_targets(batch: Batch, columns: range) -> float:

@@ -18,7 +18,7 @@ from ..hardware import DTYPES
 from ..world import World
 from .accumulation import GradientAccumulator
 from .building import cast_shards
-from .experts import connect_experts
+from .experts import connect_experts, share_of
 from .groups import Groups
 from .library import start_deepspeed
 from .limits import accumulates_locally, has_plain_optimizer
@@ -97,7 +97,8 @@ class Zero:
     @property
     def sharing_group(self) -> ProcessGroup:
         """The ranks that shard the optimizer's state, or all at stage 0. ZeRO's own collectives use this group."""
-        return self._partitions[0].ranks or dist.distributed_c10d._get_default_group()
+        of_all = next(partition for partition in self._partitions if share_of(partition.weights[0]) is None)
+        return of_all.ranks or dist.distributed_c10d._get_default_group()
 
     def forward_as(self, function: Callable[[], Any]) -> Any:
         """Runs a function in place of the model's forward pass. It must call blocks through `call_as_forward`."""

@@ -13,6 +13,7 @@ from runs import build, column, command, same_weights, train
 from tnl.artifacts.checkpoint.reading import find_checkpoint, read_weights
 from tnl.common.errors import ConfigError
 from tnl.configs.load import compose
+from tnl.data.sampling.stream import Batch
 from tnl.training.optimizers import muon
 from tnl.training.planning.forecast.traffic import step_collectives
 from tnl.training.planning.memory import meta_model
@@ -180,3 +181,20 @@ def test_impossible_settings_are_refused_with_their_fix(settings, message, monke
     monkeypatch.setenv("WORLD_SIZE", "4")
     with pytest.raises(ConfigError, match=message):
         compose(settings.split())
+
+
+def loads_with_and_without_padding(text, settings):
+    engine, *_ = build(text, *EXPERTS, *settings.split())
+    ids = torch.randint(256, (1, 32), generator=torch.Generator().manual_seed(0))
+    loads = []
+    for length in (20, 32):
+        labels = ids[:, :length].masked_fill((torch.arange(length) < 5) | (torch.arange(length) >= 20), -100)
+        engine.accumulate([Batch(ids[:, :length], labels, torch.tensor([0, length]).int())], masked=True)
+        loads.append(engine._passes.take_counts()[1].tolist())
+    return loads
+
+
+@pytest.mark.parametrize("settings", ["", slow("train.fused=true train.segment_len=8")])
+def test_the_padding_after_a_conversation_is_no_load(text, settings):
+    [(without, padded)] = run_ranks(1, loads_with_and_without_padding, text, settings)
+    assert padded == without and sum(padded) > 0 and sum(padded) % 20 == 0
