@@ -106,6 +106,7 @@ def walk_through(folder, page):
     return printed.getvalue()
 
 
+@pytest.mark.slow
 def test_the_tutorial_runs_from_its_plan_to_a_chat_model(tmp_path):
     assert run_ranks(1, walk_through, tmp_path, "tutorial.md") == ["Hello!\n"]
     assert (tmp_path / "scores/series.png").exists()

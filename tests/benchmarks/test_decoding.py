@@ -42,6 +42,7 @@ def test_a_batch_that_does_not_fit_is_marked(tmp_path, monkeypatch):
     assert "| 4 | 2 | out of memory |" in (tmp_path / "decoding.md").read_text()
 
 
+@pytest.mark.slow
 def test_the_server_is_measured_from_another_process(tmp_path):
     pytest.importorskip("starlette")
     main(["serving", f"out={tmp_path}", "preset=tnl_tiny", "clients=3", "tokens=4", "document=20000"])

@@ -33,6 +33,7 @@ def points(out):
     return {(point["model"], point["length"]): point for point in json.loads((out / "tgs.json").read_text())["points"]}
 
 
+@pytest.mark.slow
 def test_two_ranks_time_whole_steps_and_draw_them(tmp_path):
     models = "models=[tnl_tiny,tnl_tiny+lightning1,llama_tiny]"
     assert run_ranks(2, run_tgs, tmp_path, None, models, "lengths=[48,128]") == [{(2, 48), (1, 128)}] * 2
@@ -77,6 +78,7 @@ def test_damaged_measurements_are_named_and_kept(tmp_path, monkeypatch, content)
     assert (tmp_path / "tgs.json").read_bytes() == content
 
 
+@pytest.mark.slow
 def test_fp8_is_measured_and_drawn_beside_bf16(tmp_path):
     run_ranks(1, run_tgs, tmp_path, None, "models=[tnl_tiny,tnl_tiny+fp8,llama_tiny+fp8]", "lengths=[128]")
     configs = json.loads((tmp_path / "tgs.json").read_text())["configs"]

@@ -148,6 +148,7 @@ def differentiate_a_split():
     return "refused"
 
 
+@pytest.mark.slow
 def test_split_attention_refuses_forward_mode_and_second_derivatives():
     assert run_ranks(1, differentiate_a_split) == ["refused"]
 

@@ -226,6 +226,7 @@ def test_an_extreme_within_its_declaration_works_or_is_refused(run, blank_figure
     assert_none(faults)
 
 
+@pytest.mark.slow
 @EACH_COMMAND
 def test_text_that_names_nothing_works_or_is_refused(run, blank_figures, command):
     """A refusal names the key or the text, and leaves no file behind. A name of an input never works."""

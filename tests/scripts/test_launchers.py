@@ -10,7 +10,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import slow
 from ranks import CPU_ONLY, reserved_port, run_ranks
 from runs import SMALL, column
 
@@ -68,11 +67,12 @@ def documented_command(launcher):
     return line.removesuffix(" train.py").split()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("launcher", "two_ranks", "send", "status"),
     [
         ("torchrun", "--nproc_per_node=2", os.kill, 1),
-        slow("deepspeed", "--hostfile=hostfile --include=localhost:0,1 --no_ssh --node_rank=0", os.killpg, 0),
+        ("deepspeed", "--hostfile=hostfile --include=localhost:0,1 --no_ssh --node_rank=0", os.killpg, 0),
     ],
     ids=["torchrun", "deepspeed"],
 )

@@ -127,6 +127,7 @@ def test_a_mistake_is_named_with_its_fix(kind, folder, tmp_path):
         prepare(str(source), tmp_path / "out", **options)
 
 
+@pytest.mark.slow
 def test_ten_times_the_tokens_take_no_more_memory(folder, tmp_path):
     def peak(millions):
         ids = np.tile(np.append(np.arange(999) % 256, EOS), 1000 * millions)

@@ -45,6 +45,7 @@ def test_whole_packages_are_held_out_and_a_changed_file_is_read_again(tmp_path):
     assert "changed" in "".join(texts(open_corpus(source)))
 
 
+@pytest.mark.slow
 def test_without_a_folder_it_reads_this_pythons_and_an_empty_folder_is_refused(tmp_path):
     assert len(find_parts("packages:", None, None, "train")) > 20
     with pytest.raises(DataError, match="name a site-packages folder"):

@@ -158,6 +158,7 @@ def sparse_corpus(like, folder, num_shards):
     return folder
 
 
+@pytest.mark.slow
 def test_a_trillion_tokens_start_within_a_second_and_8_mb_of_a_billion(make_corpus, tmp_path):
     web = make_corpus(TEXTS["web"])
 

@@ -36,6 +36,7 @@ def test_a_failure_of_the_engine_ends_its_requests_and_not_the_server(served, mo
     assert served.client.completions.create(**GREEDY).choices[0].text == generated(served, "state: de")
 
 
+@pytest.mark.slow
 def test_many_requests_with_disconnects_and_malformed_bodies_leave_nothing_behind(served):
     def request(number):
         chance = random.Random(number)

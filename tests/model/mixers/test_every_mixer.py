@@ -62,6 +62,7 @@ def test_the_memory_estimate_covers_what_an_eager_block_keeps_of_a_token(kind):
     assert 0.9 * (kept_bytes(256) - kept_bytes(128)) < more - less
 
 
+@pytest.mark.slow
 def test_one_compilation_serves_all_lengths_and_each_level_keeps_less(monkeypatch):
     monkeypatch.setattr(torch, "compile", compiling_with("aot_eager"))
     kept = {}

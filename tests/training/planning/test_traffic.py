@@ -52,5 +52,6 @@ def predicted_and_sent(text):
     return results
 
 
+@pytest.mark.slow
 def test_the_predicted_bytes_are_those_that_a_real_rank_sends(text):
     assert run_ranks(2, predicted_and_sent, text)[0] == pytest.approx(dict.fromkeys(SETTINGS, 1), abs=0.1)

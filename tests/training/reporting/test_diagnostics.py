@@ -98,6 +98,7 @@ def compilations_after_each_step(text, run):
     return counts
 
 
+@pytest.mark.slow
 def test_they_cause_no_compilation(text, tmp_path):
     [counts] = run_ranks(1, compilations_after_each_step, text, tmp_path / "run")
     assert counts == [counts[0]] * 4

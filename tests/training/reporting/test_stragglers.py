@@ -34,6 +34,7 @@ def train_with_slow_ranks(text, folder, stages):
         train(text, folder / str(stage), *SETTINGS, f"parallel.zero_stage={stage}")
 
 
+@pytest.mark.slow
 def test_the_rank_that_is_late_is_named_with_its_lag(text, tmp_path):
     run_ranks(2, train_with_slow_ranks, text, tmp_path, [1, 2, 3])
     for stage in "123":

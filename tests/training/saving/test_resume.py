@@ -61,6 +61,7 @@ def test_two_ranks_then_one_then_two_continue_one_curve(text, tmp_path, stage, m
     assert worst_error(actual, expected) < 1e-4
 
 
+@pytest.mark.slow
 def test_bf16_resumes_on_another_number_of_ranks_and_another_split(text, tmp_path):
     whole, parts = tmp_path / "whole", tmp_path / "parts"
     run_ranks(1, train, text, whole, "train.precision=bf16")

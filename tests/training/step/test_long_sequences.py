@@ -127,6 +127,7 @@ def messages_by_length():
     return sent
 
 
+@pytest.mark.slow
 def test_each_layer_sends_one_state_each_way_whatever_the_length():
     lrpe, other = (("gloo:all_gather", 4 * 2 * (K * 16 + 1)) for K in (32, 16))  # two heads: a state and a decay each
     for sent in run_ranks(2, messages_by_length):
@@ -148,6 +149,7 @@ def compiled_gradients(*overrides):
     return engine_gradients(False, "train.compile=true", "train.recompute=elementwise", *overrides)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ranks", "cut", "model"),
     [

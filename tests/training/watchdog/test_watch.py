@@ -175,6 +175,7 @@ def work_slowly(timeout):
             return world.sum(torch.ones(1)).item()
 
 
+@pytest.mark.slow
 def test_slow_and_healthy_work_may_outlast_the_timeout():
     assert run_ranks(2, work_slowly, 1.5) == [2, 2]
 

@@ -71,6 +71,7 @@ def train_through_the_stages(text, folder):
         loop.train(small_config(text, folder / "parts", *SETTINGS[:2], *changes))
 
 
+@pytest.mark.slow
 def test_a_run_that_changes_its_stage_continues_one_curve(text, tmp_path):
     run_ranks(2, train_through_the_stages, text, tmp_path)
     assert column(tmp_path / "parts", "loss") == pytest.approx(column(tmp_path / "whole", "loss"), rel=1e-5)
