@@ -148,7 +148,7 @@ class Plan:
         """A digest of the teacher's weights. A folder or a hub name may hold other weights tomorrow."""
         digest, weights = xxhash.xxh3_128(), self.teacher.weights()
         for name in sorted(weights):
-            digest.update(weights[name].contiguous().numpy())
+            digest.update(weights[name].contiguous().numpy().data)
         return digest.hexdigest()
 
     @cached_property
