@@ -177,7 +177,8 @@ class Optimizer:
     options: dict[str, Any] = warned({}, "The keys that your own optimizer declares, as optimizer.options.NAME")
     lr: float | None = warned(
         None,
-        "The peak learning rate. By default 0.6 / model.hidden_size, and a tenth of that with run.init_from",
+        "The peak learning rate. By default 0.6 over model.base_width or else model.hidden_size, and a tenth of that "
+        "with run.init_from",
         NOT_NEGATIVE,
     )
     betas: list[float] = warned([0.9, 0.95], "AdamW's beta1 and beta2", BELOW_ONE, example="[0.9,0.95]")

@@ -99,6 +99,12 @@ class Architecture:
     output_std: float | None = defining(
         None, "Replaces initializer_range for the last matrix of each sublayer", NOT_NEGATIVE
     )
+    base_width: int | None = defining(
+        None, "The width at which the learning rate and initial weights were tuned. Others scale them by muP", POSITIVE
+    )
+    base_layers: int | None = defining(
+        None, "The depth at which they were tuned. Other depths scale each sublayer's output by CompleteP", LAYERS
+    )
 
     # Lightning Attention
     decay: str = defining(

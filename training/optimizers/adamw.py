@@ -13,7 +13,8 @@ class AdamW(Optimizer):
 
     def __init__(self, groups: list[dict[str, Any]], settings: schema.Optimizer) -> None:
         beta1, beta2 = settings.betas
-        self._adam = torch.optim.AdamW(groups, betas=(beta1, beta2), eps=settings.eps, fused=True)
+        groups = [group | {"eps": settings.eps * group.get("eps_factor", 1.0)} for group in groups]
+        self._adam = torch.optim.AdamW(groups, betas=(beta1, beta2), fused=True)
         super().__init__(self._adam.param_groups, settings)
 
     def step(self, closure: None = None) -> None:  # type: ignore[override]

@@ -24,6 +24,8 @@ class Optimizer(torch.optim.Optimizer):
 
     # If this is set, the blocks' matrices get groups of their own, which have `is_matrices=True`.
     separates_matrices: ClassVar[bool] = False
+    # If this is set too, `model.base_width` scales those groups' learning rate as for Muon, and otherwise as for AdamW.
+    orthogonalises: ClassVar[bool] = False
 
     def __init__(self, groups: list[dict[str, Any]], settings: schema.Optimizer) -> None:
         super().__init__(groups, defaults={})

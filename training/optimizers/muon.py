@@ -21,6 +21,7 @@ class Muon(AdamW):
     """Its momentum is sharded like the weights, and only the orthogonalisation works on whole matrices."""
 
     separates_matrices = True
+    orthogonalises = True
 
     def __init__(self, groups: list[dict[str, Any]], settings: schema.Optimizer) -> None:
         super().__init__(groups, settings)

@@ -112,7 +112,7 @@ def _with_learning_rate(config: Config, start: Start | None) -> Optimizer:
         return optimizer
     if start and start.manifest.asked and start.manifest.asked["optimizer"]["lr"] is None:
         return replace(optimizer, lr=start.manifest.config["optimizer"]["lr"])
-    lr = LR_TIMES_WIDTH / config.model.hidden_size
+    lr = LR_TIMES_WIDTH / (config.model.base_width or config.model.hidden_size)
     return replace(optimizer, lr=lr * FINE_TUNING_LR_RATIO if config.run.init_from else lr)
 
 

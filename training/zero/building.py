@@ -12,6 +12,7 @@ from ...model.base import TnlPreTrainedModel
 from ...model.component import Component
 from ...model.configuration import TnlConfig
 from ...model.modeling import TnlForCausalLM
+from ..parametrisation import scale_initial_weights
 from ..world import World
 from .experts import as_whole, share_of, sharing_experts
 from .library import start_deepspeed
@@ -32,6 +33,8 @@ def build_model(
         model = TnlForCausalLM(config)
     if weights is not None:
         _load(model, weights, library)
+    else:
+        scale_initial_weights(model, config.architecture)
     return model
 
 

@@ -17,6 +17,7 @@ from ...model.modeling import TnlForCausalLM
 from ...model.parameters import stacked_rows
 from ..optimizers.matrices import Matrix, ShardedMatrices
 from ..optimizers.registry import find_optimizer
+from ..parametrisation import Scaling, scalings
 from .experts import share_of
 from .partitions import Partition
 
@@ -28,6 +29,8 @@ class GroupKey(NamedTuple):
     matrix_columns: int = 0  # This is 0 unless the optimizer separates matrices and the group holds some.
     lr_ratio: float = 1.0
     is_expert_share: bool = False  # With `parallel.experts`, only some ranks hold these weights.
+    lr_factor: float = 1.0  # The parametrisation sets these two. Unlike `lr_ratio`, this leaves the decay per step.
+    eps_factor: float = 1.0
 
 
 class Groups:
@@ -45,7 +48,8 @@ class Groups:
         embeddings = {shapes.model.embed_tokens.weight, shapes.lm_head.weight}
         members: dict[GroupKey, list[Tensor]] = {}
         self._matrix_shapes: dict[Tensor, list[tuple[int, int]]] = {}
-        for weight, twin in zip(model.parameters(), shapes.parameters(), strict=True):
+        factors = scalings(model.config.architecture)
+        for (name, weight), twin in zip(model.named_parameters(), shapes.parameters(), strict=True):
             if roles[twin] is not OptimizerRole.MATRIX:
                 lr_ratio = settings.embedding_lr_ratio if twin in embeddings else settings.vector_lr_ratio
                 key = GroupKey(roles[twin] is OptimizerRole.DECAYED, lr_ratio=lr_ratio)
@@ -55,12 +59,18 @@ class Groups:
                 self._matrix_shapes[weight] = of_one * math.prod(getattr(weight, "ds_shape", weight.shape)[:-2])
             else:
                 key = GroupKey(has_weight_decay=True)
+            scaling = factors.get(name, Scaling())
+            if key.matrix_columns and optimizer_class.orthogonalises:
+                key = key._replace(lr_factor=scaling.muon_lr)
+            else:
+                key = key._replace(lr_factor=scaling.adamw_lr, eps_factor=scaling.eps)
             members.setdefault(key._replace(is_expert_share=bool(share_of(weight))), []).append(weight)
         keys = sorted(members, reverse=True)
         self.with_frozen = [members[key] for key in keys]  # Checkpoints before format 4 rely on this order.
         self._keys = [key for key in keys if any(weight.requires_grad for weight in members[key])]
         self.members = [[weight for weight in members[key] if weight.requires_grad] for key in self._keys]
-        self.optimizer = optimizer_class([{"params": list(weights)} for weights in self.members], settings)
+        groups = [{"params": list(x), "eps_factor": key.eps_factor} for key, x in zip(self._keys, self.members)]
+        self.optimizer = optimizer_class(groups, settings)
         for key, weights, group in zip(self._keys, self.members, self.optimizer.param_groups):
             if key.is_expert_share:  # DeepSpeed finds the ranks that shard the group by this name.
                 group.update(moe=True, name=vars(weights[0])["group_name"])
@@ -68,8 +78,8 @@ class Groups:
 
     def set_learning_rate(self, lr: float) -> None:
         for key, group in zip(self._keys, self.optimizer.param_groups, strict=True):
-            decay = self._weight_decay if key.has_weight_decay else 0.0
-            group.update(lr=lr * key.lr_ratio, weight_decay=decay, is_matrices=key.matrix_columns > 0)
+            decay = self._weight_decay / key.lr_factor if key.has_weight_decay else 0.0
+            group.update(lr=lr * key.lr_ratio * key.lr_factor, weight_decay=decay, is_matrices=key.matrix_columns > 0)
 
     @contextmanager
     def stepping(self, lr: float) -> Iterator[None]:
