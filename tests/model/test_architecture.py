@@ -7,9 +7,10 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import error, gradients, small_model, worst_error
+from helpers import error, gradients, slow, small_model, worst_error
 from transformers import LlamaForCausalLM
 
+from tnl.configs.catalogue import families
 from tnl.configs.load import compose
 from tnl.kernels.lightning.reference import recurrent_attention
 from tnl.model.configuration import TnlConfig, stated_options
@@ -74,6 +75,13 @@ def test_presets_have_their_sizes(size, millions):
     )
     assert ours.num_parameters() == pytest.approx(millions * 1e6, rel=2e-3)
     assert llama.num_parameters() == pytest.approx(ours.num_parameters(), rel=0.02)
+
+
+@pytest.mark.parametrize(("size", "millions"), [("20m", 19.8), slow("125m", 126), slow("200m", 209)])
+def test_the_small_sizes_are_alike_in_all_families(size, millions):
+    for family in families():
+        config = compose([f"model={family}_{size}", "model.vocab_size=50304", "data.reset_documents=false"])
+        assert meta_model(config.model).num_parameters() == pytest.approx(millions * 1e6, rel=0.05), family
 
 
 @pytest.mark.parametrize(

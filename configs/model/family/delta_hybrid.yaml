@@ -11,6 +11,8 @@ rotary_fraction: 0.25
 at_size:  # A narrower GLU offsets the larger mixer, for about as many parameters as tnl has.
   tiny: {intermediate_size: 352}
   50m: {intermediate_size: 1344}
+  125m: {intermediate_size: 1920}
+  200m: {intermediate_size: 2688}
   0.4b: {intermediate_size: 2688}
   1b: {intermediate_size: 5248}
   3b: {intermediate_size: 7168}

@@ -7,7 +7,10 @@ scale_embedding: false
 softmax_gate: true
 at_size:  # A narrower GLU offsets the larger mixer, for about as many parameters as tnl has.
   tiny: {intermediate_size: 320}
+  20m: {intermediate_size: 576}
   50m: {intermediate_size: 1152}
+  125m: {intermediate_size: 1728}
+  200m: {intermediate_size: 2432}
   0.4b: {intermediate_size: 2432}
   1b: {intermediate_size: 4864}
   3b: {intermediate_size: 6656}

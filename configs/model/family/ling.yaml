@@ -7,6 +7,8 @@ scale_embedding: false
 at_size:  # A narrower GLU offsets the wider gate, for about as many parameters as tnl has.
   tiny: {intermediate_size: 368, num_attention_heads: 2}  # vLLM needs heads of 64 or more.
   50m: {intermediate_size: 1344}
+  125m: {intermediate_size: 1856}
+  200m: {intermediate_size: 2560}
   0.4b: {intermediate_size: 2560}
   1b: {intermediate_size: 4992}
   3b: {intermediate_size: 6912}

@@ -6,7 +6,10 @@ glu_activation: silu
 scale_embedding: false
 at_size:  # A narrower GLU offsets the larger mixer, for about as many parameters as tnl has.
   tiny: {intermediate_size: 288}
+  20m: {intermediate_size: 512}
   50m: {intermediate_size: 1088}
+  125m: {intermediate_size: 1536}
+  200m: {intermediate_size: 2176}
   0.4b: {intermediate_size: 2176}
   1b: {intermediate_size: 4224}
   3b: {intermediate_size: 6016}
