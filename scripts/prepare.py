@@ -1,14 +1,13 @@
 """Implements `tnl prepare`, which writes a source as token shards."""
 
-import shlex
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from ..common.errors import ConfigError
 from ..common.options import NOT_NEGATIVE, REQUIRED, between, option
 from ..common.paths import output_folder, path_or_name
+from ..configs.schema import STANDARD_LIBRARY
 from ..data.ingest.options import PrepareOptions
-from .terminal.options import parse
+from .terminal.options import as_argument, parse
 
 
 @dataclass(kw_only=True)
@@ -25,7 +24,7 @@ def main(words: list[str]) -> None:
     if (options.job is None) != (options.jobs is None):
         raise ConfigError("Give both job and jobs, such as job=$SLURM_ARRAY_TASK_ID jobs=64")
     out = output_folder(options.out, "out")
-    source = None if options.source is None else path_or_name(options.source, "source")
+    source = None if options.source in (None, STANDARD_LIBRARY) else path_or_name(str(options.source), "source")
     tokenizer = path_or_name(options.tokenizer, "tokenizer")
     from ..data.ingest.prepare import Preparation
     from ..data.store.corpus import Corpus
@@ -39,10 +38,4 @@ def main(words: list[str]) -> None:
     for name, part in (("train", corpus), ("validation", corpus.validation)):
         if part is not None:
             print(f"{name}: {part.num_tokens:,} tokens in {part.num_documents:,} {noun}")
-    print(f"Train on it with data.path={_as_argument(out)}")
-
-
-def _as_argument(path: Path) -> str:
-    """Quotes a path for a shell and then for Hydra, to which `null` and a leading quote are syntax."""
-    is_syntax = str(path) == "null" or str(path).startswith(("'", '"'))
-    return shlex.quote(f"./{path}" if is_syntax else str(path))
+    print(f"Train on it with data.path={as_argument(out)}")

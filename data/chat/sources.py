@@ -53,6 +53,17 @@ PLAIN_TEMPLATE = TOOLS_AS_TEXT + (
     "{% if add_generation_prompt %}{{ 'Assistant:\\n' }}{% endif %}"
 )
 
+# `tnl tokenizer` gives its tokenizers this template, and these special tokens for it.
+CHATML_TOKENS = ("<|im_start|>", "<|im_end|>")
+CHATML_TEMPLATE = TOOLS_AS_TEXT + (
+    "{% for message in messages %}"
+    "{{ '<|im_start|>' + message.role + '\\n' }}"
+    "{% if message.reasoning_content %}{{ '<think>\\n' + message.reasoning_content + '\\n</think>\\n\\n' }}{% endif %}"
+    "{{ message.content + '<|im_end|>\\n' }}"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
+)
+
 
 def with_fixed_date(source: str) -> str:
     """Replaces each call to the clock with `DATE`, so that a prompt is the same on every day."""

@@ -2,8 +2,10 @@
 
 import inspect
 import re
+import shlex
 import textwrap
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from types import NoneType
 from typing import Any, TypeVar, get_args, get_origin, get_type_hints
 
@@ -108,3 +110,9 @@ def _help_of(key: Key) -> str:
     if key.option.example is not None:
         notes.append(f"such as {key.option.example}")
     return f"{key.option.help} ({'; '.join(notes)})".lstrip() if notes else key.option.help
+
+
+def as_argument(path: Path) -> str:
+    """Quotes a path for a shell and then for Hydra, to which `null` and a leading quote are syntax."""
+    is_syntax = str(path) == "null" or str(path).startswith(("'", '"'))
+    return shlex.quote(f"./{path}" if is_syntax else str(path))
