@@ -16,6 +16,7 @@ LAYER_CODE = "layer_code"  # This folder holds a copy of the user's own mixers a
 LOCK = ".lock"
 METRICS = "metrics.jsonl"
 DISCARDED = "metrics.discarded.jsonl"
+STARTS = "starts.jsonl"
 FINISHED = "finished"  # This empty file exists while the run has no steps left.
 
 

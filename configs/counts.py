@@ -30,13 +30,12 @@ def with_whole_counts(train: dict[str, Any]) -> dict[str, Any]:
 
 
 def read_count(key: str, text: str) -> int:
-    """Parses the value of a key whose name ends in `tokens` or `batch_tokens`."""
+    """Parses a count such as 300B. Its suffix is decimal, unless the key's name ends in `batch_tokens`."""
     match = COUNT.fullmatch(text)
-    count = (
-        Decimal(match["number"]) * BASES[key.rpartition(".")[2]] ** POWERS[match["suffix"].upper()] if match else None
-    )
+    base = BASES.get(key.rpartition(".")[2], 1000)
+    count = Decimal(match["number"]) * base ** POWERS[match["suffix"].upper()] if match else None
     if count is None or count != count.to_integral_value():
-        raise ConfigError(f"{key} must be a whole number of tokens, as in 4194304, 300e9 or 4M, not {text}.")
+        raise ConfigError(f"{key} must be a whole number, as in 4194304, 300e9 or 4M, not {text}.")
     return int(count)
 
 

@@ -3,7 +3,6 @@
 import json
 import logging
 import math
-import os
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -16,7 +15,7 @@ from ..common.errors import ConfigError, RunError
 from ..configs.keys import check_key
 from ..configs.presets import preset_defaults
 from .reports.comparison import DIFFERENT_TEXTS, write_report
-from .runs import Run, Settings, flat_settings, read_run
+from .runs import Run, Settings, flat_settings, read_runs
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +28,7 @@ class Point(NamedTuple):
     mean: float
     least: float
     most: float
+    flops: float | None
 
 
 @dataclass
@@ -43,7 +43,7 @@ class Group:
 def compare(runs: list[Path], out: Path, best: str | None = None, losses: Sequence[float] = ()) -> None:
     """Writes `compare.json`, `.md` and `.png`. Of runs that differ only in the key `best`, the lowest loss stays.
 
-    Each run gets the tokens and seconds that it needed for `losses`: by default, for the one at which the worst ends.
+    Each run gets the tokens, FLOPs and seconds that it needed for `losses`, by default the worst final one.
     """
     groups = _group_seeds(runs)
     members = [run for group in groups for run in group.runs]
@@ -55,7 +55,7 @@ def compare(runs: list[Path], out: Path, best: str | None = None, losses: Sequen
         _check_best(best, groups)
         groups = [_choose(candidates, best) for candidates in _differing_only_in(best, groups)]
     groups = _with_curves(groups)
-    labels = _labels([{key: x for key, x in group.settings.items() if key != best} for group in groups])
+    labels = labels_of([{key: x for key, x in group.settings.items() if key != best} for group in groups])
     curves = [_curve(group.runs) for group in groups]
     if not losses and len(curves) > 1 and is_one_text:
         losses = [max(curve[-1].mean for curve in curves)]
@@ -80,10 +80,9 @@ def _identity(settings: Settings, ignored: str | None = None) -> str:
 
 
 def _group_seeds(paths: list[Path]) -> list[Group]:
-    """Reads each run once, and joins those whose settings agree."""
+    """Joins the runs whose settings agree."""
     groups: dict[str, Group] = {}
-    for path in dict.fromkeys(Path(os.path.realpath(path)) for path in paths):
-        settings, run = read_run(path)
+    for settings, run in read_runs(paths):
         groups.setdefault(_identity(settings), Group(settings)).runs.append(run)
     return list(groups.values())
 
@@ -100,13 +99,24 @@ def _entry(group: Group, label: str, curve: list[Point], best: str | None) -> di
     entry: dict[str, Any] = {
         "label": label,
         "seeds": [run.seed for run in group.runs],
+        "parameters": group.runs[0].parameters,
+        "active_parameters": group.runs[0].active_parameters,
         "curve": [point._asdict() for point in curve],
+        "tasks": _last_task_scores(group.runs),
     }
     if all(curve[-1].tokens in run.accuracies for run in group.runs):
         entry["accuracy"] = mean(run.accuracies[curve[-1].tokens] for run in group.runs)
     if best is not None:
         entry |= {"chosen": str(group.settings[best]), "tried": group.tried}
     return entry
+
+
+def _last_task_scores(runs: list[Run]) -> dict[str, float]:
+    """Averages the seeds' task scores at the last point where all have some, and adds that point's `tokens`."""
+    if (tokens := max(set.intersection(*(set(run.tasks) for run in runs)), default=None)) is None:
+        return {}
+    names = [name for name in runs[0].tasks[tokens] if all(name in run.tasks[tokens] for run in runs)]
+    return {"tokens": tokens} | {name: mean(run.tasks[tokens][name] for run in runs) for name in names}
 
 
 def _needed(curve: list[Point], loss: float) -> dict[str, Any] | None:
@@ -122,6 +132,7 @@ def _needed(curve: list[Point], loss: float) -> dict[str, Any] | None:
     return {
         "tokens": round(before.tokens + share * (after.tokens - before.tokens)),
         "seconds": before.seconds + share * (after.seconds - before.seconds),
+        "flops": before.flops and after.flops and before.flops + share * (after.flops - before.flops),
         "is_bound": index == 0 and after.mean < loss,
     }
 
@@ -173,7 +184,7 @@ def _choose(candidates: list[Group], key: str) -> Group:
     return winner
 
 
-def _labels(groups: list[Settings]) -> list[str]:
+def labels_of(groups: list[Settings]) -> list[str]:
     """Labels each run with its name and the settings in which it differs from both its namesakes and its preset."""
     presets = {name: flat_settings(preset_defaults(name)) for name in {group["name"] for group in groups}}
     labels = []
@@ -196,7 +207,8 @@ def _curve(runs: list[Run]) -> list[Point]:
     points = []
     for tokens in sorted(set.intersection(*(set(run.validations) for run in runs))):
         seconds, losses = zip(*(run.validations[tokens] for run in runs))
-        points.append(Point(tokens, mean(seconds), mean(losses), min(losses), max(losses)))
+        flops = mean(run.flops[tokens] for run in runs) if all(tokens in run.flops for run in runs) else None
+        points.append(Point(tokens, mean(seconds), mean(losses), min(losses), max(losses), flops))
     if not points:
         names = ", ".join(str(run.path) for run in runs)
         raise RunError(f"{names}: no step has a val_loss in each. Give them one validation.every.")

@@ -1,8 +1,9 @@
-"""Reads what a comparison needs from a run's folder: its settings and its validation losses."""
+"""Reads what a comparison needs from a run's folder: its settings, its compute and its scores."""
 
 import json
 import logging
 import math
+import os
 import shlex
 from itertools import accumulate, pairwise
 from pathlib import Path
@@ -21,6 +22,7 @@ log = logging.getLogger(__name__)
 # Runs that agree in these settings differ only in their seed.
 SECTIONS = ("model", "data", "train", "objective", "optimizer", "schedule", "parallel")
 HELD_OUT_KEYS = ("path", "sources", "subset", "split", "text_column", "max_tokens", "validation_fraction")
+SIZE_METRICS = ("parameters", "active_parameters")
 
 Settings = dict[str, Any]  # by keys such as optimizer.lr, and "name"
 
@@ -32,6 +34,16 @@ class Run(NamedTuple):
     accuracies: dict[int, float]  # by tokens, in a run on associative recall
     tokenizer: str  # its fingerprint or, if the run's folder lacks it, its name
     held_out: str  # the settings that decide which text it validates on
+    flops: dict[int, float]  # by tokens, at each validation. Earlier releases logged neither these nor the parameters.
+    parameters: int | None
+    active_parameters: int | None
+    tasks: dict[int, dict[str, float]]  # by tokens, the scores of `validation.tasks`
+    final_tokens: int | None  # None until it has taken all of `train.steps`
+
+
+def read_runs(paths: list[Path]) -> list[tuple[Settings, Run]]:
+    """Reads each run once, however many paths lead to it."""
+    return [read_run(path) for path in dict.fromkeys(Path(os.path.realpath(path)) for path in paths)]
 
 
 def read_run(path: Path) -> tuple[Settings, Run]:
@@ -47,7 +59,25 @@ def read_run(path: Path) -> tuple[Settings, Run]:
     data = config["data"]
     tokenizer = Encoder(str(path / TOKENIZER)).fingerprint if (path / TOKENIZER).is_dir() else str(data["tokenizer"])
     held_out = json.dumps(data["validation_path"] or [data[key] for key in HELD_OUT_KEYS], sort_keys=True)
-    return settings, Run(path, config["run"]["seed"], _validations(lines), accuracies, tokenizer, held_out)
+    last = lines[-1] if lines else {}
+    parameters, active = (last[key] if isinstance(last.get(key), int) else None for key in SIZE_METRICS)
+    return settings, Run(
+        path=path,
+        seed=config["run"]["seed"],
+        validations=_validations(lines),
+        accuracies=accuracies,
+        tokenizer=tokenizer,
+        held_out=held_out,
+        flops={line["tokens"]: line["flops"] for line in validated if _is_finite(line.get("flops"))},
+        parameters=parameters,
+        active_parameters=active or parameters,
+        tasks={line["tokens"]: scores for line in lines if "tokens" in line and (scores := _task_scores(line))},
+        final_tokens=last.get("tokens") if last.get("step") == config["train"]["steps"] else None,
+    )
+
+
+def _task_scores(line: dict[str, Any]) -> dict[str, float]:
+    return {key.removeprefix("task/"): x for key, x in line.items() if key.startswith("task/") and _is_finite(x)}
 
 
 def flat_settings(config: dict[str, Any]) -> Settings:

@@ -1,15 +1,15 @@
-"""Compares several models' losses by position, from the folders that `tnl eval` wrote."""
+"""Compares several models by their scores and their losses by position, from the folders that `tnl eval` wrote."""
 
+import json
 from pathlib import Path
-from typing import Annotated, NotRequired
+from typing import Annotated, Any, NotRequired
 
 from pydantic import Field, TypeAdapter
 from typing_extensions import TypedDict
 
 from ..common.errors import RunError
-from .comparison import check_one_tokenizer
-from .reports.comparison import write_positions
-from .reports.scores import RESULTS
+from .reports.comparison import write_scored_models
+from .reports.scores import RESULTS, comparable_scores
 
 
 class _Bucket(TypedDict):
@@ -26,33 +26,36 @@ class _Score(TypedDict):
     by_position: Annotated[list[_Bucket], Field(min_length=1)]
 
 
-class _Results(TypedDict):
-    perplexity: list[_Score]
-
-
 def holds_scores(folder: Path) -> bool:
     return (folder / RESULTS).is_file()
 
 
-def compare_positions(folders: list[Path], out: Path) -> None:
-    """Writes `compare.json`, `.md` and `.png`. A curve has its folder's name, and its text's if there are several."""
-    scores = [(folder, score) for folder in dict.fromkeys(folders) for score in _read(folder)["perplexity"]]
-    check_one_tokenizer({str(folder): x.get("tokenizer") for folder, x in scores if "tokenizer" in x})
-    for text in {(x["data"], x["bytes"]) for _, x in scores}:  # older results show their tokenizer only by this count
-        check_one_tokenizer({str(folder): x["tokens"] for folder, x in scores if (x["data"], x["bytes"]) == text})
-    is_one_text = len({score["data"] for _, score in scores}) == 1
-    curves = [{"label": str(folder) if is_one_text else f"{folder} on {x['data']}", **x} for folder, x in scores]
-    write_positions({"version": 1, "scores": curves}, out)
+def compare_scored_models(folders: list[Path], out: Path) -> None:
+    """Writes `compare.json` and `.md`, and `.png` if the models have losses by position under one tokenizer."""
+    tables, by_position = {}, []
+    for folder in dict.fromkeys(folders):
+        tables[str(folder)], own = _read(folder)
+        by_position += [(folder, score) for score in own]
+    is_one_tokenizer = _share_a_tokenizer(by_position)
+    is_one_text = len({score["data"] for _, score in by_position}) == 1
+    curves = [{"label": str(folder) if is_one_text else f"{folder} on {x['data']}", **x} for folder, x in by_position]
+    results: dict[str, Any] = {"version": 1, "models": tables, "is_one_tokenizer": is_one_tokenizer}
+    write_scored_models(results | {"scores": curves if is_one_tokenizer else []}, out)
 
 
-def _read(folder: Path) -> _Results:
+def _share_a_tokenizer(scores: list[tuple[Path, _Score]]) -> bool:
+    """Compares the fingerprints. Results from before those were recorded show a tokenizer by their count of tokens."""
+    counts = {(x["data"], x["bytes"], x["tokens"]) for _, x in scores}
+    fingerprints = {x["tokenizer"] for _, x in scores if "tokenizer" in x}
+    return len(fingerprints) <= 1 and len(counts) == len({count[:2] for count in counts})
+
+
+def _read(folder: Path) -> tuple[dict[str, float], list[_Score]]:
     path = folder / RESULTS
     if not holds_scores(folder):
         raise RunError(f"{folder} has no {RESULTS}. Name either the folders of runs or those of `tnl eval`, not both.")
     try:
-        results = TypeAdapter(_Results).validate_json(path.read_bytes())
-    except ValueError:
+        results = json.loads(path.read_bytes())
+        return comparable_scores(results), TypeAdapter(list[_Score]).validate_python(results["perplexity"])
+    except (ValueError, KeyError, TypeError, AttributeError):
         raise RunError(f"{path} is damaged. Score that model again, or leave it out.") from None
-    if not results["perplexity"]:
-        raise RunError(f"{path} has no losses by position. Score that model with data=..., or leave it out.")
-    return results

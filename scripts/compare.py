@@ -13,9 +13,9 @@ LOSS = between(0, 1e6)
 
 @dataclass
 class Options:
-    """`tnl compare RUN_DIR...` draws validation loss against tokens and time. Seeds of one run are joined.
+    """`tnl compare RUN_DIR...` draws validation loss against tokens, FLOPs and time, and joins the seeds of a run.
 
-    Given the folders of `tnl eval` instead, it draws their losses by position.
+    Given the folders of `tnl eval` instead, it tabulates their scores and draws their losses by position.
     """
 
     out: str = option("comparison", "the folder for compare.json, compare.md and compare.png")
@@ -30,13 +30,15 @@ def main(words: list[str]) -> None:
     out = output_folder(options.out, "out")
     if not runs:
         raise ConfigError("Name the folders of runs: `tnl compare runs/a runs/b`.")
-    from ..eval.by_position import compare_positions, holds_scores
     from ..eval.comparison import compare
+    from ..eval.scored_models import compare_scored_models, holds_scores
 
     if not holds_scores(runs[0]):
         compare(runs, out, options.best, options.loss)
     elif options.best or options.loss:
         raise ConfigError(f"best and loss are for runs, and {runs[0]} holds the scores of `tnl eval`. Leave them out.")
     else:
-        compare_positions(runs, out)
-    print(f"{read_plain(out / 'compare.md')}\nThe figure is {out / 'compare.png'}")
+        compare_scored_models(runs, out)
+    print(read_plain(out / "compare.md"))
+    if (out / "compare.png").exists():
+        print(f"The figure is {out / 'compare.png'}")

@@ -47,15 +47,17 @@ def wheel_path(tmp_path_factory):
         shutil.copytree(ROOT / name, tmp_path / name, ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md", "__init__.py", "train.py"):
         shutil.copy(ROOT / name, tmp_path)
+    (tmp_path / "COMMIT").write_text("0123abc")  # This stands for a checkout's commit.
     build = "from setuptools.build_meta import build_wheel; build_wheel('dist')"
     result = subprocess.run([sys.executable, "-I", "-c", build], cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     return next(tmp_path.glob("dist/*.whl"))
 
 
-def test_the_wheel_holds_every_source_file_and_preset_and_nothing_else(wheel_path):
+def test_the_wheel_holds_every_source_file_and_preset_its_commit_and_nothing_else(wheel_path):
     with zipfile.ZipFile(wheel_path) as wheel:
-        shipped = {name for name in wheel.namelist() if ".dist-info/" not in name}
+        shipped = {name for name in wheel.namelist() if ".dist-info/" not in name} - {"tnl/COMMIT"}
+        assert wheel.read("tnl/COMMIT") == b"0123abc"
     sources = [path for name in FOLDERS for path in (ROOT / name).rglob("*") if path.suffix in (".py", ".yaml")]
     assert shipped == {f"tnl/{path.relative_to(ROOT)}" for path in (*ROOT.glob("*.py"), *sources)}
 

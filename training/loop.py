@@ -137,7 +137,9 @@ def _take_step(trainer: Trainer, stopwatch: Stopwatch) -> dict[str, Any]:
 
     metrics: dict[str, Any] = {"step": step, "loss": result.loss, "lr": lr, "grad_norm": result.grad_norm}
     metrics["tokens"] = trainer.tokens
-    metrics |= stopwatch.lap(batches) | engine.metrics
+    flops_per_token = engine.flops_per_token(batches)
+    metrics |= trainer.compute.count(trainer.tokens, flops_per_token)
+    metrics |= stopwatch.lap(batches, flops_per_token) | engine.metrics
     metrics |= trainer.health.flags(step, result)
     if trainer.engine.saturated is not None:
         metrics |= trainer.health.saturation(step, trainer.engine.saturated)

@@ -22,10 +22,12 @@ from .feeding.text import Text
 from .huggingface.lineage import inherited_lineage, with_inherited_template
 from .planning.recomputation import with_common_recomputation
 from .plugins import find_callbacks
+from .reporting.compute import ComputeCounter
 from .reporting.health import Health
 from .reporting.metrics import Reporter
 from .saving.checkpoints import Checkpoints
 from .saving.run_folder import RunFolder
+from .saving.starts import record_start
 from .start.finding import Start
 from .start.init_from import initial_weights
 from .start.resuming import verified_start
@@ -48,6 +50,7 @@ class Trainer:
     callbacks: Callbacks
     checkpoints: Checkpoints
     health: Health
+    compute: ComputeCounter
     reporter: Reporter | None  # on rank 0
     step: int  # the number of the last completed step
     tokens: int  # the number of tokens trained on so far
@@ -110,6 +113,9 @@ def open_trainer(
                 folder.set_branch(start and Branch(str(start.run), start.manifest.step, asdict(dataset.offset)))
 
         world.on_main(start_folder)
+        step = start.manifest.step if start else 0
+        if step < config.last_step:
+            record_start(path, step, world)
         train, mesh = config.train, engine.mesh
         yield Trainer(
             config=config,
@@ -123,8 +129,9 @@ def open_trainer(
                 earlier=world.on_main(lambda: _losses_since(path, tokens=dataset.offset.tokens)),
                 vocab_size=config.model.vocab_size if train.max_diverged_steps else None,
             ),
+            compute=ComputeCounter(config.model, earlier=read_metrics(path) if folder else []),
             reporter=stack.enter_context(Reporter(folder, config)) if folder else None,
-            step=start.manifest.step if start else 0,
+            step=step,
             tokens=start.manifest.tokens if start else 0,
         )
 

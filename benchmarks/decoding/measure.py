@@ -13,7 +13,6 @@ import torch
 from ...common import markdown
 from ...common.files import write_json, writing_together
 from ...configs.presets import preset_config
-from ...eval.environment import describe_environment, dtype_name
 from ...inference.device.decoder import Decoder
 from ...inference.device.prefill import prefill
 from ...inference.device.sampler import Needs
@@ -23,6 +22,7 @@ from ...inference.state import TextState
 from ...model.architecture import Architecture
 from ...model.configuration import TnlConfig
 from ...model.modeling import TnlForCausalLM
+from ...training.environment import describe_environment, dtype_name
 from . import Options
 
 GPU_DEFAULTS = ["tnl_0.4b", "llama_0.4b"], [100, 100_000], [1, 64]

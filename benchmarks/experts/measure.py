@@ -11,7 +11,6 @@ from torch import Tensor
 
 from ...common import markdown
 from ...common.files import write_json, writing_together
-from ...eval.environment import describe_environment
 from ...kernels.backend import BACKEND_NAMES, resolve_backend
 from ...kernels.experts.mixture import Glus, Mixture
 from ...kernels.experts.routing import route
@@ -19,6 +18,7 @@ from ...kernels.experts.rule import Rule
 from ...kernels.experts.sublayer import add_mixture
 from ...kernels.sublayers.context import Context, Fp8Context
 from ...kernels.sublayers.gated_unit import add_gated_unit
+from ...training.environment import describe_environment
 from ...training.hardware import has_fp8
 from ...training.world import World
 from ..timing import clock_ms, forward_and_backward, time_passes

@@ -14,10 +14,10 @@ from transformers.models.qwen3_5 import modeling_qwen3_5
 
 from ...common import markdown
 from ...common.files import write_json, writing_together
-from ...eval.environment import describe_environment
 from ...kernels.dense.cross_entropy import linear_cross_entropy
 from ...kernels.patching import restore_kernels, use_tnl_kernels
 from ...model.convert.their_kernels import without_gpu_kernels
+from ...training.environment import describe_environment
 from ...training.world import World
 from ..timing import time_passes
 from . import Options

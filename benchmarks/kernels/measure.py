@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from ...common.errors import ConfigError
 from ...common.files import write_json
-from ...eval.environment import describe_environment, dtype_name
+from ...training.environment import describe_environment, dtype_name
 from ...training.world import World
 from . import STUDIES, Options
 from .report import Row, write_report

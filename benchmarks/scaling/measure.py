@@ -16,7 +16,7 @@ from ...configs.catalogue import preset_names
 from ...configs.checks import check
 from ...configs.presets import preset_config
 from ...configs.schema import Config
-from ...eval.environment import describe_environment
+from ...training.environment import describe_environment
 from ...training.planning.forecast.traffic import Network, step_collectives
 from ...training.planning.forecast.work import micro_batches
 from ...training.planning.memory import meta_model

@@ -7,9 +7,9 @@ import torch
 
 from ...common import markdown
 from ...common.files import write_json, writing_together
-from ...eval.environment import describe_environment, dtype_name
 from ...kernels.backend import BACKEND_NAMES, resolve_backend
 from ...kernels.scan import linear_scan
+from ...training.environment import describe_environment, dtype_name
 from ...training.world import World
 from ..timing import forward_and_backward, move_ms, time_passes
 from . import Options

@@ -11,11 +11,11 @@ from ...common import markdown
 from ...common.files import write_json, writing_together
 from ...configs.presets import preset_config
 from ...data.tokenizer import load_tokenizer
-from ...eval.environment import describe_environment, dtype_name
 from ...inference.engine import Engine
 from ...inference.options import ServeOptions
 from ...inference.server.access import Settings
 from ...inference.server.running import in_background
+from ...training.environment import describe_environment, dtype_name
 from ..decoding.measure import benchmark_device, ms_per_token, read_random_prompt, room_for, untrained
 from . import Options
 from . import clients as load

@@ -18,7 +18,7 @@ from ...common.files import write_json
 from ...configs.presets import preset_config
 from ...configs.schema import Config
 from ...data.sampling.stream import Batch
-from ...eval.environment import describe_environment
+from ...training.environment import describe_environment
 from ...training.feeding.loader import pin
 from ...training.hardware import describe_mfu_peak, has_fp8, take_peak_memory_gib
 from ...training.planning.plan import resolve
@@ -171,7 +171,7 @@ def timed_step(engine: Engine, batches: list[Batch], stopwatch: Stopwatch) -> di
     """Takes a step and returns rank 0's timing of it, so that all ranks agree on when to stop."""
     if engine.step(batches, LEARNING_RATE).skipped:
         raise ConfigError("A step had non-finite gradients and was skipped, so its time would not count the optimizer.")
-    lap = stopwatch.lap(batches)
+    lap = stopwatch.lap(batches, engine.flops_per_token(batches))
     return engine.world.on_main(lambda: lap)
 
 

@@ -10,8 +10,9 @@ from ...common.figures import panels, series_style
 from ...common.files import json_text, writing_together
 from .scores import draw_positions
 
-AXES = {"tokens": "Tokens", "seconds": "Seconds of training steps"}
+AXES = {"tokens": "Tokens", "flops": "Training FLOPs", "seconds": "Seconds of training steps"}
 DIFFERENT_TEXTS = "These runs validated on different texts, so their losses do not rank them."
+DIFFERENT_TOKENIZERS = "These models have different tokenizers, so their losses by position cannot be compared."
 
 
 def write_report(results: dict[str, Any], out: Path) -> None:
@@ -20,6 +21,8 @@ def write_report(results: dict[str, Any], out: Path) -> None:
     tables = [_ends_table(runs)]
     if not results["is_one_text"]:
         tables.append(f"{DIFFERENT_TEXTS}\n")
+    if any(run["tasks"] for run in runs):
+        tables.append(_scores_table("Task", {run["label"]: run["tasks"] for run in runs}))
     if results["best"]:
         tables.append(_choices_table(runs, results["best"]))
     tables += [_needs_table(runs, index, loss) for index, loss in enumerate(results.get("losses", []))]
@@ -27,50 +30,76 @@ def write_report(results: dict[str, Any], out: Path) -> None:
         _draw(runs, out / "compare.png")
 
 
-def write_positions(results: dict[str, Any], out: Path) -> None:
-    """Writes `compare.json`, `compare.md` and `compare.png` for losses by position."""
+def write_scored_models(results: dict[str, Any], out: Path) -> None:
+    """Writes `compare.json` and `compare.md` for folders of `tnl eval`, and `compare.png` of any losses by position."""
     scores = results["scores"]
     labels = [score["label"] for score in scores]
-    losses = [{bucket["first"]: f"{bucket['loss']:.4f}" for bucket in score["by_position"]} for score in scores]
-    rows = [[f"{first:,}", *(own.get(first, "") for own in losses)] for first in sorted(set().union(*losses))]
-    table = markdown.table(["Tokens of context, from", *labels], rows, text_columns=0)
-    with (
-        writing_together({out / "compare.json": json_text(results), out / "compare.md": table}),
-        panels(out / "compare.png", 1, "Each point is a mean over the positions since the one before") as [axis],
-    ):
-        draw_positions(axis, scores, labels)
+    tables = [_scores_table("Score", results["models"])]
+    if scores:
+        losses = [{bucket["first"]: f"{bucket['loss']:.4f}" for bucket in score["by_position"]} for score in scores]
+        rows = [[f"{first:,}", *(own.get(first, "") for own in losses)] for first in sorted(set().union(*losses))]
+        tables.append(markdown.table(["Tokens of context, from", *labels], rows, text_columns=0))
+    if not results["is_one_tokenizer"]:
+        tables.append(f"{DIFFERENT_TOKENIZERS}\n")
+    with writing_together({out / "compare.json": json_text(results), out / "compare.md": "\n".join(tables)}):
+        if scores:
+            with panels(out / "compare.png", 1, "Each point is a mean over the positions since the one before") as axes:
+                draw_positions(axes[0], scores, labels)
+        else:
+            (out / "compare.png").unlink(missing_ok=True)  # It would show the comparison that was overwritten.
+
+
+def _scores_table(corner: str, columns: dict[str, dict[str, float]]) -> str:
+    """Tabulates scores, with a column for each model and a row for each name that any of them has."""
+
+    def cell(score: float | None) -> str:
+        return "" if score is None else f"{score:,}" if isinstance(score, int) else f"{score:.4f}"
+
+    names = dict.fromkeys(name for scores in columns.values() for name in scores)
+    rows = [[name, *(cell(scores.get(name)) for scores in columns.values())] for name in names]
+    return markdown.table([corner, *columns], rows)
 
 
 def _ends_table(runs: list[dict[str, Any]]) -> str:
-    """Tabulates where each curve ends."""
-    header = ["Run", "Seeds", "Tokens", "Seconds", "Loss", "Range"]
+    """Tabulates where each curve ends. A column that no run has a value for is left out."""
     rows = []
     for run in runs:
-        end = run["curve"][-1]
-        spread = f"{end['least']:.4f}-{end['most']:.4f}" if len(run["seeds"]) > 1 else ""
-        figures = [f"{end['tokens']:,}", f"{end['seconds']:,.0f}", f"{end['mean']:.4f}"]
-        rows.append([run["label"], str(len(set(run["seeds"]))), *figures, spread])
-    if any("accuracy" in run for run in runs):
-        header.append("Accuracy")
-        for row, run in zip(rows, runs):
-            row.append(f"{run['accuracy']:.1%}" if "accuracy" in run else "")
-    return markdown.table(header, rows)
+        end, total, active = run["curve"][-1], run["parameters"], run["active_parameters"]
+        rows.append(
+            {
+                "Run": run["label"],
+                "Seeds": str(len(set(run["seeds"]))),
+                "Parameters": total and f"{total:,}",
+                "Active": f"{active:,}" if active != total else None,
+                "Tokens": f"{end['tokens']:,}",
+                "FLOPs": end["flops"] and f"{end['flops']:.2e}",
+                "Seconds": f"{end['seconds']:,.0f}",
+                "Loss": f"{end['mean']:.4f}",
+                "Range": f"{end['least']:.4f}-{end['most']:.4f}" if len(run["seeds"]) > 1 else "",
+                "Accuracy": f"{run['accuracy']:.1%}" if "accuracy" in run else None,
+            }
+        )
+    header = [name for name in rows[0] if any(row[name] is not None for row in rows)]
+    return markdown.table(header, [[row[name] or "" for name in header] for row in rows])
 
 
 def _needs_table(runs: list[dict[str, Any]], index: int, loss: float) -> str:
     """Tabulates what each run needed to reach one loss, and its seconds as a fraction of the slowest's."""
     needs = [run["needed"][index] for run in runs]
     slowest = max((need["seconds"] for need in needs if need), default=0)
+    has_flops = any(need and need["flops"] for need in needs)
 
     def cells(need: dict[str, Any] | None) -> list[str]:
         if need is None:
-            return ["not reached", "", ""]
+            return ["not reached", *[""] * (2 + has_flops)]
+        flops = [f"{need['flops']:.2e}" if need["flops"] else ""] * has_flops
         share = f"{need['seconds'] / slowest:.0%}" if slowest else ""
         prefix = "at most " if need["is_bound"] else ""
-        return [prefix + text for text in (f"{need['tokens']:,}", f"{need['seconds']:,.1f}", share)]
+        return [text and prefix + text for text in (f"{need['tokens']:,}", *flops, f"{need['seconds']:,.1f}", share)]
 
     rows = [[run["label"], *cells(need)] for run, need in zip(runs, needs)]
-    return markdown.table([f"To a loss of {loss:.4f}", "Tokens", "Seconds", "Of the slowest"], rows)
+    header = [f"To a loss of {loss:.4f}", "Tokens", *["FLOPs"] * has_flops, "Seconds", "Of the slowest"]
+    return markdown.table(header, rows)
 
 
 def _choices_table(runs: list[dict[str, Any]], key: str) -> str:
@@ -95,8 +124,9 @@ def _numbers_first(value: str) -> tuple[float, str]:
 
 
 def _draw(runs: list[dict[str, Any]], path: Path) -> None:
-    with panels(path, 2, "Means over seeds, with their range shaded") as axes:
-        for axis, (key, name) in zip(axes, AXES.items()):
+    known = {key: name for key, name in AXES.items() if all(x[key] is not None for run in runs for x in run["curve"])}
+    with panels(path, len(known), "Means over seeds, with their range shaded") as axes:
+        for axis, (key, name) in zip(axes, known.items()):
             for index, run in enumerate(runs):
                 curve = {field: [point[field] for point in run["curve"]] for field in run["curve"][0]}
                 style = series_style(index)

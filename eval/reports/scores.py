@@ -105,6 +105,28 @@ def scored_tasks(tasks: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
     return [entry for task in tasks for entry in ([task] if task["metrics"] else task.get("parts", []))]
 
 
+def named_scores(rows: Sequence[dict[str, Any]]) -> dict[str, float]:
+    """Flattens rows into scores named `TASK/METRIC`, with the shots in the task's name if it has any."""
+    scores: dict[str, float] = {}
+    for row in scored_tasks(rows):
+        task = f"{row['task']}-{row['shots']}shot" if row["shots"] else row["task"]
+        scores |= {f"{task}/{name}": float(x) for name, x in row["metrics"].items() if "_stderr" not in name}
+    return scores
+
+
+def comparable_scores(results: dict[str, Any]) -> dict[str, float]:
+    """Returns the scores that hold across tokenizers. A name says what was scored, to keep unlike scores apart."""
+    scores = {f"{x['data']}/bits_per_byte, of {x['bytes']:,} bytes": x["bits_per_byte"] for x in results["perplexity"]}
+    for task in scored_tasks(results.get("tasks", [])):
+        scores |= {f"{name}, of {task['items']:,} items": x for name, x in named_scores([task]).items()}
+    for part in ("passkey", "needle", "unseen_needle", "ruler"):
+        for length in sorted({cell["length"] for cell in results.get(part, [])}):
+            cells = [cell for cell in results[part] if cell["length"] == length]
+            name = f"{part} at {short_length(length)}" + (f", of {len(cells)} tasks" if part == "ruler" else "")
+            scores[name] = mean(cell["score" if part == "ruler" else "accuracy"] for cell in cells)
+    return {name: float(score) for name, score in scores.items()}
+
+
 def _task_table(tasks: list[dict[str, Any]]) -> str:
     rows = [row for task in scored_tasks(tasks) for row in _metric_rows(task)]
     table = markdown.table(["Task", "Metric", "Shots", "Items", "Score", "Standard error"], rows, text_columns=2)

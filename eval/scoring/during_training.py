@@ -10,6 +10,7 @@ import torch
 from ...configs.schema import Validation
 from ...training.huggingface.tokenizer import run_tokenizer
 from ...training.step.engine import Engine
+from ..reports.scores import named_scores
 from . import harness
 
 BATCH_SIZE = 8
@@ -41,4 +42,4 @@ class Tasks:
             )
             rows = list(scores)
         truncated = {f"{row['task']}/truncated": row["truncated"] for row in rows if row["truncated"]}
-        return {f"task/{name}": score for name, score in (harness.named_scores(rows) | truncated).items()}
+        return {f"task/{name}": score for name, score in (named_scores(rows) | truncated).items()}

@@ -9,8 +9,8 @@ import numpy as np
 
 from ...data.tokenizer import Encoder
 from ...inference.loading import load_checked
+from ...training.environment import describe_environment, dtype_name
 from ...training.huggingface.pretrained import check_context, document_start
-from ..environment import describe_environment, dtype_name
 from ..options import EvalOptions
 from ..reports.scores import draw_figures, write_report
 from . import context_gain, harness, needle, passkey, perplexity

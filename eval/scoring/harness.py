@@ -14,7 +14,6 @@ from ...common.paths import user_path
 from ...data.errors import DataError
 from ...inference.engine import FIXED_STATE_LENGTH
 from ...training.huggingface.pretrained import document_start
-from ..reports.scores import scored_tasks
 
 log = logging.getLogger(__name__)
 
@@ -190,15 +189,6 @@ def score_tasks(
             members = {member for names in outcome.get("group_subtasks", {}).values() for member in names}
             truncated = Counter(task for task, _ in scorer.truncated)
             yield from (_row(task, outcome, window, truncated) for task in outcome["results"] if task not in members)
-
-
-def named_scores(rows: Sequence[dict[str, Any]]) -> dict[str, float]:
-    """Flattens rows into scores named `TASK/METRIC`, with the shots in the task's name if it has any."""
-    scores: dict[str, float] = {}
-    for row in scored_tasks(rows):
-        task = f"{row['task']}-{row['shots']}shot" if row["shots"] else row["task"]
-        scores |= {f"{task}/{name}": float(x) for name, x in row["metrics"].items() if "_stderr" not in name}
-    return scores
 
 
 def _is_not_about_a_loaded_model(record: logging.LogRecord) -> bool:

@@ -11,8 +11,8 @@ from ...common.figures import panels, series_style
 from ...common.files import write_json, writing_together
 from ...common.paths import user_path
 from ..options import EvalOptions
+from ..reports.scores import named_scores
 from .evaluation import evaluate
-from .harness import named_scores
 
 SERIES = "series.json"
 

@@ -90,6 +90,27 @@ def test_each_run_has_the_tokens_and_seconds_that_it_needed_for_a_loss(tmp_path)
     ]
 
 
+def test_runs_that_log_them_show_their_parameters_flops_and_task_scores(tmp_path):
+    runs = [write_run(tmp_path / str(seed), [5, 3], f"run.seed={seed}") for seed in (0, 1)]
+    for run, score in zip(runs, (0.25, 0.75)):
+        path = Path(run, "metrics.jsonl")
+        sizes = {"parameters": 50, "active_parameters": 20}
+        lines = [x | sizes | {"flops": 120 * x["tokens"]} for x in map(json.loads, path.read_text().splitlines())]
+        path.write_text("".join(json.dumps(x | {"task/piqa/acc": score / x["step"]}) + "\n" for x in lines))
+    main([*runs, write_run(tmp_path / "old", [6, 4], "model=llama_tiny"), f"out={tmp_path}"])
+    assert [line for line in (tmp_path / "compare.md").read_text().splitlines() if line and "--" not in line] == [
+        "| Run | Seeds | Parameters | Active | Tokens | FLOPs | Seconds | Loss | Range |",
+        "| tnl_tiny | 2 | 50 | 20 | 200 | 2.40e+04 | 4 | 3.0000 | 3.0000-3.0000 |",
+        "| llama_tiny | 1 |  |  | 200 |  | 4 | 4.0000 |  |",
+        "| Task | tnl_tiny | llama_tiny |",
+        "| tokens | 200 |  |",
+        "| piqa/acc | 0.2500 |  |",
+        "| To a loss of 4.0000 | Tokens | FLOPs | Seconds | Of the slowest |",
+        "| tnl_tiny | 150 | 1.80e+04 | 3.0 | 75% |",
+        "| llama_tiny | 200 |  | 4.0 | 100% |",
+    ]
+
+
 def test_compilation_is_not_timed_and_a_run_from_before_a_key_existed_is_still_a_seed(tmp_path):
     runs = [write_run(tmp_path / str(seed), [5, 4, 3], f"run.seed={seed}") for seed in (0, 1)]
     for name, old, new in (("config.yaml", "  kind: adamw\n", ""), ("metrics.jsonl", "2.0", "60.0")):

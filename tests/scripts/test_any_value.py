@@ -62,6 +62,8 @@ COMMANDS = {
     "train": "run.dry=true data.path=text.jsonl wandb.mode=disabled",
     "convert": "model=llama out=out data.path=text.jsonl run.dry=true",
     "prepare": "source=text.jsonl out=out workers=1",
+    "tokenizer": "source=text.jsonl size=300 out=out",
+    "fit": "run out=out",
     "export": "run=run out=out",
     "generate": "model=model max_new_tokens=1",
     "eval": "model=model data=text.jsonl limit=1 out=out",
@@ -85,7 +87,7 @@ INPUTS = {  # what a name must lead to, by option
     "tasks": "quiz.jsonl",
 }
 TABLES = {("eval", "data"): "results.md", ("eval", "tasks"): "results.md", ("bench data", "tokenizer"): "data.md"}
-NO_FILES = {("bench scaling", "model"), ("generate", "out")}  # a preset, and what needs another option
+NO_FILES = {("bench scaling", "model"), ("generate", "out"), ("fit", "out")}  # a preset, and what needs more
 NO_FILES |= {("convert", name) for name in ("model", "out", "prompts")}  # Its own tests have these.
 # A large value of these is a fair request for much work.
 AMOUNTS = {"max_new_tokens", "seconds", "steps", "model.num_hidden_layers"}

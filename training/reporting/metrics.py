@@ -37,14 +37,14 @@ class Stopwatch:
         yield
         self._start += time.perf_counter() - start
 
-    def lap(self, batches: Sequence[Batch]) -> dict[str, Any]:
+    def lap(self, batches: Sequence[Batch], flops_per_token: float) -> dict[str, Any]:
         """Returns the speed metrics of the last step. On a GPU, a lap may include the previous update, not its own."""
         now = time.perf_counter()
         seconds = now - self._start
         self._start = now
         tokens = sum(batch.input_ids.numel() for batch in batches) / self._engine.mesh.sequence_ranks
         tgs = tokens / seconds
-        flops, peak = tgs * self._engine.flops_per_token(batches), self._peak_flops
+        flops, peak = tgs * flops_per_token, self._peak_flops
         return {
             "seconds": seconds,
             "tgs": tgs,

@@ -10,6 +10,7 @@ import torch
 from exports import exported
 from serving import CHAT, GREEDY, KEY, MESSAGES, REFUSALS, answer, generated, send
 
+from tnl.eval.reports.scores import named_scores
 from tnl.eval.scoring import harness
 from tnl.inference.engine import Engine
 from tnl.inference.server.access import Settings
@@ -90,7 +91,7 @@ def test_the_harness_scores_through_the_server_as_tnl_eval_does(served, tmp_path
         (tmp_path / f"{name}.yaml").write_text(json.dumps({"task": name, **common, **own}))
     names = [str(tmp_path / name) for name in ("quiz.jsonl", "write.yaml", "last.yaml")]
     evaluate([f"model={exported().folder}", f"tasks=[{','.join(names)}]", f"out={tmp_path}/out", "device=cpu"])
-    expected = harness.named_scores(json.loads((tmp_path / "out/results.json").read_text())["tasks"])
+    expected = named_scores(json.loads((tmp_path / "out/results.json").read_text())["tasks"])
 
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
     loaded = harness.load_tasks(harness.plan_tasks(names, None, tmp_path / "tasks"), include_path=None)
