@@ -140,8 +140,8 @@ def test_the_fused_bf16_model_is_as_close_to_fp32_as_the_unfused_one(kind, packe
         assert error(actual, loss) < 5e-3
         errors.append(worst_error(gradients(model, actual), expected))
     assert errors[1] < 1.2 * errors[0]
-    # Plain PyTorch in bf16 errs by 0.04 to 0.08 in the delta rule's decays, and picks some other blocks than fp32.
-    assert errors[1] < {"delta": 0.1, "kda": 0.1, "sparse": 0.2}.get(kind, 0.05)
+    # Plain PyTorch in bf16 errs by 0.06 in KDA's decays, and by 0.11 where it picks other blocks than fp32 does.
+    assert errors[1] < {"kda": 0.1, "sparse": 0.2}.get(kind, 0.05)
 
 
 def train_and_export(text, folder, overrides):
