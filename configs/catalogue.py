@@ -42,13 +42,6 @@ def without_size(preset: str) -> str:
     return family if family and size in sizes() else preset
 
 
-def shape_of(family: str, size: str) -> dict[str, Any]:
-    """Returns a size's options, with the adjustments that a family makes to them, if it is one of ours."""
-    family = family.removesuffix(f"_{MOE[:-1]}")
-    adjustments = _read("family", family).get("at_size", {}) if family in families() else {}
-    return _read("size", size) | adjustments.get(size, {})
-
-
 def register_presets() -> None:
     """Registers the schema's defaults with Hydra, and a model preset for every family at every size."""
     store = ConfigStore.instance()

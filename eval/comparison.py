@@ -55,7 +55,7 @@ def compare(runs: list[Path], out: Path, best: str | None = None, losses: Sequen
         _check_best(best, groups)
         groups = [_choose(candidates, best) for candidates in _differing_only_in(best, groups)]
     groups = _with_curves(groups)
-    labels = labels_of([{key: x for key, x in group.settings.items() if key != best} for group in groups])
+    labels = _labels([{key: x for key, x in group.settings.items() if key != best} for group in groups])
     curves = [_curve(group.runs) for group in groups]
     if not losses and len(curves) > 1 and is_one_text:
         losses = [max(curve[-1].mean for curve in curves)]
@@ -184,7 +184,7 @@ def _choose(candidates: list[Group], key: str) -> Group:
     return winner
 
 
-def labels_of(groups: list[Settings]) -> list[str]:
+def _labels(groups: list[Settings]) -> list[str]:
     """Labels each run with its name and the settings in which it differs from both its namesakes and its preset."""
     presets = {name: flat_settings(preset_defaults(name)) for name in {group["name"] for group in groups}}
     labels = []

@@ -34,6 +34,7 @@ class Run(NamedTuple):
     accuracies: dict[int, float]  # by tokens, in a run on associative recall
     tokenizer: str  # its fingerprint or, if the run's folder lacks it, its name
     held_out: str  # the settings that decide which text it validates on
+    validation_tokens: int  # how much of that text
     flops: dict[int, float]  # by tokens, at each validation. Earlier releases logged neither these nor the parameters.
     parameters: int | None
     active_parameters: int | None
@@ -68,6 +69,7 @@ def read_run(path: Path) -> tuple[Settings, Run]:
         accuracies=accuracies,
         tokenizer=tokenizer,
         held_out=held_out,
+        validation_tokens=config["validation"]["tokens"],
         flops={line["tokens"]: line["flops"] for line in validated if _is_finite(line.get("flops"))},
         parameters=parameters,
         active_parameters=active or parameters,
@@ -89,10 +91,17 @@ def _read_config(run: Path) -> dict[str, Any]:
     try:
         stored = yaml.safe_load((run / CONFIG).read_bytes())
         if isinstance(stored["run"]["name"], str) and isinstance(stored["run"]["seed"], int):
-            return with_defaults(stored)
-    except (yaml.YAMLError, ValueError, KeyError, TypeError):
+            return _with_plain_paths(with_defaults(stored))
+    except (yaml.YAMLError, ValueError, KeyError, TypeError, AttributeError):
         pass
     raise _damaged(run / CONFIG, "it is not the settings of a run")
+
+
+def _with_plain_paths(config: dict[str, Any]) -> dict[str, Any]:
+    """Spells the paths of the data in one way, so that `./corpus/` and `corpus` count as the same text."""
+    for keys in (config["data"], *config["data"]["sources"].values()):
+        keys |= {key: os.path.normpath(keys[key]) for key in ("path", "validation_path") if keys.get(key)}
+    return config
 
 
 def _validations(lines: list[dict[str, Any]]) -> dict[int, tuple[float, float]]:

@@ -14,7 +14,8 @@ With m = hidden_size / base_width and l = num_hidden_layers / base_layers, the f
     any other                                1                1               1
 
 The last matrix of each sublayer is also multiplied by s / l in all three columns, where s is the factor by which the
-embedding's output has shrunk. Only norms read the residual stream, so shrinking all of it by s changes nothing.
+embedding's output has shrunk. Only norms read the residual stream, so shrinking all of it by s changes nothing,
+as long as its square stays well above their epsilon.
 """
 
 import math

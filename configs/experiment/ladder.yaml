@@ -9,7 +9,7 @@ hydra:
   sweeper:
     params:
       model: windowed_20m,windowed_50m,windowed_125m
-      train.tokens: 250M,500M,1B
+      train.tokens: 100M,400M,1600M
 data:
   tokenizer: openai-community/gpt2
 train:

@@ -3,17 +3,18 @@
 import json
 import logging
 from collections import defaultdict
-from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from statistics import mean
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ...common.errors import RunError
-from ...configs.catalogue import shape_of, without_size
+from ...configs.catalogue import preset_names, without_size
+from ...configs.presets import preset_defaults
 from ...model.architecture import KERNEL_OPTIONS, Architecture
 from ...training.planning.memory import meta_model
-from ..comparison import check_one_tokenizer, labels_of
-from ..runs import Run, Settings, read_runs
+from ..comparison import check_one_tokenizer
+from ..runs import Run, Settings, flat_settings, read_runs
 
 log = logging.getLogger(__name__)
 
@@ -22,11 +23,14 @@ SHAPE = (
     "state_key_heads",
 )  # fmt: skip
 # Runs of one ladder agree in these sections and keys, except for those that follow the scale.
-OF_A_RECIPE = ("model.", "data.", "objective.", "optimizer.", "schedule.", "train.seq_len", "train.precision")
-OF_THE_SCALE = {
+OF_A_RECIPE = (
+    "model.", "data.", "objective.", "optimizer.", "schedule.", "train.seq_len", "train.length_", "train.precision",
+    "train.z_loss",
+)  # fmt: skip
+OF_THE_SCALE = (
     *(f"model.{name}" for name in (*SHAPE, *KERNEL_OPTIONS)),
-    *("optimizer.lr", "data.shuffle_rows", "schedule.warmup_steps", "schedule.decay_fraction"),
-}
+    *("optimizer.lr", "data.shuffle_rows", "schedule.warmup_", "schedule.decay_"),
+)
 
 
 class Point(NamedTuple):
@@ -45,13 +49,16 @@ class Ladder(NamedTuple):
     label: str
     points: list[Point]  # from the fewest parameters and tokens on
     largest: Settings  # of the last point's runs
+    path: Path  # of one of those runs
 
     def parameters_at(self, size: str) -> int:
         """Counts the active parameters of the ladder's model at a size of the presets, with its own vocabulary."""
-        own = {key.removeprefix("model."): x for key, x in self.largest.items() if key.startswith("model.")}
-        preset = Architecture(**shape_of(without_size(self.largest["name"]), size))
-        shape = {name: getattr(preset, name) for name in SHAPE}
-        return meta_model(replace(Architecture(**own), **shape)).active_parameters()
+        if (preset := f"{without_size(self.largest['name'])}_{size}") in _model_presets():
+            settings = _preset(preset) | _recipe(self.largest)
+        else:
+            settings = self.largest | {f"model.{name}": _preset(f"tnl_{size}")[f"model.{name}"] for name in SHAPE}
+        options = {key.removeprefix("model."): x for key, x in settings.items() if key.startswith("model.")}
+        return meta_model(Architecture(**options)).active_parameters()
 
 
 def read_ladders(paths: list[Path]) -> list[Ladder]:
@@ -59,17 +66,22 @@ def read_ladders(paths: list[Path]) -> list[Ladder]:
     if not runs:
         raise RunError("None of these runs has finished with a val_loss. Finish them, with validation.every set.")
     check_one_tokenizer({str(run.path): run.tokenizer for _, run in runs})
-    if other := next((run for _, run in runs if run.held_out != runs[0][1].held_out), None):
-        raise RunError(
-            f"{runs[0][1].path} and {other.path} validated on different texts, so one law cannot hold both. "
-            "Fit them apart, or give the runs one data.validation_path."
-        )
+    _check_one_text([run for _, run in runs])
     by_recipe = defaultdict(list)
     for settings, run in runs:
-        by_recipe[_as_key(_recipe(settings))].append((settings, run))
+        family = without_size(settings["name"]) if settings["name"] in _model_presets() else None
+        by_recipe[_as_key(_recipe(settings) | {"family": family})].append((settings, run))
     firsts = [members[0][0] for members in by_recipe.values()]
-    labels = labels_of([_recipe(first) | {"name": without_size(first["name"])} for first in firsts])
-    return [_ladder(label, members) for label, members in zip(labels, by_recipe.values())]
+    return [_ladder(_label(members[0][0], firsts), members) for members in by_recipe.values()]
+
+
+def _check_one_text(runs: list[Run]) -> None:
+    for run in runs:
+        if (run.held_out, run.validation_tokens) != (runs[0].held_out, runs[0].validation_tokens):
+            raise RunError(
+                f"{runs[0].path} and {run.path} validated on different texts, so one law cannot hold both. "
+                "Fit them apart, or give the runs the same data and validation.tokens."
+            )
 
 
 def _is_usable(settings: Settings, run: Run) -> bool:
@@ -85,8 +97,28 @@ def _is_usable(settings: Settings, run: Run) -> bool:
     return False
 
 
+@cache
+def _model_presets() -> frozenset[str]:
+    return frozenset(preset_names()["model"])
+
+
+@cache
+def _preset(name: str) -> Settings:
+    return flat_settings(preset_defaults(name))
+
+
 def _recipe(settings: Settings) -> Settings:
-    return {key: x for key, x in settings.items() if key.startswith(OF_A_RECIPE) and key not in OF_THE_SCALE}
+    """Returns what a run changed in its preset, apart from the scale. A family's presets may differ in any key."""
+    changed = {key: x for key, x in settings.items() if x != _preset(settings["name"]).get(key)}
+    return {key: x for key, x in changed.items() if key.startswith(OF_A_RECIPE) and not key.startswith(OF_THE_SCALE)}
+
+
+def _label(own: Settings, ladders: list[Settings]) -> str:
+    """Names a ladder by its family, and by the settings that another ladder of that family lacks."""
+    family = without_size(own["name"])
+    namesakes = [_recipe(other) for other in ladders if without_size(other["name"]) == family]
+    distinct = {key: x for key, x in _recipe(own).items() if any(other.get(key, ...) != x for other in namesakes)}
+    return " ".join([family, *(f"{key}={x}" for key, x in distinct.items())])
 
 
 def _ladder(label: str, runs: list[tuple[Settings, Run]]) -> Ladder:
@@ -94,13 +126,15 @@ def _ladder(label: str, runs: list[tuple[Settings, Run]]) -> Ladder:
     seeds = defaultdict(list)
     for settings, run in runs:
         seeds[_as_key(settings)].append((settings, run))
-    best: dict[tuple[int, int], tuple[Point, Settings]] = {}
-    for members in seeds.values():
-        point = _point(members[0][0], [run for _, run in members])
-        scale = point.parameters, point.tokens
-        if scale not in best or point.loss < best[scale][0].loss:
-            best[scale] = point, members[0][0]
-    return Ladder(label, [best[scale][0] for scale in sorted(best)], largest=best[max(best)][1])
+    candidates = [(_point(members[0][0], [run for _, run in members]), *members[0]) for members in seeds.values()]
+    points: list[Point] = []
+    for point, settings, run in sorted(candidates, key=lambda x: (x[0].parameters, x[0].tokens, x[0].loss)):
+        if points and (point.parameters, point.tokens) == (points[-1].parameters, points[-1].tokens):
+            log.warning("%s is left out, because another run of its scale has a lower loss.", run.path)
+        else:
+            points.append(point)
+            largest, path = settings, run.path
+    return Ladder(label, points, largest, path)
 
 
 def _point(settings: Settings, runs: list[Run]) -> Point:
@@ -117,5 +151,5 @@ def _point(settings: Settings, runs: list[Run]) -> Point:
     )
 
 
-def _as_key(settings: dict[str, Any]) -> str:
+def _as_key(settings: Settings) -> str:
     return json.dumps(settings, sort_keys=True, default=str)

@@ -13,6 +13,7 @@ COEFFICIENTS = 5
 LEAST_POINTS = COEFFICIENTS + 2  # Two more are needed to estimate the noise at all well.
 LEAST_LEVELS = 3  # An exponent needs this many different sizes, or token counts.
 RESAMPLES = 400
+LEAST_E = 0.1  # No text is this predictable, in nats per token.
 
 
 class Law(NamedTuple):
@@ -37,30 +38,40 @@ class Law(NamedTuple):
 
 class Fit(NamedTuple):
     best: Law
-    resamples: Law
+    resamples: Law  # without those that show no trend
     noise: np.ndarray  # for each resample, the relative error of one further run
+
+    @property
+    def is_at_a_limit(self) -> bool:
+        """Tells whether an exponent is at the end of its range or E is near 0, as when the runs do not settle them."""
+        return bool({self.best.alpha, self.best.beta} & {EXPONENTS[0], EXPONENTS[-1]} or self.best.E < LEAST_E)
+
+    @property
+    def is_noisy(self) -> bool:
+        """Tells whether so many resamples show no trend that an interval of the others is too narrow."""
+        return len(self.noise) < 0.95 * RESAMPLES
 
     def run_losses(self, parameters: float, tokens: float) -> np.ndarray:
         """Returns a loss of one new run for each resample, which includes how far a run lies from the law."""
         return self.resamples.loss(parameters, tokens) * (1 + self.noise)
 
 
-class NoTrend(ValueError):
-    """The losses do not fall with both the parameters and the tokens."""
-
-
-def fit_law(parameters: np.ndarray, tokens: np.ndarray, losses: np.ndarray) -> Fit:
-    """Minimises the squared relative errors. Equal inputs always give the same fit."""
+def fit_law(parameters: np.ndarray, tokens: np.ndarray, losses: np.ndarray) -> Fit | None:
+    """Minimises the squared relative errors. Returns None unless the losses fall with both parameters and tokens."""
     grid = _Grid(parameters, tokens, losses)
-    best = grid.fit(losses)
+    if (best := grid.fit(losses)) is None:
+        return None
     fitted = best.loss(parameters, tokens)
     squares = np.square(fitted / losses - 1).sum()
     # A few residuals say little about the noise, so each resample draws its own level, as Student's t does.
     generator = np.random.default_rng(0)
     levels = np.sqrt(squares / generator.chisquare(len(losses) - COEFFICIENTS, RESAMPLES))
     noise = levels[:, None] * generator.standard_normal((RESAMPLES, len(losses) + 1))
-    resamples = Law(*np.array([grid.fit(fitted * (1 + errors[1:])) for errors in noise]).T)
-    return Fit(best, resamples, noise[:, 0])
+    refits = [(grid.fit(fitted * (1 + errors[1:])), errors[0]) for errors in noise]
+    if not (kept := [(*law, error) for law, error in refits if law is not None]):
+        return None
+    *coefficients, further = np.array(kept).T
+    return Fit(best, Law(*coefficients), further)
 
 
 class _Grid:
@@ -75,14 +86,14 @@ class _Grid:
         self._columns = np.stack([np.ones_like(of_size), of_size, of_tokens], axis=1) * self._weights
         self._inverse = np.linalg.pinv(self._columns.transpose(0, 2, 1))
 
-    def fit(self, losses: np.ndarray) -> Law:
+    def fit(self, losses: np.ndarray) -> Law | None:
         targets = losses * self._weights
         count = len(targets)
         solutions = (self._inverse.reshape(-1, count) @ targets).reshape(-1, 3)
         explained = np.einsum("gc,gc->g", solutions, (self._columns.reshape(-1, count) @ targets).reshape(-1, 3))
         is_valid = (solutions[:, 0] >= 0) & (solutions[:, 1] > 0) & (solutions[:, 2] > 0)
         if not is_valid.any():
-            raise NoTrend
+            return None
         best = np.where(is_valid, explained, -np.inf).argmax()
         (E, A, B), alpha, beta = solutions[best], self._alpha[best], self._beta[best]
         return Law(E, A * self._units[0] ** alpha, alpha, B * self._units[1] ** beta, beta)

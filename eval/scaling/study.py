@@ -11,7 +11,7 @@ import numpy as np
 from ...common.errors import RunError
 from ..reports.scaling import write_report
 from .ladders import Ladder, read_ladders
-from .law import EXPONENTS, LEAST_LEVELS, LEAST_POINTS, Fit, NoTrend, fit_law
+from .law import LEAST_LEVELS, LEAST_POINTS, Fit, fit_law
 
 log = logging.getLogger(__name__)
 
@@ -29,8 +29,17 @@ class Planned(NamedTuple):
 
 def fit_runs(paths: list[Path], out: Path, planned: Planned | None = None, losses: Sequence[float] = ()) -> None:
     """Writes `fit.json`, `.md` and `.png`. By default, it costs the lowest loss that every ladder has reached."""
-    ladders = read_ladders(paths)
-    fits = [_fit(ladder) for ladder in ladders]
+    ladders, fits, obstacles = [], [], []
+    for ladder in read_ladders(paths):
+        try:
+            fits.append(_fit(ladder))
+            ladders.append(ladder)
+        except RunError as obstacle:
+            obstacles.append(str(obstacle))
+    if not fits:
+        raise RunError("\n".join(obstacles))
+    for message in obstacles:
+        log.warning("%s It is left out.", message)
     losses = losses or [max(min(point.loss for point in ladder.points) for ladder in ladders)]
     entries = [_entry(ladder, fit) for ladder, fit in zip(ladders, fits)]
     for entry, ladder, fit in zip(entries, ladders, fits):
@@ -44,19 +53,21 @@ def _fit(ladder: Ladder) -> Fit:
     sizes, lengths = _levels(parameters), _levels(tokens)
     if len(losses) < LEAST_POINTS or min(sizes, lengths) < LEAST_LEVELS or _levels(tokens / parameters) < 2:
         raise RunError(
-            f"{ladder.label} has {len(losses)} run(s), of {sizes} size(s) and {lengths} number(s) of tokens. A law "
-            f"needs {LEAST_POINTS}, with {LEAST_LEVELS} of each and at least two ratios of tokens to parameters. Add "
-            "runs with the same settings, as experiment=ladder does, or leave these out."
+            f"{ladder.label}, as in {ladder.path}, has {len(losses)} run(s), of {sizes} size(s) and {lengths} "
+            f"number(s) of tokens. A law needs {LEAST_POINTS}, with {LEAST_LEVELS} of each and at least two ratios of "
+            "tokens to parameters. Add runs with the same settings, as experiment=ladder does."
         )
-    try:
-        fit = fit_law(parameters, tokens, losses)
-    except NoTrend:
+    if (fit := fit_law(parameters, tokens, losses)) is None:
         raise RunError(
             f"The loss of {ladder.label} does not fall clearly with both the parameters and the tokens. "
             "Train for longer, add seeds, or check the learning rate."
-        ) from None
-    if {float(fit.best.alpha), float(fit.best.beta)} & {EXPONENTS[0], EXPONENTS[-1]}:
-        log.warning("An exponent of %s is at the limit of its range, so do not extrapolate that law.", ladder.label)
+        )
+    if fit.is_at_a_limit or fit.is_noisy:
+        log.warning(
+            "These runs do not settle the law of %s, so its intervals may be too narrow. Add seeds, or runs that are "
+            "larger or longer.",
+            ladder.label,
+        )
     return fit
 
 
@@ -99,7 +110,7 @@ def _needed(ladder: Ladder, fit: Fit, loss: float, reference: tuple[Ladder, Fit]
     other, other_spread = _least_flops(*reference, loss)
     if ladder is not reference[0] and np.isfinite(other):
         with np.errstate(invalid="ignore"):  # Both fits drew the same random numbers, so one is taken in reverse.
-            ratios = spread / other_spread[::-1]
+            ratios = spread / np.resize(other_spread[::-1], len(spread))
         needed["of_first"] = _estimate(flops / other, ratios[~np.isnan(ratios)])
     return needed
 

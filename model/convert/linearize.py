@@ -41,6 +41,7 @@ class Sample(NamedTuple):
 def hybrid_architecture(teacher: Architecture, mixers: list[str], options: Mapping[str, Any]) -> Architecture:
     """Returns a transformer's architecture with these mixers, one for each layer, and with these further `options`."""
     own: dict[str, Any] = {"mixers": mixers, "lrpe_layers": []}
+    own |= {"base_width": None, "base_layers": None}  # A conversion's rates already follow the size of the weights.
     if "linear" in mixers:
         own["decay"] = "per_token"
     else:

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from helpers import DEVICE, error, small_model
 
+from tnl.configs.load import compose
 from tnl.conversion.choosing import layer_effects, most_affected, with_repeats
 from tnl.model.configuration import TnlConfig
 from tnl.model.convert.linearize import Sample, hybrid_architecture, kept_weights, linear_weights
@@ -76,3 +77,9 @@ def test_a_layers_effect_is_the_kl_of_the_model_in_which_it_alone_is_linear(devi
     models = (StreamedModel(x.config.architecture, x.state_dict(), device, dtype) for x in (teacher, linear))
     assert layer_effects(*models, rows.to(device)) == pytest.approx(expected, rel=bound)
     assert most_affected([0.2, 0.1, 0.5, 0.3], count=2) == [2, 3]
+
+
+def test_a_student_does_not_scale_its_learning_rates_by_its_teachers_base_shape():
+    teacher = compose(["model=llama_tiny", "model.base_width=32", "model.base_layers=2"]).model
+    student = hybrid_architecture(teacher, ["delta", "softmax"], {})
+    assert (student.base_width, student.base_layers) == (None, None)

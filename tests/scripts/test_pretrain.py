@@ -21,7 +21,9 @@ TINY = [
 @pytest.mark.slow
 def test_the_script_continues_after_a_kill_and_ends_with_scores(tmp_path):
     out = tmp_path / "Ada's model, v1"
-    command = [SCRIPT, Path(json.__file__).parents[1] / "email/*.py", out, *TINY]
+    sources = [path.read_text() for path in Path(json.__file__).parents[1].glob("email/*.py")]
+    (tmp_path / "code.jsonl").write_text("".join(json.dumps({"source": text}) + "\n" for text in sources))
+    command = [SCRIPT, tmp_path / "code.jsonl", out, "data.text_column=source", *TINY]
     sizes = {"VOCABULARY": "512", "LENGTHS": "[256]", "CONTEXT": "[16-32,64-128]"}
     environment = os.environ | sizes | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
     with subprocess.Popen(command, env=environment, start_new_session=True) as first:
@@ -34,6 +36,7 @@ def test_the_script_continues_after_a_kill_and_ends_with_scores(tmp_path):
     starts = [json.loads(line) for line in (out / "run/starts.jsonl").read_text().splitlines()]
     assert len(starts) == 2 and starts[1]["step"] >= 5 and starts[1]["command"][-len(TINY) :] == TINY
     assert column(out / "run", "step") == list(range(1, 31))
-    scores, context = (json.loads((out / name / "results.json").read_text()) for name in ("scores", "context"))
-    assert scores["perplexity"][0]["loss"] < column(out / "run", "loss")[0] and scores["needle"] and context["context"]
+    parts = ("scores", "needles", "context")
+    scores, needles, context = (json.loads((out / name / "results.json").read_text()) for name in parts)
+    assert scores["perplexity"][0]["loss"] < column(out / "run", "loss")[0] and needles["needle"] and context["context"]
     assert (out / "sample.txt").read_text().startswith("The") and (out / "curves/compare.png").exists()

@@ -38,9 +38,11 @@ def write_run(folder, preset, parameters, tokens, loss, settings=None, **metrics
     return str(folder)
 
 
-def write_ladder(folder, family, truth=TRUTH):
+def write_ladder(folder, family, truth=TRUTH, settings=None):
     return [
-        write_run(folder / f"model={family}_{size},{tokens}", f"{family}_{size}", N, tokens, truth.loss(N, tokens))
+        write_run(
+            folder / f"model={family}_{size},{tokens}", f"{family}_{size}", N, tokens, truth.loss(N, tokens), settings
+        )
         for size, N in SIZES.items()
         for tokens in (2**28, 2**29, 2**30)
     ]
@@ -110,20 +112,41 @@ def test_seeds_are_averaged_the_best_rate_is_kept_and_unfit_runs_are_named(ladde
     point = found["points"][0]
     assert (len(found["points"]), point["seeds"], point["lr"]) == (9, 2, 0.006)
     assert point["loss"] == pytest.approx(loss + 0.01)
-    assert all(words in caplog.text for words in ("stopped has not finished", "tuned began with", "old is from a"))
+    said = ("stopped has not finished", "tuned began with", "old is from a", "rate is left out")
+    assert all(words in caplog.text for words in said)
+
+
+def test_a_ladder_is_one_family_and_recipe_however_its_presets_and_paths_are_spelt(tmp_path, caplog):
+    """Griffin's presets differ in `queries_per_key`."""
+    runs = write_ladder(tmp_path, "griffin", settings={"data.path": "corpus"})
+    scale, loss = ("griffin_20m", SIZES["20m"], 2**27), TRUTH.loss(SIZES["20m"], 2**27)
+    runs.append(write_run(tmp_path / "branch", *scale, loss, {"data.path": "./corpus/", "schedule.decay_steps": 10}))
+    runs.append(write_run(tmp_path / "mixed", *scale, 1.0, {"data.path": "corpus", "train.length_mix": [[0, 32, 1]]}))
+    [found] = fit(tmp_path / "out", *runs, "size=1b", "tokens=20B")
+    assert (found["label"], len(found["points"])) == ("griffin", 10)
+    planned = compose(["model=griffin_1b", "model.vocab_size=32768"]).model
+    assert found["prediction"]["parameters"] == meta_model(planned).num_parameters()
+    assert "griffin train.length_mix=[[0, 32, 1]], as in" in caplog.text
+
+
+def test_runs_that_do_not_settle_their_law_get_a_warning(ladder, tmp_path, caplog):
+    fit(tmp_path / "out", *ladder)
+    assert "do not settle" not in caplog.text
+    fit(tmp_path / "out", *write_ladder(tmp_path, "tnl", TRUTH._replace(E=0.05)))
+    assert "do not settle the law of tnl" in caplog.text
+    faint = TRUTH._replace(A=2.0)  # The size changes the loss by less than the noise does.
+    found = fit_law(*GRID, faint.loss(*GRID) * (1 + 0.003 * np.resize([1, -1], 9)))
+    assert found.is_noisy and len(found.noise) > 10
 
 
 def test_runs_that_cannot_give_one_law_are_refused(ladder, tmp_path):
     scale = "tnl_20m", SIZES["20m"], 2**28
     rising = write_ladder(tmp_path / "rising", "tnl", TRUTH._replace(A=-40.0))
     refusals = {
-        r"tnl has 6 run\(s\), of 2 size": ladder[:6],
+        r"tnl, as in .*tnl_50m.*, has 6 run\(s\), of 2 size": ladder[:6],
         "does not fall clearly": rising,
-        r"tnl optimizer.kind=muon has 1 run": [
-            *ladder,
-            write_run(tmp_path / "a", *scale, 3.0, {"optimizer.kind": "muon"}),
-        ],
         "different texts": [*ladder, write_run(tmp_path / "b", *scale, 3.0, {"data.path": "books"})],
+        "same data and validation.tokens": [*ladder, write_run(tmp_path / "a", *scale, 3.0, {"validation.tokens": 64})],
         "different tokenizers": [*ladder, write_run(tmp_path / "c", *scale, 3.0, {"data.tokenizer": "mine"})],
     }
     for message, runs in refusals.items():
