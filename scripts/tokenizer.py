@@ -15,7 +15,7 @@ class Options:
 
     source: str = option(REQUIRED, "a file, folder, glob or hub name, of text or conversations")
     out: str = option(REQUIRED, "a new or empty folder")
-    size: int = option(32_768, "the number of tokens, special ones included", between(300, 2**20))
+    size: int = option(32_768, "the number of tokens, with 256 bytes and 9 special ones", between(265, 2**20))
     max_chars: int = option(1_000_000_000, "read about this many characters, from all over the source", at_least(1))
     text_column: str | None = option(None, "the column or key that holds the text")
     subset: str | None = option(None, "the subset of a hub data set")

@@ -1,9 +1,11 @@
 import gc
 import importlib.util
 import json
+import math
 import os
 import sys
 import tempfile
+import zlib
 
 import pytest
 
@@ -31,10 +33,24 @@ def pytest_collection_finish():
     gc.enable()
 
 
+def _sampled_sweeps(items):
+    """Returns the cases of each test that is marked `sampled`, without those that are slow or need a GPU."""
+    sweeps = {}
+    for item in items:
+        if item.get_closest_marker("sampled") and not any(map(item.get_closest_marker, ("slow", "gpu"))):
+            sweeps.setdefault(item.nodeid.partition("[")[0], []).append(item)
+    return sweeps.values()
+
+
 def pytest_collection_modifyitems(items):
     # A worker that runs out of tests takes the last ones of another, and makes their module's fixtures again. Those of
     # training are the costliest, so they come first.
     items.sort(key=lambda item: not item.nodeid.startswith("tests/training/"))
+    for cases in _sampled_sweeps(items):
+        [every] = cases[0].get_closest_marker("sampled").args
+        # Sorting by a hash keeps the sample from following one parameter of a grid.
+        for item in sorted(cases, key=lambda item: zlib.crc32(item.name.encode()))[math.ceil(len(cases) / every) :]:
+            item.add_marker(pytest.mark.slow)
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))

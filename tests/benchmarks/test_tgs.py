@@ -45,6 +45,7 @@ def test_two_ranks_time_whole_steps_and_draw_them(tmp_path):
     assert (tmp_path / "tgs.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_an_interrupted_benchmark_goes_on_and_out_of_memory_is_a_result(tmp_path):
     words = ["models=[tnl_tiny]", "lengths=[32,64,256]", "train.segment_len=128"]
     with pytest.raises(InterruptedError):

@@ -18,7 +18,7 @@ GROUPS = preset_names()
 
 
 PRESETS = [(group, preset) for group in GROUPS for preset in GROUPS[group]]
-OTHER_SIZES = ("_50m", "_0.4b", "_1b", "_3b", "_7b")
+OTHER_SIZES = ("_20m", "_50m", "_125m", "_200m", "_0.4b", "_1b", "_3b", "_7b")
 
 
 @pytest.mark.parametrize(
@@ -26,7 +26,8 @@ OTHER_SIZES = ("_50m", "_0.4b", "_1b", "_3b", "_7b")
     [slow(*pair) if pair[0] == "model" and pair[1].endswith(OTHER_SIZES) else pair for pair in PRESETS],
 )
 def test_every_preset_composes_and_sets_nothing_in_vain(group, preset):
-    config = compose([f"{group}={preset}", *(["data.reset_documents=false"] if group == "model" else [])])
+    text = ["data.sources.text.path=corpus"] if preset == "long_context_125m" else []
+    config = compose([f"{group}={preset}", *text, *(["data.reset_documents=false"] if group == "model" else [])])
     assert config.run.name in ([preset] if group == "model" else GROUPS["model"])
     assert unused_settings(config) == []
 
@@ -37,6 +38,7 @@ def swept_models(experiment):
 
 
 @pytest.mark.parametrize("name", ["rivals_50m", "rivals_1b", "rivals_3b", "long_50m"])
+@pytest.mark.sampled(2)
 def test_every_model_that_an_experiment_sweeps_composes_with_it(name):
     models = swept_models(name)
     assert [compose([f"experiment={name}", f"model={model}"]).run.name for model in models] == models

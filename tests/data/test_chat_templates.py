@@ -120,6 +120,7 @@ def check_prompts(corpus, messages, name, **settings):
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=[pytest.mark.slow] * name.endswith("_training")) for name in NAMES]
 )
+@pytest.mark.sampled(2)
 def test_each_answer_follows_the_exports_prompt_and_ends_with_a_stop_token(name, prepared):
     messages, tools = TALK, TOOLS
     if name.removesuffix("_training") in NO_TOOLS:

@@ -70,6 +70,7 @@ def run_staggered(engine):
 
 
 @pytest.mark.parametrize("family", ["tnl", "llama", "windowed"])
+@pytest.mark.sampled(2)
 def test_in_bursts_and_padded_batches_each_request_gets_what_it_would_alone(short_slices, family):
     engine, single, keys = engine_of(family, batch_size=7, max_length=170), engine_of(family), set()
     engine.scheduler.burst = 4

@@ -56,6 +56,7 @@ def check(backend, dtype, decay="fixed", B=1, T=None, K=32, V=32, slopes=SLOPES,
 @pytest.mark.parametrize("T", [1, 63, 64, 65, 257])
 @pytest.mark.parametrize(("backend", "dtype"), PATHS)
 @pytest.mark.parametrize("decay", DECAYS)
+@pytest.mark.sampled(2)
 def test_partial_chunks_match_the_recurrence(backend, dtype, decay, T):
     check(backend, dtype, decay, B=2 if T < 100 else 1, T=T, scale=0.5)
 
@@ -83,6 +84,7 @@ def test_a_decay_per_head_can_be_learned(backend, silu):
 @pytest.mark.parametrize(("K", "V"), [slow(K, V) if K in (96, 192) else (K, V) for K, V in HEAD_SIZES])
 @pytest.mark.parametrize(("backend", "dtype"), PATHS)
 @pytest.mark.parametrize("decay", DECAYS)
+@pytest.mark.sampled(2)
 def test_ordinary_head_sizes_match_the_recurrence(backend, dtype, decay, K, V):
     check(backend, dtype, decay, T=34 if DEVICE.type == "cpu" else 700, K=K, V=V, slopes=[0.01])
 
@@ -93,6 +95,7 @@ def test_ordinary_head_sizes_match_the_recurrence(backend, dtype, decay, K, V):
 )
 @pytest.mark.parametrize(("backend", "dtype"), PATHS)
 @pytest.mark.parametrize("decay", DECAYS)
+@pytest.mark.sampled(2)
 def test_packed_documents_match_the_recurrence(backend, dtype, decay, lengths, states):
     check(backend, dtype, decay, lengths=lengths, slopes=[0.0, 0.05], states=states)
 

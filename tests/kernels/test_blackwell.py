@@ -10,12 +10,11 @@ from pathlib import Path
 
 import pytest
 from ahead_of_time import SHARED_BYTES, TENSOR_MEMORY_COLUMNS
-from helpers import slow
 
 ROOT = Path(__file__).parents[2]
 
 
-@pytest.fixture(scope="module", params=["100 --quick", slow("100 120 --size=0.4b"), slow("100 120 --size=tiny")])
+@pytest.fixture(scope="module", params=["100 --quick", "100 120 --size=0.4b", "100 120 --size=tiny"])
 def compiled(request):
     """The quick case takes only sm_100, whose tensor memory gives it a compiler path that no other GPU has."""
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
@@ -38,6 +37,7 @@ def kernels_in_the_source():
     }
 
 
+@pytest.mark.slow
 def test_every_kernel_compiles_and_fits(compiled, request):
     """This is one test, so that parallel workers do not each compile everything."""
     assert [launch for launch in compiled if "error" in launch] == []

@@ -201,6 +201,7 @@ def test_an_input_that_would_get_no_gradient_may_not_require_one(name):
         call()
 
 
+@pytest.mark.slow
 def test_all_ops_compile_into_one_graph():
     def total(x):
         return sum(scalar_function(name)(x) for name in WITH_GRADIENTS) + step(x.detach(), "torch").sum()

@@ -52,6 +52,7 @@ def test_the_last_row_beyond_two_billion_values_equals_itself_alone():
 
 @pytest.mark.parametrize("backend", ["torch", pytest.param("triton", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("decay", [0.0, 0.5, 0.9, 1.0])
+@pytest.mark.sampled(2)
 def test_a_hundred_thousand_steps_stay_accurate(backend, decay):
     check(backend, torch.full((1, 100_000, 4), decay, device=DEVICE))
 

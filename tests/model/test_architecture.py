@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import error, gradients, slow, small_model, worst_error
+from helpers import error, gradients, small_model, worst_error
 from transformers import LlamaForCausalLM
 
 from tnl.configs.catalogue import families
@@ -77,7 +77,8 @@ def test_presets_have_their_sizes(size, millions):
     assert llama.num_parameters() == pytest.approx(ours.num_parameters(), rel=0.02)
 
 
-@pytest.mark.parametrize(("size", "millions"), [("20m", 19.8), slow("125m", 126), slow("200m", 209)])
+@pytest.mark.parametrize(("size", "millions"), [("20m", 19.8), ("125m", 126), ("200m", 209)])
+@pytest.mark.slow
 def test_the_small_sizes_are_alike_in_all_families(size, millions):
     for family in families():
         config = compose([f"model={family}_{size}", "model.vocab_size=50304", "data.reset_documents=false"])

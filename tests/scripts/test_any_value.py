@@ -62,7 +62,7 @@ COMMANDS = {
     "train": "run.dry=true data.path=text.jsonl wandb.mode=disabled",
     "convert": "model=llama out=out data.path=text.jsonl run.dry=true",
     "prepare": "source=text.jsonl out=out workers=1",
-    "tokenizer": "source=text.jsonl size=300 out=out",
+    "tokenizer": "source=text.jsonl size=280 out=out",
     "fit": "run out=out",
     "export": "run=run out=out",
     "generate": "model=model max_new_tokens=1",
@@ -217,6 +217,7 @@ def test_a_value_outside_its_declaration_is_refused_by_its_key(run, command):
 
 
 @EACH_COMMAND
+@pytest.mark.sampled(3)
 def test_an_extreme_within_its_declaration_works_or_is_refused(run, blank_figures, command):
     faults = {}
     for key, generator in draws(command, int, float):
@@ -252,6 +253,7 @@ def test_text_that_names_nothing_works_or_is_refused(run, blank_figures, command
 
 
 @EACH_COMMAND
+@pytest.mark.sampled(2)
 def test_a_file_or_a_folder_may_have_any_name(run, command):
     faults = {}
     for key, generator in draws(command, str, most=100):

@@ -47,6 +47,8 @@ def test_plain_python_without_triton_learns_the_standard_library_and_reports_it(
         "lr",
         "grad_norm",
         "tokens",
+        "parameters",
+        "flops",
         "tgs",
         "mfu",
         "peak_memory_gib",

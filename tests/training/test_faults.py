@@ -102,6 +102,7 @@ def train_with_a_full_disk(text, run, *overrides):
 
 
 @pytest.mark.parametrize(("background", "last_step"), [(True, 6), (False, 4)])
+@pytest.mark.sampled(2)
 def test_a_save_that_keeps_failing_leaves_the_earlier_one_and_blocks_no_retry(text, tmp_path, background, last_step):
     with pytest.raises(RunError, match=r"Saving step 4 failed on rank 1, .* GiB free .* No space left"):
         run_ranks(2, train_with_a_full_disk, text, tmp_path, f"checkpoint.background={background}")
@@ -204,6 +205,7 @@ def train_with_a_slow_tokenizer(text, run):
     return loop.train(small_config(text, run / "run", "train.steps=1", "parallel.timeout_minutes=0.1"))
 
 
+@pytest.mark.slow
 def test_tokenising_may_outlast_the_collective_timeout(text, tmp_path):
     run_ranks(2, train_with_a_slow_tokenizer, text, tmp_path)
     assert column(tmp_path / "run", "step") == [1]

@@ -128,6 +128,7 @@ def test_a_step_moves_the_features_no_further_in_a_deeper_model(overrides):
 
 
 @pytest.mark.parametrize("family", MODELS)
+@pytest.mark.sampled(3)
 def test_each_family_scales_with_the_shape_and_is_unchanged_at_its_base(family):
     model = compose([*MODELS[family], "model.num_hidden_layers=2", "model.base_width=128", "model.base_layers=2"]).model
     assert scalings(model) == {}

@@ -83,6 +83,7 @@ def project(text, tmp_path_factory):
     return folder, run_ranks(2, train_with_all_five, folder, text)[0]
 
 
+@pytest.mark.slow
 def test_the_callback_ends_the_run_and_keeps_its_state_through_a_resume(project):
     folder, said = project
     assert "A callback has ended the run" in said["resumed"]

@@ -26,6 +26,7 @@ def train_twice(text, folder, setting):
 
 
 @pytest.mark.parametrize("setting", ["parallel.zero_stage=3", "parallel.sequence=2"])
+@pytest.mark.sampled(2)
 def test_every_process_group_has_the_runs_timeout(text, tmp_path, setting):
     for first, second in run_ranks(2, train_twice, text, tmp_path, setting):
         assert len(first) > 1  # ours, and DeepSpeed's or the mesh's

@@ -35,5 +35,5 @@ class ExportOptions:
     push_to: str | None = option(None, "a hub repository to upload to", REPOSITORY)
     private: bool = option(True, "refuse to upload to a public repository")
     format: str = option(
-        "tnl", "native needs no code of ours: it saves as Ling, Qwen3.5, Kimi, Granite or LLaMA", one_of("tnl", "native")
+        "tnl", "native needs no code of ours: it is Ling, Qwen3.5, Kimi, Granite or LLaMA", one_of("tnl", "native")
     )

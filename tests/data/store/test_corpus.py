@@ -56,6 +56,7 @@ def flip(path, position):
 
 @pytest.mark.parametrize("was_opened", [False, True])
 @pytest.mark.parametrize("name", ["train-00000.tokens", "train-00000.offsets"])
+@pytest.mark.sampled(2)
 def test_damage_in_a_large_corpus_is_never_trained_on(large, name, was_opened):
     if was_opened:
         open_corpus(str(large))

@@ -129,6 +129,7 @@ def test_a_ladder_is_one_family_and_recipe_however_its_presets_and_paths_are_spe
     assert "griffin train.length_mix=[[0, 32, 1]], as in" in caplog.text
 
 
+@pytest.mark.slow
 def test_runs_that_do_not_settle_their_law_get_a_warning(ladder, tmp_path, caplog):
     fit(tmp_path / "out", *ladder)
     assert "do not settle" not in caplog.text
@@ -139,6 +140,7 @@ def test_runs_that_do_not_settle_their_law_get_a_warning(ladder, tmp_path, caplo
     assert found.is_noisy and len(found.noise) > 10
 
 
+@pytest.mark.slow
 def test_runs_that_cannot_give_one_law_are_refused(ladder, tmp_path):
     scale = "tnl_20m", SIZES["20m"], 2**28
     rising = write_ladder(tmp_path / "rising", "tnl", TRUTH._replace(A=-40.0))

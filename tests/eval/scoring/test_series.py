@@ -33,6 +33,7 @@ def folder(tmp_path_factory, text):
     return folder
 
 
+@pytest.mark.slow
 def test_scoring_leaves_the_run_as_it_is_and_names_each_set(folder):
     run = folder / "scored"
     assert column(run, "loss") == column(folder / "plain", "loss")

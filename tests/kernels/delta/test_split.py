@@ -1,5 +1,6 @@
 """Rows that are split between ranks give the outputs and gradients of whole ones."""
 
+import pytest
 import torch
 import torch.distributed as dist
 from delta_cases import random_inputs
@@ -47,5 +48,6 @@ def errors_of_both_decays():
     return found
 
 
+@pytest.mark.slow
 def test_three_ranks_share_rows_and_their_documents():
     assert torch.tensor(run_ranks(3, errors_of_both_decays)).max() < 1e-5

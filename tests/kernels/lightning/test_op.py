@@ -25,6 +25,7 @@ def random(*shape, dtype=torch.float32):
 
 @pytest.mark.parametrize("kind", ["plain", "fused", "per_token"])
 @pytest.mark.parametrize("backend", ["torch", "triton"])
+@pytest.mark.sampled(3)
 def test_opcheck_passes(backend, kind):
     fused, log_decay = kind == "fused", -torch.rand((20, 1) if kind == "per_token" else 1, device=DEVICE)
     inputs = [random(20, 3, 16)] if fused else [random(20, 1, 16), random(20, 1, 16), random(20, 1, 8)]
@@ -80,6 +81,7 @@ def test_an_overridden_setting_reaches_a_backward_pass_in_another_thread_and_no_
 
 
 @pytest.mark.parametrize("backend", ["torch", "triton"])
+@pytest.mark.sampled(2)
 def test_one_graph_with_no_breaks_serves_all_lengths(backend):
     def loss(q, k, v, state, log_decay, cu_seqlens):
         o, final = lightning_attention(q, k, v, log_decay, 0.5, state, True, cu_seqlens, backend)
@@ -245,6 +247,7 @@ lightning_attention(x, x, x, torch.tensor([{decay}]), cu_seqlens=torch.tensor([0
     ("capability", "options"),
     [(86, ["--quick"]), *(slow(sm, []) for sm in (80, 86, 89, 90))],
 )
+@pytest.mark.slow
 def test_the_launch_settings_fit_in_shared_memory(capability, options):
     script = Path(__file__).parents[2] / "ahead_of_time.py"
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}

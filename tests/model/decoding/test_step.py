@@ -27,6 +27,7 @@ class NoReading(TorchDispatchMode):
 
 @pytest.mark.parametrize("family", MODELS)
 @torch.no_grad()
+@pytest.mark.sampled(2)
 def test_the_kernels_give_the_forward_passes_logits_without_reading_or_moving_a_tensor(family):
     is_gpu = DEVICE.type == "cuda"  # where softmax layers need bf16
     sizes = ["model.hidden_size=32", "model.intermediate_size=16", "model.vocab_size=24"]
@@ -57,6 +58,7 @@ def test_a_static_cache_gives_the_same_tokens_for_padded_rows_call_after_call(fa
 
 
 @pytest.mark.parametrize("source", ["export", "windowed"])
+@pytest.mark.sampled(2)
 def test_transformers_compiles_the_step_whole_and_once(source):
     torch.compiler.reset()
     model = load_remote(exported().folder) if source == "export" else small_model(*MODELS[source])

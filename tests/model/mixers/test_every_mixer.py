@@ -31,6 +31,7 @@ class TestEachFamily(MixerTests):
         self.overrides = MODELS[request.param]
 
     @pytest.mark.parametrize("backend", ["eager", slow("aot_eager")])
+    @pytest.mark.sampled(3)
     def test_a_block_compiles_whole(self, model, backend, monkeypatch):
         """Tracing the backward pass too, as the contract does, takes three times as long."""
         monkeypatch.setattr(torch, "compile", compiling_with(backend))
@@ -152,6 +153,7 @@ def train_and_export(text, folder, overrides):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.sampled(3)
 def test_each_learns_in_bf16_and_exports_its_weights(text, tmp_path, kind):
     [(weights, exported)] = run_ranks(1, train_and_export, text, tmp_path, MODELS[kind])
     assert column(tmp_path / "run", "val_loss")[-1] < column(tmp_path / "run", "loss")[0] - 1

@@ -21,6 +21,7 @@ BOTH = ["model=delta_tiny", "model.mixers=[delta,mamba2]"]
 
 
 @pytest.mark.parametrize("size", [size if size in ("tiny", "50m", "0.4b") else slow(size) for size in sizes()])
+@pytest.mark.sampled(3)
 def test_each_preset_has_about_tnls_parameters_and_widths_that_fp8_takes(size):
     families = ("tnl", "delta", "delta_hybrid", "mamba2", "kda", "kda_hybrid")
     tnl, *others = (preset_config(f"{family}_{size}").model for family in families)

@@ -115,7 +115,12 @@ def test_the_flops_are_those_of_the_keys_that_a_document_sees():
         assert mixer.flops_per_token(context=length / 2) == pytest.approx(4 * 64 * keys)
 
 
-@pytest.mark.parametrize("size", [slow(x) if x in ("1b", "3b") else x for x in sizes() if x not in ("7b", "15b")])
+UNMATCHED = ("20m", "7b", "15b")  # At 20m, no feed-forward width that FP8 takes comes within 1% of the blocks.
+
+
+@pytest.mark.parametrize(
+    "size", [slow(x) if x in ("125m", "200m", "1b", "3b") else x for x in sizes() if x not in UNMATCHED]
+)
 def test_the_family_has_about_as_many_parameters_as_tnl(size):
     ours, paper = (compose([f"model={name}_{size}", "model.vocab_size=384"]).model for name in ("windowed", "tnl"))
     assert meta_model(ours).num_parameters() == pytest.approx(meta_model(paper).num_parameters(), rel=0.01)

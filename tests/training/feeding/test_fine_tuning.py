@@ -78,6 +78,7 @@ def test_however_the_rows_are_dealt_the_gradient_is_plain_pytorchs(chats, tmp_pa
         assert worst_error(found, expected) < 1e-4
 
 
+@pytest.mark.slow
 def test_the_tuned_export_answers_in_its_template_and_stops(chats, chat_tokenizer, tmp_path, capsys):
     tuning = [f"data.tokenizer={chat_tokenizer}", "train.seq_len=48", "train.steps=200", "data.validation_fraction=0"]
     [(_, said)] = run_ranks(1, train, chats, tmp_path / "run", *tuning)

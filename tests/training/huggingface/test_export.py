@@ -47,6 +47,7 @@ def sharded_runs(request, tmp_path_factory, text):
     return dict(zip(request.param, zip(runs, run_ranks(3, train_each, text, runs)[0])))
 
 
+@pytest.mark.slow
 def test_every_zero_stage_exports_the_engines_weights_and_logits(sharded_runs, tmp_path):
     for layout, (run, (logits, weights)) in sharded_runs.items():
         export(run, tmp_path / "out", dtype="fp32", overwrite=True)

@@ -64,6 +64,7 @@ FAMILIES = json.loads((RESULTS / "tgs_families.json").read_text())["configs"].ke
 
 
 @pytest.mark.parametrize("model", sorted(FAMILIES))
+@pytest.mark.sampled(2)
 def test_no_familys_memory_is_underestimated_by_more_than_2_percent(model):
     point = measured("tgs_families.json", model, 2048)
     config = preset_config(model, "train.seq_len=2048", "train.precision=bf16", "train.compile=true")

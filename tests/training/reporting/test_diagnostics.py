@@ -58,6 +58,7 @@ def plain(text):
         slow(2, ["parallel.zero_stage=3 parallel.shard_ranks=1"]),
     ],
 )
+@pytest.mark.sampled(3)
 def test_the_norms_by_layer_are_plain_pytorchs(text, tmp_path, ranks, layouts):
     run_ranks(ranks, train_each, text, tmp_path, [[EVERY_STEP, *layout.split()] for layout in layouts])
     for key, expected in plain(text).items():

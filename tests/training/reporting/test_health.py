@@ -52,6 +52,7 @@ def healthy(text, tmp_path_factory):
 
 
 @pytest.mark.parametrize(("steps", "every", "ranks"), [(60, 1, 2), slow(60, 5, 1), (14, 100, 1)])
+@pytest.mark.sampled(2)
 def test_a_ruined_run_stops_and_its_last_healthy_checkpoint_stays(text, healthy, tmp_path, steps, every, ranks):
     run = shutil.copytree(healthy, tmp_path / "run")
     with pytest.raises(Diverged, match="from step 12"):

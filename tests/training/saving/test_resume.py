@@ -37,6 +37,7 @@ def run(stopped, tmp_path):
         slow(2, "parallel.zero_stage=3 model.tie_word_embeddings=false"),
     ],
 )
+@pytest.mark.sampled(2)
 def test_four_steps_and_six_equal_ten(text, tmp_path, ranks, settings):
     whole, parts = tmp_path / "whole", tmp_path / "parts"
     expected = run_ranks(ranks, train, text, whole, *settings.split())[0][0]

@@ -56,6 +56,7 @@ def plain(text):
 
 @pytest.mark.parametrize(("ranks", "micro"), [(1, 1), (1, 4), (2, 2)])
 @pytest.mark.parametrize("stage", [0, 1, 2, 3])
+@pytest.mark.sampled(2)
 def test_accumulation_ranks_and_sharding_change_nothing(text, plain, stage, ranks, micro):
     overrides = [f"parallel.zero_stage={stage}", f"train.micro_batch_size={micro}", "data.validation_fraction=0.1"]
     recompute = "train.recompute=" + {1: "none", 4: "full", 2: "full:1+elementwise"}[micro]
@@ -125,6 +126,7 @@ def poisoned_step(text, *overrides):
     ("stage", "precision"),
     [*((stage, "bf16") for stage in range(4)), (1, "fp32"), *(slow(x, "fp32") for x in (0, 2, 3))],
 )
+@pytest.mark.sampled(2)
 def test_an_infinite_gradient_on_one_rank_skips_the_step_on_all(text, stage, precision):
     outcomes = run_ranks(2, poisoned_step, text, f"parallel.zero_stage={stage}", f"train.precision={precision}")
     assert outcomes == [([False, False, True, False], True, True)] * 2
@@ -133,6 +135,7 @@ def test_an_infinite_gradient_on_one_rank_skips_the_step_on_all(text, stage, pre
 @pytest.mark.parametrize(
     ("stage", "precision"), [(0, "fp32"), slow(0, "bf16"), (1, "bf16"), slow(2, "fp32"), (3, "bf16")]
 )
+@pytest.mark.sampled(3)
 def test_muon_skips_a_step_likewise(text, stage, precision):
     settings = ["optimizer=muon", f"parallel.zero_stage={stage}", f"train.precision={precision}"]
     outcomes = run_ranks(2, poisoned_step, text, *settings)

@@ -218,6 +218,7 @@ def on_one_rank(text):
         slow("parallel.zero_stage=3 train.recompute=full"),
     ],
 )
+@pytest.mark.sampled(2)
 def test_ranks_sharding_and_slices_give_the_same_step(text, on_one_rank, settings):
     expected, expected_change = on_one_rank
     actual, change = run_ranks(2, one_step, text, "model.norm=rms", *settings.split())[0]

@@ -101,6 +101,7 @@ def engine_gradients(drop_state_gradient, *overrides):
         slow(4, "parallel.sequence=4", f"{KDA_HYBRID} model.kda_floor=null model.kda_rank=8 model.mla_query_rank=8"),
     ],
 )
+@pytest.mark.sampled(2)
 def test_loss_and_gradients_equal_plain_backpropagation(ranks, cuts, shared):
     expected_loss, expected = plain(*shared.split())
     for loss, validation, actual in run_ranks(ranks, engine_gradients, False, *cuts.split(), *shared.split()):

@@ -97,6 +97,7 @@ def seconds_to_the_end(ranks, folder):
         (1, "write", "kill", "step [456]", "died"),
     ],
 )
+@pytest.mark.sampled(3)
 def test_a_lost_rank_ends_all_in_time_and_is_named(text, tmp_path, rank, place, fault, activity, cause):
     ranks = Ranks(2, train_with_a_fault, text, tmp_path, rank, place, fault)
     assert seconds_to_the_end(ranks, tmp_path) < TIMEOUT

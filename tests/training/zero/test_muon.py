@@ -59,6 +59,7 @@ def by_engine(text, *overrides):
 
 
 @pytest.mark.parametrize(("stage", "ranks"), [(0, 2), slow(1, 1), (1, 3), slow(2, 3), (3, 3)])
+@pytest.mark.sampled(2)
 def test_every_stage_clips_the_gradient_and_follows_the_formula(text, stage, ranks):
     """Three ranks cut through the matrices, and ZeRO-3 has to pad them."""
     expected = by_formula(text, clip=0.5)

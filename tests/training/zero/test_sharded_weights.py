@@ -78,6 +78,7 @@ def test_a_blocks_weights_are_freed_between_its_passes(text, compiled):
 
 
 @pytest.mark.parametrize("more", ["optimizer.kind=muon", slow("parallel.sequence=2")])
+@pytest.mark.slow
 def test_two_copies_on_four_ranks_train_as_one_rank_and_save_one_copy(text, tmp_path, more):
     common = [STAGE_3, "train.steps=4", "train.micro_batch_size=1", "optimizer.eps=1e-3", more]
     copies = [*common, "parallel.shard_ranks=2"]
