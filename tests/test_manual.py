@@ -80,6 +80,7 @@ def follow(folder, lines):
             cli.main()
 
 
+@pytest.mark.slow
 def test_the_commands_for_a_cpu_run(text, tmp_path):
     sweep, compare = (words for words in commands("comparisons.md") if "runs/tiny" in " ".join(words))
     after_training = [words for words in commands("README.md") if words[1] in ("export", "generate", "eval")]

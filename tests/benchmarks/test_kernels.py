@@ -1,5 +1,6 @@
 import json
 
+import pytest
 from ranks import run_ranks
 
 from tnl.benchmarks import timing
@@ -13,6 +14,7 @@ def run_kernels(out):
     bench.main(["kernels", f"out={out}", "heads=1", "head_size=16", "lengths=[128,256]"])
 
 
+@pytest.mark.slow
 def test_the_kernel_benchmark_measures_every_study_that_a_cpu_can(tmp_path):
     run_ranks(1, run_kernels, tmp_path)
     results = json.loads((tmp_path / "kernels.json").read_text())

@@ -25,6 +25,7 @@ OTHER_SIZES = ("_20m", "_50m", "_125m", "_200m", "_0.4b", "_1b", "_3b", "_7b")
     ("group", "preset"),
     [slow(*pair) if pair[0] == "model" and pair[1].endswith(OTHER_SIZES) else pair for pair in PRESETS],
 )
+@pytest.mark.sampled(2)
 def test_every_preset_composes_and_sets_nothing_in_vain(group, preset):
     text = ["data.sources.text.path=corpus"] if preset == "long_context_125m" else []
     config = compose([f"{group}={preset}", *text, *(["data.reset_documents=false"] if group == "model" else [])])

@@ -84,6 +84,7 @@ def test_in_bursts_and_padded_batches_each_request_gets_what_it_would_alone(shor
 
 
 @pytest.mark.parametrize("family", ["tnl", "llama", "windowed"])
+@pytest.mark.sampled(3)
 def test_a_job_that_is_preempted_again_and_again_gets_what_it_would_alone(short_slices, family):
     """On a GPU, this also checks the copies of a slot to the host and back."""
     device = DEVICE if family == "tnl" else "cpu"  # Softmax attention has no fp32 kernel for a GPU.

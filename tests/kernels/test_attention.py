@@ -64,6 +64,7 @@ def test_partial_chunks_match_the_recurrence(backend, dtype, decay, T):
 @pytest.mark.parametrize("slope", SLOPES)
 @pytest.mark.parametrize(("backend", "dtype"), PATHS)
 @pytest.mark.parametrize("decay", DECAYS)
+@pytest.mark.sampled(2)
 def test_states_carry_over_many_spans_at_every_decay(backend, dtype, decay, slope):
     check(backend, dtype, decay, T=200 if DEVICE.type == "cpu" else 2048, slopes=[slope])
 

@@ -1,5 +1,6 @@
 """Ranks that share rows of uneven parts get the tokens before their own, and return those tokens' gradients."""
 
+import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -32,6 +33,7 @@ def exchange():
     return results
 
 
+@pytest.mark.slow
 def test_tails_shorter_and_longer_than_a_share():
     for size, found in zip(SIZES, zip(*run_ranks(RANKS, exchange))):
         rows, weights = rows_and_weights(size)

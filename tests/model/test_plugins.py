@@ -43,6 +43,10 @@ class TestTheExampleMixer(MixerTests):
 class TestTheExampleExperts(FeedForwardTests):
     overrides = [EXPERTS, "model.options.experts=3", "model.short_conv=2"]
 
+    @pytest.mark.slow
+    def test_a_block_compiles_whole(self, model):
+        super().test_a_block_compiles_whole(model)
+
 
 def test_each_example_has_fewer_than_60_lines():
     files = (Path(__file__).parents[2] / "examples" / "plugins").glob("*/*.py")

@@ -15,6 +15,7 @@ CURVES = json.loads((HERE / "curves.json").read_text())
 
 
 @pytest.mark.parametrize("preset", [name for name in PRESETS if name != "default"])
+@pytest.mark.sampled(2)
 def test_a_preset_resolves_to_the_same_config(preset):
     expected, today = PRESETS["default"] | PRESETS[preset], RECORD["resolved"](preset)
     today["train.recompute"] = today["train.recompute"].partition(":")[0]  # It may now spare some blocks that level.

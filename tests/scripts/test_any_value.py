@@ -205,6 +205,7 @@ def test_every_verb_is_tried():
 
 
 @EACH_COMMAND
+@pytest.mark.sampled(2)
 def test_a_value_outside_its_declaration_is_refused_by_its_key(run, command):
     faults = {}
     for key, generator in draws(command, int, float, bool):

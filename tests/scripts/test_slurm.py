@@ -135,6 +135,7 @@ def folders_of_the_runs(words):
 @pytest.mark.parametrize(
     "name", ["null", slow("007"), "'it's'", slow('a "b", (c) *'), "${x} $(id) `id`", "\\${x}\\'a\\b\\", "bücher\nlr=1 "]
 )
+@pytest.mark.sampled(3)
 def test_the_run_folder_reaches_the_run_as_it_was_typed(submit, tmp_path, monkeypatch, name):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "argv", ["tnl"])

@@ -101,6 +101,7 @@ def project(text, tmp_path_factory):
     return folder, run_ranks(1, run_project, folder, text)[0]
 
 
+@pytest.mark.slow
 def test_an_option_that_was_set_to_null_stays_null_on_resume(project):
     folder, said = project
     assert "Resumed from step 2" in said["doubled:again"]

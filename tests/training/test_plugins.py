@@ -92,6 +92,7 @@ def test_the_callback_ends_the_run_and_keeps_its_state_through_a_resume(project)
     assert column(folder / "on", "best_val_loss")[8:] == [None, None]
 
 
+@pytest.mark.slow
 def test_a_resumed_run_ends_on_the_same_weights_and_metrics(project):
     runs = [project[0] / name for name in ("whole", "parts")]
     for key in ("loss", "aux_loss", "objective/distance", "largest_load/1"):

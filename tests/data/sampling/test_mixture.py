@@ -53,6 +53,7 @@ def documented_order(mixture, seed, size):
             return tokens[:size], sources[:size]
 
 
+@pytest.mark.slow
 def test_any_batch_and_count_follow_the_documented_order(mixture):
     tokens, sources = documented_order(mixture, 5, 250_000)
     stream, jumps = mixture.stream(5), 0

@@ -41,6 +41,7 @@ def test_scoring_leaves_the_run_as_it_is_and_names_each_set(folder):
     assert column(run, "val_loss/other")[7] > column(run, "val_loss")[7] + 1
 
 
+@pytest.mark.slow
 def test_every_kept_step_is_scored_as_it_was_in_training(folder, monkeypatch):
     monkeypatch.chdir(folder)
     kept = sorted(path.name for path in (folder / "scored/checkpoints").iterdir())

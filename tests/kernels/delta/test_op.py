@@ -44,6 +44,7 @@ def test_the_op_declares_what_it_does(backend, per_channel):
 
 
 @BACKENDS
+@pytest.mark.sampled(2)
 def test_one_graph_with_no_breaks_serves_all_lengths(backend):
     def loss(q, k, v, log_decay, beta, state, cu_seqlens):
         o, final = gated_delta_rule(q, k, v, log_decay, beta, 0.5, state, True, cu_seqlens, backend)

@@ -72,6 +72,7 @@ def test_a_fused_projection_and_a_step_take_such_a_decay(backend):
 
 
 @BACKENDS
+@pytest.mark.sampled(2)
 def test_opcheck_passes(backend):
     tensors = [x[0].detach().requires_grad_() for x in inputs(1, 20, 1, 16, 8)]
     state = torch.randn(2, 1, 16, 8, device=DEVICE, requires_grad=True)

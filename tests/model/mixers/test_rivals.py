@@ -44,6 +44,7 @@ def test_outputs_and_gradients_follow_the_formula(formula):
 
 
 @pytest.mark.parametrize("size", ["tiny", "50m", slow("0.4b"), slow("1b"), slow("3b")])
+@pytest.mark.sampled(2)
 def test_presets_are_within_three_percent_of_ours(size):
     vocabulary = f"model.vocab_size={384 if size == 'tiny' else 64_000}"
     ours, *rivals = (

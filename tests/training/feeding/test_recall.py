@@ -76,6 +76,7 @@ def first_step(*overrides):
 
 
 @pytest.mark.parametrize("slicing", [slow("train.segment_len=7"), "parallel.sequence=2"])
+@pytest.mark.slow
 def test_slices_with_few_targets_or_none_weigh_as_in_one_plain_pass(slicing):
     untied = "model.tie_word_embeddings=false"  # or a new model would only repeat its input, and never be right
     for actual, expected, gradient_error in run_ranks(2, first_step, slicing, untied):

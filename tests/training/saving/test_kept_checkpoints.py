@@ -77,6 +77,7 @@ def runs(text, tmp_path_factory):
 
 
 @pytest.mark.parametrize("how", ["zeros", "cut"])
+@pytest.mark.slow
 def test_pruning_sets_a_damaged_checkpoint_aside_and_the_run_goes_on(runs, how):
     folder, said = runs
     assert names_in(folder / how) == ["step_00000004.damaged-1", "step_00000008", "step_00000010"]

@@ -37,6 +37,7 @@ def test_four_micro_batches_send_each_gradient_once_and_most_of_them_early(text,
         assert sum(collective.sent for collective in collectives) <= 0.6 * all_reduced_in_fp32_and_gathered
 
 
+@pytest.mark.slow
 def test_copies_of_a_sharded_model_exchange_only_each_gradients_share_and_only_once(text):
     settings = ["train.batch_size=8", "parallel.zero_stage=3", "parallel.shard_ranks=2"]
     count, collectives = run_ranks(4, traced, text, *settings)[0]

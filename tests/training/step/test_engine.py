@@ -98,6 +98,7 @@ def tiny_gradients_in_bf16(text, stage):
 
 
 @pytest.mark.parametrize("stage", [1, 2, 3])
+@pytest.mark.sampled(3)
 def test_bf16_keeps_gradient_sums_master_weights_and_slopes_wide(text, stage):
     [(norm, dtypes, kept)] = run_ranks(1, tiny_gradients_in_bf16, text, stage)
     assert norm == pytest.approx(1 + 255 / 512)
@@ -153,6 +154,7 @@ def compiled_sweep(text):
     return losses
 
 
+@pytest.mark.slow
 def test_the_models_of_a_sweep_do_not_share_a_limit_of_recompilations(text):
     assert run_ranks(1, compiled_sweep, text) == [pytest.approx([math.log(384)] * 2, rel=0.02)]
 

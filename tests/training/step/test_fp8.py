@@ -227,6 +227,7 @@ def test_ranks_sharding_and_slices_give_the_same_step(text, on_one_rank, setting
     assert error(change, expected_change) < 0.1  # a sum in another order can tip a rounding
 
 
+@pytest.mark.slow
 def test_a_resumed_run_ends_on_the_same_bits_and_may_change_between_fp8_and_bf16(text, tmp_path):
     whole, parts = tmp_path / "whole", tmp_path / "parts"
     [(expected, summary)] = run_ranks(1, train, text, whole, FP8)
