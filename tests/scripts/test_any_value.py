@@ -1,6 +1,7 @@
 """Feeds every verb's declared options with values drawn from a seed. TNL_DRAWS=20 draws more than the usual one."""
 
 import importlib
+import itertools
 import json
 import os
 import random
@@ -33,6 +34,7 @@ from tnl.common.errors import UserError
 from tnl.common.options import LARGEST_INTEGER, keys_of
 from tnl.configs.keys import all_keys
 from tnl.configs.load import compose
+from tnl.eval.scaling import law
 from tnl.inference.server import running
 from tnl.scripts import bench, cli
 from tnl.training.huggingface import export
@@ -63,7 +65,7 @@ COMMANDS = {
     "convert": "model=llama out=out data.path=text.jsonl run.dry=true",
     "prepare": "source=text.jsonl out=out workers=1",
     "tokenizer": "source=text.jsonl size=280 out=out",
-    "fit": "run out=out",
+    "fit": " ".join(f"ladder/{number}" for number in range(9)) + " out=out",
     "export": "run=run out=out",
     "generate": "model=model max_new_tokens=1",
     "eval": "model=model data=text.jsonl limit=1 out=out",
@@ -87,7 +89,7 @@ INPUTS = {  # what a name must lead to, by option
     "tasks": "quiz.jsonl",
 }
 TABLES = {("eval", "data"): "results.md", ("eval", "tasks"): "results.md", ("bench data", "tokenizer"): "data.md"}
-NO_FILES = {("bench scaling", "model"), ("generate", "out"), ("fit", "out")}  # a preset, and what needs more
+NO_FILES = {("bench scaling", "model"), ("generate", "out")}  # a preset, and what needs another option
 NO_FILES |= {("convert", name) for name in ("model", "out", "prompts")}  # Its own tests have these.
 # A large value of these is a fair request for much work.
 AMOUNTS = {"max_new_tokens", "seconds", "steps", "model.num_hidden_layers"}
@@ -140,6 +142,18 @@ def load_without_listening(options):
     running.load_engine(options)
 
 
+def write_ladder(config):
+    """Writes nine finished runs that follow a scaling law."""
+    steps = yaml.safe_load(config)["train"]["steps"]
+    for number, (size, tokens) in enumerate(itertools.product((1, 2, 4), repeat=2)):
+        line = {"step": steps, "seconds": 1.0, "parameters": size, "tokens": tokens, "flops": 6.0 * size * tokens}
+        Path(f"ladder/{number}").mkdir(parents=True)
+        Path(f"ladder/{number}/config.yaml").write_text(config.replace("  batch_size: ", f"  batch_size: {number + 1}"))
+        Path(f"ladder/{number}/metrics.jsonl").write_text(
+            json.dumps(line | {"val_loss": 1 + 1 / size + 1 / tokens}) + "\n"
+        )
+
+
 @pytest.fixture
 def run(tmp_path, monkeypatch, capsys):
     """Runs a command with more arguments, as the shell would, in a folder that has its inputs. Nothing goes online."""
@@ -165,6 +179,8 @@ def run(tmp_path, monkeypatch, capsys):
     shutil.copytree(exported().folder, "model")
     shutil.copytree(exported("llama").folder, "llama")
     shutil.copytree(exported().run, "run")
+    write_ladder(Path("run/config.yaml").read_text())
+    monkeypatch.setattr(law, "RESAMPLES", 5)
     inputs = set(tmp_path.iterdir())
 
     def run(command, *words):
