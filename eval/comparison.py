@@ -1,6 +1,5 @@
 """Joins runs into curves of validation loss: seeds are averaged, and a swept setting is chosen."""
 
-import json
 import logging
 import math
 from collections import defaultdict
@@ -15,7 +14,7 @@ from ..common.errors import ConfigError, RunError
 from ..configs.keys import check_key
 from ..configs.presets import preset_defaults
 from .reports.comparison import DIFFERENT_TEXTS, write_report
-from .runs import Run, Settings, flat_settings, read_runs
+from .runs import Run, Settings, flat_settings, identity, read_seeds
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +44,7 @@ def compare(runs: list[Path], out: Path, best: str | None = None, losses: Sequen
 
     Each run gets the tokens, FLOPs and seconds that it needed for `losses`, by default the worst final one.
     """
-    groups = _group_seeds(runs)
+    groups = [Group(settings, seeds) for settings, seeds in read_seeds(runs)]
     members = [run for group in groups for run in group.runs]
     check_one_tokenizer({str(run.path): run.tokenizer for run in members})
     is_one_text = len({run.held_out for run in members}) == 1
@@ -73,18 +72,6 @@ def check_one_tokenizer(tokenizers: dict[str, Any]) -> None:
                 f"{first} and {other} have different tokenizers, so their losses per token cannot be compared. "
                 "Compare the bits per byte that `tnl eval data=...` gives for each."
             )
-
-
-def _identity(settings: Settings, ignored: str | None = None) -> str:
-    return json.dumps(settings | {str(ignored): None}, sort_keys=True, default=str)
-
-
-def _group_seeds(paths: list[Path]) -> list[Group]:
-    """Joins the runs whose settings agree."""
-    groups: dict[str, Group] = {}
-    for settings, run in read_runs(paths):
-        groups.setdefault(_identity(settings), Group(settings)).runs.append(run)
-    return list(groups.values())
 
 
 def _check_best(key: str, groups: list[Group]) -> None:
@@ -141,7 +128,7 @@ def _differing_only_in(key: str, groups: list[Group]) -> list[list[Group]]:
     """Sorts the groups into lists within which all settings but `key` agree."""
     families = defaultdict(list)
     for group in groups:
-        families[_identity(group.settings, ignored=key)].append(group)
+        families[identity(group.settings, ignored=key)].append(group)
     if len(families) == len(groups) and len({str(group.settings[key]) for group in groups}) > 1:
         others = [name for name in _varying([group.settings for group in groups]) if name != key]
         raise RunError(f"No two runs differ in {key} alone: {', '.join(others)} differ too. Leave best out.")

@@ -42,9 +42,21 @@ class Run(NamedTuple):
     final_tokens: int | None  # None until it has taken all of `train.steps`
 
 
-def read_runs(paths: list[Path]) -> list[tuple[Settings, Run]]:
-    """Reads each run once, however many paths lead to it."""
-    return [read_run(path) for path in dict.fromkeys(Path(os.path.realpath(path)) for path in paths)]
+Seeds = tuple[Settings, list[Run]]  # runs that differ only in their seed, and the settings that they share
+
+
+def read_seeds(paths: list[Path]) -> list[Seeds]:
+    """Reads each run once, however many paths lead to it, and joins those whose settings agree."""
+    groups: dict[str, Seeds] = {}
+    for path in dict.fromkeys(Path(os.path.realpath(path)) for path in paths):
+        settings, run = read_run(path)
+        groups.setdefault(identity(settings), (settings, []))[1].append(run)
+    return list(groups.values())
+
+
+def identity(settings: Settings, ignored: str | None = None) -> str:
+    """Returns a text that is the same for all settings that agree in every key but `ignored`."""
+    return json.dumps(settings | {str(ignored): None}, sort_keys=True, default=str)
 
 
 def read_run(path: Path) -> tuple[Settings, Run]:

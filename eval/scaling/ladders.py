@@ -1,6 +1,5 @@
 """Sorts finished runs into ladders. The runs of a ladder share a family and a recipe, and differ in their scale."""
 
-import json
 import logging
 from collections import defaultdict
 from functools import cache
@@ -14,7 +13,7 @@ from ...configs.presets import preset_defaults
 from ...model.architecture import KERNEL_OPTIONS, Architecture
 from ...training.planning.memory import meta_model
 from ..comparison import check_one_tokenizer
-from ..runs import Run, Settings, flat_settings, read_runs
+from ..runs import Run, Seeds, Settings, flat_settings, identity, read_seeds
 
 log = logging.getLogger(__name__)
 
@@ -62,15 +61,17 @@ class Ladder(NamedTuple):
 
 
 def read_ladders(paths: list[Path]) -> list[Ladder]:
-    runs = [(settings, run) for settings, run in read_runs(paths) if _is_usable(settings, run)]
+    usable = [(settings, [x for x in seeds if _is_usable(settings, x)]) for settings, seeds in read_seeds(paths)]
+    groups = [(settings, seeds) for settings, seeds in usable if seeds]
+    runs = [run for _, seeds in groups for run in seeds]
     if not runs:
         raise RunError("None of these runs has finished with a val_loss. Finish them, with validation.every set.")
-    check_one_tokenizer({str(run.path): run.tokenizer for _, run in runs})
-    _check_one_text([run for _, run in runs])
+    check_one_tokenizer({str(run.path): run.tokenizer for run in runs})
+    _check_one_text(runs)
     by_recipe = defaultdict(list)
-    for settings, run in runs:
+    for settings, seeds in groups:
         family = without_size(settings["name"]) if settings["name"] in _model_presets() else None
-        by_recipe[_as_key(_recipe(settings) | {"family": family})].append((settings, run))
+        by_recipe[identity(_recipe(settings) | {"family": family})].append((settings, seeds))
     firsts = [members[0][0] for members in by_recipe.values()]
     return [_ladder(_label(members[0][0], firsts), members) for members in by_recipe.values()]
 
@@ -121,12 +122,9 @@ def _label(own: Settings, ladders: list[Settings]) -> str:
     return " ".join([family, *(f"{key}={x}" for key, x in distinct.items())])
 
 
-def _ladder(label: str, runs: list[tuple[Settings, Run]]) -> Ladder:
+def _ladder(label: str, groups: list[Seeds]) -> Ladder:
     """Averages seeds. Of runs at one scale that differ otherwise, as in their learning rate, it keeps the best."""
-    seeds = defaultdict(list)
-    for settings, run in runs:
-        seeds[_as_key(settings)].append((settings, run))
-    candidates = [(_point(members[0][0], [run for _, run in members]), *members[0]) for members in seeds.values()]
+    candidates = [(_point(settings, seeds), settings, seeds[0]) for settings, seeds in groups]
     points: list[Point] = []
     for point, settings, run in sorted(candidates, key=lambda x: (x[0].parameters, x[0].tokens, x[0].loss)):
         if points and (point.parameters, point.tokens) == (points[-1].parameters, points[-1].tokens):
@@ -149,7 +147,3 @@ def _point(settings: Settings, runs: list[Run]) -> Point:
         lr=settings["optimizer.lr"],
         batch_tokens=settings["train.batch_size"] * settings["train.seq_len"],
     )
-
-
-def _as_key(settings: Settings) -> str:
-    return json.dumps(settings, sort_keys=True, default=str)
