@@ -22,7 +22,7 @@ from .feeding.text import Text
 from .huggingface.lineage import inherited_lineage, with_inherited_template
 from .planning.recomputation import with_common_recomputation
 from .plugins import find_callbacks
-from .reporting.compute import ComputeCounter
+from .reporting.compute import ComputeCounter, has_count
 from .reporting.health import Health
 from .reporting.metrics import Reporter
 from .saving.checkpoints import Checkpoints
@@ -117,6 +117,7 @@ def open_trainer(
         if step < config.last_step:
             record_start(path, step, world)
         train, mesh = config.train, engine.mesh
+        earlier, last_count = world.on_main(lambda: _read_history(path, tokens=dataset.offset.tokens))
         yield Trainer(
             config=config,
             path=path,
@@ -126,10 +127,10 @@ def open_trainer(
             callbacks=_callbacks(Run(config, path, engine), text, score_tasks, start),
             checkpoints=checkpoints,
             health=Health(
-                earlier=world.on_main(lambda: _losses_since(path, tokens=dataset.offset.tokens)),
+                earlier=earlier,
                 vocab_size=config.model.vocab_size if train.max_diverged_steps else None,
             ),
-            compute=ComputeCounter(config.model, earlier=read_metrics(path) if folder else []),
+            compute=ComputeCounter(config.model, earlier=last_count),
             reporter=stack.enter_context(Reporter(folder, config)) if folder else None,
             step=step,
             tokens=start.manifest.tokens if start else 0,
@@ -169,7 +170,12 @@ def _callbacks(run: Run, text: Text, score_tasks: TaskScorer | None, start: Star
     return Callbacks(run, callbacks, states=start.manifest.callbacks if start else {})
 
 
-def _losses_since(path: Path, tokens: int) -> list[dict[str, Any]]:
-    """Reads the losses that were logged after this many tokens. A parent's losses on other data are not comparable."""
-    lines = [line for line in read_metrics(path) if not tokens or line.get("tokens", 0) > tokens]
-    return [{key: line.get(key) for key in ("step", "loss", "skipped")} for line in lines]
+def _read_history(path: Path, tokens: int) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
+    """Returns the losses that were logged after this many tokens, and the last line of metrics with FLOPs, if any.
+
+    A parent's losses on other data are not comparable, but its FLOPs still count.
+    """
+    lines = read_metrics(path)
+    own = [line for line in lines if not tokens or line.get("tokens", 0) > tokens]
+    losses = [{key: line.get(key) for key in ("step", "loss", "skipped")} for line in own]
+    return losses, [line for line in lines if has_count(line)][-1:]

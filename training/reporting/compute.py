@@ -7,8 +7,13 @@ from ...model.architecture import Architecture
 from ..planning.memory import meta_model
 
 
+def has_count(line: dict[str, Any]) -> bool:
+    """Tells whether a line of metrics has the tokens and the FLOPs so far. Earlier releases logged no FLOPs."""
+    return isinstance(line.get("tokens"), int) and isinstance(line.get("flops"), float)
+
+
 class ComputeCounter:
-    """Continues from the `earlier` lines of metrics. Tokens that they do not cover cost as much as the next step's."""
+    """Adds up a run's FLOPs, from its `earlier` metrics on. Tokens that those lack cost as much as the next step's."""
 
     def __init__(self, architecture: Architecture, earlier: Sequence[dict[str, Any]]) -> None:
         model = meta_model(architecture)
@@ -16,9 +21,8 @@ class ComputeCounter:
         if model.active_parameters() < model.num_parameters():
             self._sizes["active_parameters"] = model.active_parameters()
         self._tokens, self._flops = 0, 0.0
-        for line in earlier:
-            if isinstance(line.get("tokens"), int) and isinstance(line.get("flops"), float):
-                self._tokens, self._flops = line["tokens"], line["flops"]
+        for line in filter(has_count, earlier):
+            self._tokens, self._flops = line["tokens"], line["flops"]
 
     def count(self, tokens: int, flops_per_token: float) -> dict[str, float]:
         """Returns the metrics of a step that has brought the run to `tokens`."""
