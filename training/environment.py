@@ -22,7 +22,8 @@ def describe_environment(device: torch.device) -> dict[str, Any]:
             versions.setdefault(package, distribution.version)
     if device.type == "cuda":
         versions |= {"cuda": str(torch.version.cuda), "cudnn": str(torch.backends.cudnn.version())}
-        versions["nccl"] = ".".join(map(str, torch.cuda.nccl.version()))
+        if torch.distributed.is_nccl_available():
+            versions["nccl"] = ".".join(map(str, torch.cuda.nccl.version()))
     return {"device": device_name(device), "versions": versions}
 
 
