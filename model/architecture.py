@@ -103,7 +103,7 @@ class Architecture:
         None, "The width at which the learning rate and initial weights were tuned. Others scale them by muP", POSITIVE
     )
     base_layers: int | None = defining(
-        None, "The depth at which they were tuned. Other depths scale each sublayer's output by CompleteP", LAYERS
+        None, "The depth at which the learning rate was tuned. Others scale each sublayer's output by CompleteP", LAYERS
     )
 
     # Lightning Attention

@@ -17,7 +17,7 @@ LEAST_E = 0.1  # No text is this predictable, in nats per token.
 
 
 class Law(NamedTuple):
-    """Each field is a number, or an array with one for each resample."""
+    """The five coefficients of a scaling law. Each is a number, or an array with one value for each resample."""
 
     E: np.ndarray
     A: np.ndarray

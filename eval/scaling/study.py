@@ -28,7 +28,7 @@ class Planned(NamedTuple):
 
 
 def fit_runs(paths: list[Path], out: Path, planned: Planned | None = None, losses: Sequence[float] = ()) -> None:
-    """Writes `fit.json`, `.md` and `.png`. By default, it costs the lowest loss that every ladder has reached."""
+    """Writes `fit.json`, `.md` and `.png`. Without `losses`, it takes the lowest that every ladder has reached."""
     ladders, fits, obstacles = [], [], []
     for ladder in read_ladders(paths):
         try:
