@@ -6,7 +6,8 @@ from collections.abc import Collection, Sequence
 
 from torch import Tensor
 
-from .device.sampler import NOT_FINITE, Needs
+from ..kernels.dense.likeliest import NOT_FINITE
+from .device.sampler import Needs
 from .requests import Completion, Sampling, Score
 from .state import TextState
 from .text import Detokenizer, StopStrings, Vocabulary

@@ -164,7 +164,7 @@ class TnlModel(TnlPreTrainedModel):
 
 class TnlForCausalLM(TnlPreTrainedModel, TnlGenerationMixin):
     _tied_weights_keys = {"lm_head.weight": "model.embed_tokens.weight"}
-    fp8_head_loss: Callable[..., Tensor] | None = None  # an FP8 run sets it
+    fused_head_loss: Callable[..., Tensor] | None = None  # A run on the fused sublayers sets it.
 
     def __init__(self, config: TnlConfig) -> None:
         super().__init__(config)
@@ -269,8 +269,8 @@ class TnlForCausalLM(TnlPreTrainedModel, TnlGenerationMixin):
 
     def head_loss(self, x: Tensor, targets: Tensor, z_loss: float = 0.0) -> Tensor:
         """Returns the mean cross-entropy of the head's logits for the hidden states `[N, d]`."""
-        if self.fp8_head_loss is not None and self.training:
-            return self.fp8_head_loss(x, self.lm_head.weight, targets, z_loss=z_loss)
+        if self.fused_head_loss is not None and self.training:
+            return self.fused_head_loss(x, self.lm_head.weight, targets, z_loss=z_loss)
         if x.is_cpu and not torch.compiler.is_compiling():  # On a GPU, this masking would synchronise with the CPU.
             counts = targets != IGNORE
             x, targets = x[counts], targets[counts]

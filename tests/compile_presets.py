@@ -21,11 +21,13 @@ from tnl.configs.catalogue import families
 from tnl.configs.presets import preset_config
 from tnl.kernels.dense.cross_entropy import token_losses
 from tnl.kernels.dense.kl_divergence import linear_kl_divergence
+from tnl.kernels.dense.likeliest import likeliest
 from tnl.model.configuration import TnlConfig
 from tnl.model.decoding.cache import TnlCache
 from tnl.model.decoding.slots import Slots
 from tnl.model.decoding.step import advance
 from tnl.model.modeling import TnlForCausalLM
+from tnl.training.optimizers.muon import orthogonalise
 from tnl.training.step.fusing import use_fp8, use_fused
 
 # Together these launch every kernel. The first has more ids than the largest tile of logits, and the others need few.
@@ -90,6 +92,9 @@ def train_and_generate(model):
     with torch.no_grad():
         token_losses(model.lm_head.weight[:TOKENS], model.lm_head.weight, ids[0, :TOKENS], "triton")
         linear_kl_divergence(*[model.lm_head.weight[:TOKENS], model.lm_head.weight] * 2, ids[0, :TOKENS], 0, "triton")
+        likeliest(torch.zeros(2, model.config.vocab_size), torch.zeros(model.config.vocab_size), "triton")
+        for shape in ((2, 32, 64), (2, 64, 32)):
+            orthogonalise(torch.zeros(shape, dtype=torch.bfloat16), 1.0, "triton")
         cache = TnlCache()
         for _ in ("from no state", "from a state"):
             model(ids, cache=cache, logits_to_keep=1)

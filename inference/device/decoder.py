@@ -50,7 +50,8 @@ class Decoder:
         vocab_size = model.config.vocab_size
         self.model = model
         self.slots = Slots.empty(model.model.layers, rows, capacity, device)
-        self.sampler = Sampler(rows, vocab_size, model.generation_config.suppress_tokens or [], device)
+        banned = model.generation_config.suppress_tokens or []
+        self.sampler = Sampler(rows, vocab_size, banned, device, architecture.backend)
         can_replay = all(layer.can_replay(architecture) for layer in components_of(architecture).values())
         if architecture.experts and resolve_backend(architecture.backend, device, model.dtype) == "torch":
             can_replay = False  # The experts' PyTorch path reads its counts.

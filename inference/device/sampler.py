@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...kernels.dense.likeliest import NOT_FINITE, likeliest
 from ..requests import MOST_ALTERNATIVES, Sampling, Score
 
-NOT_FINITE = -1  # This replaces the token of a row whose logits are not finite.
 IN_PROMPT, GENERATED = 1, 2
 
 
@@ -66,7 +66,10 @@ class _Settings(NamedTuple):
 
 
 class Sampler:
-    def __init__(self, rows: int, vocab_size: int, banned: Sequence[int], device: torch.device) -> None:
+    def __init__(
+        self, rows: int, vocab_size: int, banned: Sequence[int], device: torch.device, backend: str = "auto"
+    ) -> None:
+        self._backend = backend
         self._settings = torch.ones(rows, len(_Settings._fields), device=device)
         self._bias = torch.zeros(rows, vocab_size, device=device)  # `logit_bias`, less the penalties so far
         self._seen = torch.zeros(rows, vocab_size, dtype=torch.int8, device=device)
@@ -103,11 +106,14 @@ class Sampler:
         if needs.penalties:
             penalty = settings.repetition_penalty
             logits = torch.where(seen > 0, torch.where(logits < 0, logits * penalty, logits / penalty), logits) + bias
-        logits = logits + self._ban
-        highest, tokens = logits.max(-1, keepdim=True)
+        best = likeliest(logits, self._ban, self._backend)
+        if not needs.sampling and not needs.penalties:
+            return best
+        tokens = best.clamp(min=0)[:, None]
         if needs.sampling:
             is_greedy = settings.temperature == 0
-            weights = ((logits - highest) / settings.temperature.masked_fill(is_greedy, 1)).exp()
+            logits = logits + self._ban
+            weights = ((logits - logits.gather(1, tokens)) / settings.temperature.masked_fill(is_greedy, 1)).exp()
             if needs.truncation:
                 weights = weights * (weights >= _least_kept(weights, settings))
             tokens = torch.where(is_greedy, tokens, _draw(weights, self.draws[:rows, None]))
@@ -115,7 +121,7 @@ class Sampler:
             is_new = seen.gather(1, tokens) != GENERATED
             bias.scatter_add_(1, tokens, -settings.frequency_penalty - is_new * settings.presence_penalty)
             seen.scatter_(1, tokens, GENERATED)
-        return tokens.masked_fill_((highest * 0).isnan(), NOT_FINITE)[:, 0]  # `isfinite` would take four launches.
+        return tokens[:, 0].masked_fill_(best == NOT_FINITE, NOT_FINITE)
 
 
 def _least_kept(weights: Tensor, settings: _Settings) -> Tensor:

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from ..short_conv.reference import Conv
 from ..sublayers.gated_unit import LEAST_LENGTH, _lengths
-from ..sublayers.matrix import E4M3, E5M2, LEAST_SCALE, Matrix, bounded_scale, empty, measured_scale, peak
+from ..sublayers.matrix import E4M3, E5M2, LEAST_SCALE, Matrix, bounded_scale, empty, peak
+from ..sublayers.reference import measured_scale
 from .passes import Operands, Passes, weight_factors
 
 

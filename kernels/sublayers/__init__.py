@@ -4,7 +4,7 @@ The same code runs in the model's dtype and in FP8. docs/guides/precision.md exp
 
 projection.py, output.py, gated_unit.py   the sublayers, each with its backward pass
 followers.py                              the ops that can join the projection before them
-loss.py                                   the head and its cross-entropy in FP8
+loss.py                                   the head and its cross-entropy
 normed.py                                 a sublayer's input, with or without a short convolution
 context.py                                how the operands are stored in each precision
 matrix.py                                 an operand, with its layouts and its scale

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..handover import peaks_of
 from . import reference
-from .matrix import E4M3, E5M2, LEAST_SCALE, Matrix, bounded_scale, empty, measured_scale, peak
+from .matrix import E4M3, E5M2, LEAST_SCALE, Matrix, bounded_scale, empty, peak
 
 TOP = 4.0  # The largest gradient above the last block becomes this in E5M2, which leaves 14,000-fold headroom.
 
@@ -76,14 +76,14 @@ class Fp8Context(Context):
         self.saturated = torch.zeros((), dtype=torch.int64, device=device)
 
     def activation(self, shape: Sequence[int], like: Tensor, bound: float | None, transposed: bool = False) -> Matrix:
-        scale = measured_scale(like) if bound is None else bounded_scale(bound, like.device)
+        scale = self.steps.measured_scale(like) if bound is None else bounded_scale(bound, like.device)
         return empty(shape, E4M3, scale, rows=not transposed, columns=transposed)
 
     def gradient(self, shape: Sequence[int], like: Tensor) -> Matrix:
         return empty(shape, E5M2, self.gradient_scale)
 
     def cast(self, x: Tensor) -> Matrix:
-        out = empty(x.shape, E4M3, measured_scale(peaks_of(x)))
+        out = empty(x.shape, E4M3, self.steps.measured_scale(peaks_of(x)))
         self.steps.cast(x, out)
         return out
 

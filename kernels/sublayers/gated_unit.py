@@ -17,7 +17,7 @@ from ..derivatives import refuse_differentiated_backward
 from ..short_conv.reference import Conv
 from .context import Context, Weight
 from .folding import with_gain
-from .matrix import E4M3, LEAST_SCALE, Matrix, bounded_scale, empty, measured_scale
+from .matrix import E4M3, LEAST_SCALE, Matrix, bounded_scale, empty
 from .normed import Normed, conv_arguments, normalise, normalise_backward, with_bounded_conv
 
 LEAST_LENGTH = 2.0**-20  # This stands in for the length of a row of zeros.
@@ -74,7 +74,8 @@ def _operands(up: Tensor, down: Tensor, conv: Conv | None, context: Context) -> 
     up8 = empty(up.shape, E4M3, bounded_scale(1.0, up.device))
     context.steps.cast(up, up8, row_factors=lengths.reciprocal())
     both_lengths = _both_lengths(lengths)
-    down8 = empty(down.shape, E4M3, (measured_scale(down) * both_lengths.amax()).clamp_(min=LEAST_SCALE))
+    scale = context.steps.measured_scale(down) * both_lengths.amax()
+    down8 = empty(down.shape, E4M3, scale.clamp_(min=LEAST_SCALE))
     context.steps.cast(down, down8, column_factors=both_lengths)
     return lengths, up8, down8
 

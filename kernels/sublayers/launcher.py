@@ -18,14 +18,16 @@ from . import reference
 from .low_rank_gate_triton import low_rank_gate_backward_kernel, low_rank_gate_kernel
 from .matmuls_triton import (
     add_matmul_kernel,
+    exp_matmul_kernel,
     glu_backward_matmul_kernel,
     glu_matmul_kernel,
     logits_matmul_kernel,
     silu_matmul_kernel,
 )
-from .matrix import Matrix
+from .matrix import LEAST_SCALE, Matrix
 from .rows_triton import gated_norm_backward_kernel, log_total_kernel, norm_backward_kernel, normalise_kernel
-from .tiles_triton import cast_kernel, rescale_kernel, softmax_gradient_kernel, transpose_kernel
+from .softmax_triton import subtract_target_kernel, target_logit_kernel
+from .tiles_triton import cast_kernel, measured_scale_kernel, rescale_kernel, softmax_gradient_kernel, transpose_kernel
 
 
 class Tiling(NamedTuple):
@@ -51,8 +53,18 @@ CACHED_BYTES = 2**24  # The L2 cache keeps an operand of this size while the oth
 CAST_TILE = {"BM": 64, "BK": 128, "num_warps": 4}
 GATE_TILE = {"BM": 64, "BN": 64, "STAGES": 3, "num_warps": 4}
 MAX_GATE_RANK = 128
+PEAK_VALUES = 8192  # in a program that looks for the largest
 NORM_VALUES = 2048  # in a program of a norm
 VALUES_PER_WARP = 512
+
+
+def measured_scale(x: Tensor) -> Tensor:
+    scale = x.new_full((), LEAST_SCALE, dtype=torch.float32)
+    with on_device_of(x):
+        measured_scale_kernel[(tile_count(x.numel(), PEAK_VALUES),)](
+            X=x.contiguous(), SCALE_BITS=scale.view(torch.int32), size=x.numel(), BLOCK=PEAK_VALUES, num_warps=8
+        )
+    return scale
 
 
 def cast(
@@ -268,6 +280,27 @@ def softmax_gradient(
             columns_stride=out.columns.stride(0), Z_LOSS=z_loss, **CAST_TILE,
         )  # fmt: skip
     return losses
+
+
+def factored_softmax_gradient(
+    x: Tensor, w: Tensor, vocabulary: int, targets: Tensor, ignore: int, z_loss: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    x, w = _aligned(x), _aligned(w)
+    total, D = x.shape
+    tiling = TENSOR_MEMORY_TILING if gpu_of(x.device).has_tensor_memory else LOGITS_TILING
+    launch = _Matmul(Matrix(x), Matrix(w), tiling)
+    tiles = tile_count(len(w), 2 * launch.tiling.columns)
+    out, sums = x.new_empty((total, len(w))), x.new_empty((total, tiles), dtype=torch.float32)
+    target_logits, factors, losses = (sums.new_empty(total) for _ in range(3))
+    of_rows = {"X": x, "W": w, "TARGETS": targets, "VOCAB": vocabulary, "D": D, "num_warps": 1}
+    with on_device_of(x):
+        target_logit_kernel[(total,)](**of_rows, OUT=target_logits, BD=1024)
+        launch(exp_matmul_kernel, TARGET_LOGITS=target_logits, OUT=launch.by_rows(out), SUMS=sums, VOCAB=vocabulary)
+        subtract_target_kernel[(total,)](
+            **of_rows, EXPONENTIALS=out, stride=len(w), SUMS=sums, TILES=tiles, BLOCK=next_power_of_2(tiles),
+            TARGET_LOGITS=target_logits, FACTORS=factors, LOSSES=losses, IGNORE=ignore, Z_LOSS=z_loss, BV=16, BD=64,
+        )  # fmt: skip
+    return out, factors, losses
 
 
 class _Matmul:

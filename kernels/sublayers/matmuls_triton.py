@@ -12,6 +12,7 @@ import triton.language as tl
 from ..lightning.sweep_triton import slope_to_store
 from ..relaunch import relaunched
 from ..tiles_triton import IS_INTERPRETED, LOG2E, sigmoid
+from .softmax_triton import HEADROOM
 from .tiles_triton import GRADIENT_MAX, add_count, load_scale
 
 
@@ -84,11 +85,16 @@ def add_matmul_kernel(
 
 
 @triton.jit
+def _rounded(z, FORMAT: tl.constexpr):
+    if tl.bfloat16 == FORMAT and not IS_INTERPRETED:  # Triton's own rounding would compete with the exponentials.
+        z = tl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $2, $1;", "=r,r,r", [z], tl.bfloat16, is_pure=True, pack=2)
+    return z.to(FORMAT)
+
+
+@triton.jit
 def _store_logits(OUT, half, m, n, z, VOCAB: tl.constexpr, WIDTH: tl.constexpr, BN: tl.constexpr):
     """Returns the logits as they were stored, and -inf outside the vocabulary."""
-    if OUT.dtype == tl.bfloat16 and not IS_INTERPRETED:  # Triton's own rounding would compete with the exponentials.
-        z = tl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $2, $1;", "=r,r,r", [z], tl.bfloat16, is_pure=True, pack=2)
-    z = z.to(OUT.dtype)
+    z = _rounded(z, OUT.dtype)
     _store(OUT, half, m, n, z)
     z = z.to(tl.float32)
     if VOCAB < 2 * WIDTH or WIDTH % BN != 0:
@@ -115,6 +121,34 @@ def logits_matmul_kernel(
         mass = tl.sum(tl.exp2(first * LOG2E - shift) + tl.exp2(second * LOG2E - shift), 1)
         rows = m + tl.arange(0, BM)
         tl.store(LOG_SUMS + rows * TILES + n // BN, peak + tl.log(mass), rows < total)
+
+
+@triton.jit
+def _store_exponentials(OUT, half, m, n, z, shift, VOCAB: tl.constexpr, WIDTH: tl.constexpr, BN: tl.constexpr):
+    """Stores and returns `exp(z) / 2^shift`, and 0 outside the vocabulary."""
+    e = tl.exp2(z * LOG2E - shift)
+    if VOCAB < 2 * WIDTH or WIDTH % BN != 0:
+        e = tl.where(n + tl.arange(0, BN)[None, :] < min(WIDTH, VOCAB - half * WIDTH), e, 0.0)
+    _store(OUT, half, m, n, _rounded(e, OUT.dtype))
+    return e
+
+
+@relaunched
+@triton.jit(do_not_specialize=["total"])
+def exp_matmul_kernel(
+    A, B, A_SCALE, B_SCALE, TARGET_LOGITS, OUT, SUMS, total, VOCAB: tl.constexpr,
+    K: tl.constexpr, WIDTH: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, PROGRAMS: tl.constexpr,
+    GROUP: tl.constexpr,
+):  # fmt: skip
+    """Computes `OUT = exp(A B^T - target_logit - HEADROOM)`, and each tile's sums in SUMS `[total, tiles]`."""
+    TILES: tl.constexpr = (WIDTH + BN - 1) // BN
+    for tile in tl.range(tl.program_id(0), _tile_count(total, WIDTH, BM, BN), PROGRAMS, flatten=True):
+        m, n, first, second = _both_halves(A, B, tile, total, K, WIDTH, BM, BN, BK, GROUP)
+        rows = m + tl.arange(0, BM)
+        shift = (tl.load(TARGET_LOGITS + rows, rows < total, other=0.0)[:, None] + HEADROOM) * LOG2E
+        first = _store_exponentials(OUT, 0, m, n, first, shift, VOCAB, WIDTH, BN)
+        second = _store_exponentials(OUT, 1, m, n, second, shift, VOCAB, WIDTH, BN)
+        tl.store(SUMS + rows * TILES + n // BN, tl.sum(first + second, 1), rows < total)
 
 
 @triton.jit

@@ -56,11 +56,6 @@ def bounded_scale(bound: float, device: torch.device) -> Tensor:
     return constant(bound / E4M3_MAX, device)
 
 
-def measured_scale(x: Tensor) -> Tensor:
-    """Returns the E4M3 scale that just holds x."""
-    return (peak(x) / E4M3_MAX).clamp_(min=LEAST_SCALE)
-
-
 def peak(x: Tensor) -> Tensor:
     """Returns the largest magnitude, in fp32. It is NaN if any value is."""
     return torch.linalg.vector_norm(x.detach(), torch.inf, dtype=torch.float32)

@@ -11,7 +11,12 @@ from ..baselines.rotary import turn
 from ..lightning import passes
 from ..lightning.settings import SLOPE_STEPS, SLOPE_ZERO
 from ..short_conv import reference as short_conv
-from .matrix import E5M2_MAX, Matrix
+from .matrix import E4M3_MAX, E5M2_MAX, LEAST_SCALE, Matrix, peak
+
+
+def measured_scale(x: Tensor) -> Tensor:
+    """Returns the E4M3 scale that just holds x. It is NaN if any value is."""
+    return (peak(x) / E4M3_MAX).clamp_(min=LEAST_SCALE)
 
 
 def cast(
@@ -223,6 +228,18 @@ def softmax_gradient(
     gradient = (log_p.exp() * (counted * growth)).scatter_add_(1, targets.clamp(min=0)[:, None], -counted)
     cast(F.pad(gradient, (0, logits.shape[1] - vocabulary)), out)
     return F.nll_loss(log_p, targets, ignore_index=ignore, reduction="none")
+
+
+def factored_softmax_gradient(
+    x: Tensor, w: Tensor, vocabulary: int, targets: Tensor, ignore: int, z_loss: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns `softmax_gradient` as a matrix in the dtype of x and a factor for each row, and then each row's loss.
+
+    The logits are not rounded, and only the product of a row and its factor is defined.
+    """
+    out = x.new_empty((len(x), len(w)))
+    losses = softmax_gradient(Matrix(x), Matrix(w), torch.float32, vocabulary, targets, ignore, Matrix(out), z_loss)
+    return out, torch.ones_like(losses), losses
 
 
 def _values(x: Matrix) -> Tensor:

@@ -11,8 +11,9 @@ import triton.language as tl
 from ..lightning.sweep_triton import stored_slope
 from ..relaunch import relaunched
 from ..tiles_triton import IS_INTERPRETED
-from .matrix import E5M2_MAX
+from .matrix import E4M3_MAX, E5M2_MAX
 
+ACTIVATION_MAX = tl.constexpr(E4M3_MAX)
 GRADIENT_MAX = tl.constexpr(E5M2_MAX)
 GRADIENT_MAX_BITS = tl.constexpr(0x7B)  # that value in E5M2, without its sign
 NORMAL = tl.constexpr("")  # the default policy of eviction from the cache
@@ -101,6 +102,14 @@ def round_and_store(ROWS, COLUMNS, x, m, k, total, padded, width, rows_stride, c
         store_part(ROWS, rows_stride, m, k, total, width, rounded)
     if COLUMNS is not None:
         store_part(COLUMNS, columns_stride, k, m, width, padded, rounded.T)
+
+
+@triton.jit
+def measured_scale_kernel(X, SCALE_BITS, size, BLOCK: tl.constexpr):
+    """Raises an E4M3 scale until it holds BLOCK values. Magnitudes order as their bits do, with NaN last."""
+    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    scales = tl.load(X + at, at < size, other=0.0).to(tl.float32) * (1 / ACTIVATION_MAX)
+    tl.atomic_max(SCALE_BITS, tl.max(scales.to(tl.int32, bitcast=True) & 0x7FFFFFFF), sem="relaxed")
 
 
 @relaunched

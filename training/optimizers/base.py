@@ -31,6 +31,7 @@ class Optimizer(torch.optim.Optimizer):
         super().__init__(groups, defaults={})
         self.settings = settings
         self.options = options_of(type(self), settings.options)
+        self.backend = "auto"  # The trainer sets this to `model.backend`.
         self.matrices: dict[Tensor, ShardedMatrices] = {}  # The trainer fills this, by each group's first tensor.
 
     def transform_matrices(

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ...configs import schema
+from ...kernels.backend import resolve_backend
 from ...kernels.graphs import Graphs
 from .adamw import AdamW
 
@@ -55,25 +56,36 @@ class Muon(AdamW):
         """
         scale = ADAM_RMS * math.sqrt(max(directions.shape[1:]))
         if not directions.is_cuda or directions.numel() > FEW_VALUES:
-            return orthogonalise(directions, scale)
+            return orthogonalise(directions, scale, self.backend)
         self._graphs = self._graphs or Graphs(directions.device)
         batch = self._batches.setdefault(directions.shape, directions).copy_(directions)
-        self._graphs.run(batch.shape, lambda: batch.copy_(orthogonalise(batch, scale)))
+        self._graphs.run(batch.shape, lambda: batch.copy_(orthogonalise(batch, scale, self.backend)))
         return batch
 
 
-def orthogonalise(x: Tensor, scale: float) -> Tensor:
+def orthogonalise(x: Tensor, scale: float, backend: str = "auto") -> Tensor:
     """Maps each matrix `U S V^T` in `[n, rows, columns]` to about `scale U V^T`, by Newton-Schulz iteration.
 
     After a division by the norm, each step is `X <- A X + (B G + C G G) X` with the Gram matrix `G = X X^T`.
     A tall X takes the transposed steps, whose Gram matrix is the smaller one.
     """
-    is_tall = x.shape[1] > x.shape[2]
     x = x / (torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True) + EPSILON)
+    iterate = _iterate_on_triton if resolve_backend(backend, x.device, x.dtype) == "triton" else _iterate
     for step in range(1, NEWTON_SCHULZ_STEPS + 1):
-        factor = scale if step == NEWTON_SCHULZ_STEPS else 1.0
-        gram = torch.bmm(x.mT, x) if is_tall else torch.bmm(x, x.mT)
-        polynomial = torch.baddbmm(gram, gram, gram, beta=B, alpha=C)
-        left, right = (x, polynomial.mT) if is_tall else (polynomial, x)
-        x = torch.baddbmm(x, left, right, beta=factor * A, alpha=factor)
+        x = iterate(x, is_tall=x.shape[1] > x.shape[2], factor=scale if step == NEWTON_SCHULZ_STEPS else 1.0)
     return x
+
+
+def _iterate(x: Tensor, is_tall: bool, factor: float) -> Tensor:
+    gram = torch.bmm(x.mT, x) if is_tall else torch.bmm(x, x.mT)
+    polynomial = torch.baddbmm(gram, gram, gram, beta=B, alpha=C)
+    left, right = (x, polynomial.mT) if is_tall else (polynomial, x)
+    return torch.baddbmm(x, left, right, beta=factor * A, alpha=factor)
+
+
+def _iterate_on_triton(x: Tensor, is_tall: bool, factor: float) -> Tensor:
+    """Computes half of each symmetric product, and adds A to the polynomial's diagonal, which saves passes over x."""
+    from ...kernels.dense import gram_triton
+
+    polynomial = gram_triton.polynomial(gram_triton.gram(x.mT if is_tall else x), factor * C, factor * B, factor * A)
+    return torch.bmm(x, polynomial) if is_tall else torch.bmm(polynomial, x)

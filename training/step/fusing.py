@@ -14,15 +14,17 @@ from .compiling import inductor_for_flat_weights
 
 
 def use_fused(model: TnlForCausalLM, dtype: torch.dtype, compile_layers: bool = False) -> None:
-    """Makes the blocks run on the fused sublayers. The model is on its device, and its weights will be in `dtype`."""
-    fuse_blocks(model, Context(resolve_backend(model.config.backend, model.device, dtype)), _compiler(compile_layers))
+    """Makes the blocks and the loss run on the fused sublayers. The model is on its device, and will be in `dtype`."""
+    context = Context(resolve_backend(model.config.backend, model.device, dtype))
+    fuse_blocks(model, context, _compiler(compile_layers))
+    model.fused_head_loss = partial(head_loss, context=context)
 
 
 def use_fp8(model: TnlForCausalLM, dtype: torch.dtype, compile_layers: bool = False) -> Fp8Context:
     """Makes the blocks and the loss train in FP8. The model is on its device, and its weights will be in `dtype`."""
     context = Fp8Context(resolve_backend(model.config.backend, model.device, dtype), model.device)
     fuse_blocks(model, context, _compiler(compile_layers))
-    model.fp8_head_loss = partial(head_loss, context=context)
+    model.fused_head_loss = partial(head_loss, context=context)
     return context
 
 

@@ -71,6 +71,7 @@ class Groups:
         self.members = [[weight for weight in members[key] if weight.requires_grad] for key in self._keys]
         groups = [{"params": list(x), "eps_factor": key.eps_factor} for key, x in zip(self._keys, self.members)]
         self.optimizer = optimizer_class(groups, settings)
+        self.optimizer.backend = model.config.backend
         for key, weights, group in zip(self._keys, self.members, self.optimizer.param_groups):
             if key.is_expert_share:  # DeepSpeed finds the ranks that shard the group by this name.
                 group.update(moe=True, name=vars(weights[0])["group_name"])

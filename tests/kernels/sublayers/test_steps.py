@@ -7,7 +7,7 @@ from helpers import DEVICE, GPU, bounds, error
 from tnl.kernels.lightning import passes
 from tnl.kernels.short_conv.reference import Conv
 from tnl.kernels.sublayers import launcher, reference
-from tnl.kernels.sublayers.matrix import E4M3, E5M2, Matrix, empty
+from tnl.kernels.sublayers.matrix import E4M3, E5M2, LEAST_SCALE, Matrix, empty
 from tnl.training.hardware import has_fp8
 
 pytestmark = pytest.mark.skipif(GPU and not has_fp8(DEVICE), reason="needs a GPU with FP8")
@@ -205,6 +205,46 @@ class TestSteps:
             return steps.softmax_gradient(x, w, WIDE, ids - padding, targets, -100, out, z_loss), out
 
         assert_same(step)
+
+    @pytest.mark.parametrize(("z_loss", "padding"), [(0.0, 0), (0.01, 19)])
+    def test_the_factored_softmax(self, N, d, F, z_loss, padding):
+        N, ids = min(N, 500 if GPU else 20), 16 * F if GPU else F
+        x, w = random(N, d), random(ids, d) * 2 * d**-0.5
+        targets = torch.randint(ids - padding, (N,), device=DEVICE)
+        targets[1::3] = -100
+        assert_same(lambda steps: factored_softmax(steps, x, w, ids - padding, targets, z_loss))
+
+    def test_the_measured_scale(self, N, d, F):
+        x = random(N, 2 * F)[:, F:]
+        x[-1, -1] = -77
+        assert_same(lambda steps: [steps.measured_scale(x)])
+
+
+def factored_softmax(steps, x, w, vocabulary, targets, z_loss=0.0):
+    rows, factors, losses = steps.factored_softmax_gradient(x, w, vocabulary, targets, -100, z_loss)
+    return (rows * factors[:, None]).to(WIDE), losses
+
+
+def test_the_factored_softmax_is_exact_for_a_loss_of_any_size():
+    """The targets' logits lie from 0 to 1,000 below the largest, on both sides of where exponentials would overflow."""
+    gaps = torch.tensor([0, 1, 50, 100, 118, 122, 150, 1000, 1000], device=DEVICE)
+    x, w = random(len(gaps), 32), random(64, 32) / 4
+    x[:, 0], w[:, 0], w[7, 0] = gaps, 0, -1
+    targets = torch.tensor([7] * 8 + [-100], device=DEVICE)
+    gradient, losses = factored_softmax(launcher, x, w, 60, targets)
+    logits = (x.double() @ w.double().T).requires_grad_()
+    expected = torch.nn.functional.cross_entropy(logits[:, :60], targets, reduction="none")
+    expected.sum().backward()
+    assert torch.allclose(losses.double(), expected, rtol=1e-5, atol=1e-4)
+    assert torch.allclose(gradient.double(), logits.grad, rtol=0.01 if GPU else 1e-4, atol=1e-6)
+
+
+@pytest.mark.parametrize("steps", [reference, launcher])
+def test_the_scale_of_zeros_is_positive_and_that_of_nan_is_nan(steps):
+    x = torch.zeros(300, 32, device=DEVICE, dtype=WIDE)
+    assert steps.measured_scale(x) == LEAST_SCALE
+    x[0, 0], x[-1, -1] = -torch.nan, torch.inf
+    assert steps.measured_scale(x).isnan()
 
 
 def test_a_weight_that_outgrows_the_cache_gives_the_same_product_in_groups_of_rows(monkeypatch):

@@ -142,7 +142,7 @@ def test_the_predicted_bytes_are_those_that_real_ranks_send(text, recompute):
 def look_at_steps(text):
     """Returns what a good step and then one with a non-finite gradient leave, and the shapes that Muon saw."""
     shapes, orthogonalise = set(), muon.orthogonalise
-    muon.orthogonalise = lambda x, scale: shapes.add(tuple(x.shape)) or orthogonalise(x, scale)
+    muon.orthogonalise = lambda x, *others: shapes.add(tuple(x.shape)) or orthogonalise(x, *others)
     settings = ["optimizer.kind=muon", "train.precision=bf16", "model.expert_size=48", "model.shared_experts=0"]
     engine, loader, _ = build(text, *EXPERTS, *settings)
     layer = engine.model.model.layers[1].mlp
