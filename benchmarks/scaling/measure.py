@@ -25,7 +25,8 @@ from ...training.planning.recomputation import with_common_recomputation
 from ...training.reporting.metrics import Stopwatch
 from ...training.step.engine import Engine
 from ...training.world import World
-from ..tgs.measure import FORMAT_VERSION, WARM_STEPS, random_batch, read_results, timed_step
+from ..tgs.measure import FORMAT_VERSION, WARM_STEPS, read_results
+from ..tgs.steps import random_batch, timed_step
 from . import Options
 from .report import Results, write_report
 

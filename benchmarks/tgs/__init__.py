@@ -19,7 +19,7 @@ class Options:
     )
     lengths: list[int] = option([], "by default the paper's nine, 1,024 to 94,208", LENGTH)
     tokens: int | None = option(None, "tokens per step and GPU; by default 94,208, or 4,096 on a CPU", LENGTH)
-    steps: int = option(2, "time at least this many steps at each point", at_least(2))
+    steps: int = option(2, "time at least this many steps at each point; 1 is faster for slow models", at_least(1))
     seconds: float = option(1.5, "time each point for at least this long", NOT_NEGATIVE)
 
     def rows(self, length: int) -> int:

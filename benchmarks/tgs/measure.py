@@ -3,7 +3,6 @@
 import gc
 import json
 import logging
-import statistics
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import asdict, dataclass, replace
@@ -17,18 +16,16 @@ from ...common.errors import ConfigError
 from ...common.files import write_json
 from ...configs.presets import preset_config
 from ...configs.schema import Config
-from ...data.sampling.stream import Batch
 from ...training.environment import describe_environment
-from ...training.feeding.loader import pin
-from ...training.hardware import describe_mfu_peak, has_fp8, take_peak_memory_gib
+from ...training.hardware import describe_mfu_peak, has_fp8
 from ...training.planning.plan import resolve
 from ...training.planning.recomputation import with_common_recomputation
-from ...training.reporting.metrics import Stopwatch
 from ...training.reporting.tracker import Tracker
 from ...training.step.engine import Engine
 from ...training.world import World
 from . import Options
 from .report import write_report
+from .steps import LEARNING_RATE, measure_length, random_batch
 
 log = logging.getLogger(__name__)
 
@@ -46,9 +43,7 @@ KERNELS = {
     "fp8": ["train.precision=fp8"],
 }
 FORMAT_VERSION = 1
-LEARNING_RATE = 1e-6  # Any learning rate takes the same work, and this one cannot diverge.
 WARM_STEPS = 2  # A new model takes this many untimed steps, which compile and allocate.
-AGREEMENT = 0.01  # a length's first step is warm-up too, unless it is this close to the second
 
 Point = dict[str, Any]
 
@@ -140,47 +135,7 @@ def _measure_on_one_engine(config: Config, lengths: list[int], options: Options,
         for _ in range(WARM_STEPS):
             engine.step([random_batch(engine, options.rows(lengths[0]), lengths[0])], LEARNING_RATE)
         for length in lengths:
-            yield _measure(engine, options, length)
-
-
-def _measure(engine: Engine, options: Options, length: int) -> Point:
-    world = engine.world
-    batches = [random_batch(engine, options.rows(length), length)]
-    take_peak_memory_gib(world.device)
-    stopwatch = Stopwatch(engine)
-    first, second = (timed_step(engine, batches, stopwatch) for _ in range(2))
-    first_was_warm = abs(first["tgs"] / second["tgs"] - 1) <= AGREEMENT
-    laps = [first, second] if first_was_warm else [second]
-    while len(laps) < options.steps or sum(lap["seconds"] for lap in laps) < options.seconds:
-        laps.append(timed_step(engine, batches, stopwatch))
-    speeds = [lap["tgs"] for lap in laps]
-    return {
-        "length": length,
-        "sequences": options.rows(length),
-        "tgs": statistics.median(speeds),
-        "tgs_min": min(speeds),
-        "tgs_max": max(speeds),
-        "steps": len(laps),
-        "mfu": statistics.median(lap["mfu"] for lap in laps) if all(lap["mfu"] for lap in laps) else None,
-        "peak_memory_gib": max(lap["peak_memory_gib"] for lap in laps),
-        "kernels": engine.model.kernel_names(world.device, engine.dtype),
-    }
-
-
-def timed_step(engine: Engine, batches: list[Batch], stopwatch: Stopwatch) -> dict[str, Any]:
-    """Takes a step and returns rank 0's timing of it, so that all ranks agree on when to stop."""
-    if engine.step(batches, LEARNING_RATE).skipped:
-        raise ConfigError("A step had non-finite gradients and was skipped, so its time would not count the optimizer.")
-    lap = stopwatch.lap(batches, engine.flops_per_token(batches))
-    return engine.world.on_main(lambda: lap)
-
-
-def random_batch(engine: Engine, rows: int, length: int) -> Batch:
-    """Makes one micro-batch of random tokens, in which each sequence is one document."""
-    ids = torch.randint(engine.model.config.vocab_size, (rows, length + 1))
-    cu_seqlens = torch.arange(rows + 1, dtype=torch.int32) * length
-    batch = Batch(input_ids=ids[:, :-1].contiguous(), labels=ids[:, 1:].contiguous(), cu_seqlens=cu_seqlens)
-    return pin(batch, engine.world.device)
+            yield measure_length(engine, options, length)
 
 
 def _identity(config: Config) -> dict[str, Any]:

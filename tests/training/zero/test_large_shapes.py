@@ -5,7 +5,7 @@ import contextlib
 import pytest
 import torch
 
-from tnl.benchmarks.tgs.measure import random_batch
+from tnl.benchmarks.tgs.steps import random_batch
 from tnl.configs.presets import preset_config
 from tnl.training.planning.plan import resolve
 from tnl.training.step.engine import Engine
