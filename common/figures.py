@@ -60,7 +60,7 @@ def _legend(figure: Figure, axes: list[Any]) -> list[Artist]:
     by_label = {part.get_label(): part for part in parts if not NO_LABEL.fullmatch(part.get_label() or "")}
     if not by_label:
         return []
-    columns = min(len(by_label), 2 * len(axes))
+    columns = min(len(by_label), 2 * len(axes), 4)
     legend = figure.legend(by_label.values(), [""] * len(by_label), loc="outside upper center", ncols=columns)
     for text, label in zip(legend.get_texts(), by_label):
         _show_as_typed(text, label)

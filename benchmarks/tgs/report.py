@@ -16,6 +16,7 @@ FAMILIES = {
     "tnl+lightning1": "TNL, Lightning Attention-1",
     "llama": "LLaMA, FlashAttention-2",
     "llama+cudnn": "LLaMA, cuDNN attention",
+    "sparse": "Lightning with sparse attention",
     "selective": "TNL, decay per token",
     "hybrid": "Hybrid",
     "delta": "Gated DeltaNet",
@@ -123,10 +124,10 @@ def _draw_size(axis: Any, size: str, panel: Panel, families: list[str]) -> None:
 
 
 def _mark_ratio(axis: Any, ours: dict[int, float], theirs: dict[int, float], side: float) -> None:
-    """Marks the ratio of two curves that end at the same length, with an arrow at `side` times that length."""
-    if not ours or not theirs or max(ours) != max(theirs):
+    """Marks the ratio of two curves at their longest common length, with an arrow at `side` times that length."""
+    length = max(ours.keys() & theirs.keys(), default=None)
+    if length is None:
         return
-    length = max(ours)
     arrow = {"arrowstyle": "<->", "color": "#555555", "shrinkA": 5, "shrinkB": 5, "linewidth": 0.9}
     axis.annotate("", xy=(side * length, ours[length]), xytext=(side * length, theirs[length]), arrowprops=arrow)
     axis.annotate(

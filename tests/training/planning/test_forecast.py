@@ -37,7 +37,7 @@ def measured(file, model, length):
         *(("tgs_h100.json", f"tnl_1b{fp8}", 32_768) for fp8 in ("", "+fp8")),
         *(slow("tgs_h100.json", f"tnl_0.4b{fp8}", 32_768) for fp8 in ("", "+fp8")),
         *(slow("tgs.json", f"tnl_3b{fp8}", 32_768) for fp8 in ("", "+fp8")),
-        ("tgs.json", "llama_1b", 94_208),
+        ("tgs.json", "llama_1b", 81_920),
         ("long.json", "tnl_0.4b", 262_144),
         ("long.json", "tnl_0.4b", 1_048_576),
     ],
@@ -48,7 +48,7 @@ def test_memory_is_within_10_and_speed_within_15_percent_of_a_measurement(planne
     preset, _, precision = model.partition("+")
     figures = planned(
         *(f"model={preset}", "model.vocab_size=64000", f"train.precision={precision or 'bf16'}", "gpus=1"),
-        *("card=h100",) if "h100" in file else ("card=h200", "train.fused=false"),
+        *(f"card={'h100' if 'h100' in file else 'h200'}", f"train.fused={point.get('fused', False)}"),
         *(f"train.seq_len={length}", f"train.batch_size={point['sequences']}", f"train.recompute={point['recompute']}"),
         f"train.micro_batch_size={point['sequences']}",
         f"train.segment_len={94_208 if length > 94_208 else 'null'}",

@@ -136,17 +136,29 @@ def estimate_at(point, *overrides):
     return memory.peak_gib(config.model, config.train, config.parallel, ranks=1)[point["recompute"]]
 
 
-@pytest.mark.parametrize("family", ["tnl", "llama"])
-@pytest.mark.parametrize("size", ["0.4b", slow("1b"), slow("3b")])
-def test_the_memory_estimate_is_near_each_measured_peak_of_the_compiled_path(family, size):
-    point = longest_point("tgs.json", f"{family}_{size}")
-    assert estimate_at(point, "train.fused=false") == pytest.approx(point["peak_memory_gib"], rel=0.08)
+@pytest.mark.parametrize(
+    ("model", "recompute", "gib"),
+    [
+        ("tnl_0.4b", "elementwise", 63.1),
+        ("llama_0.4b", "none", 66.5),
+        slow("tnl_1b", "mlp", 63.0),
+        slow("llama_1b", "mlp", 56.6),
+        slow("tnl_3b", "full", 74.8),
+        slow("llama_3b", "full", 73.6),
+    ],
+)
+def test_the_memory_estimate_is_near_each_peak_of_the_compiled_path_on_an_h200(model, recompute, gib):
+    point = {"model": model, "length": 94_208, "sequences": 1, "recompute": recompute}
+    assert estimate_at(point, "train.fused=false") == pytest.approx(gib, rel=0.08)
 
 
 @pytest.mark.parametrize("precision", ["", "+fp8"])
-@pytest.mark.parametrize("model", ["tnl_0.4b", "delta_hybrid_0.4b", slow("tnl_1b"), slow("llama_0.4b")])
+@pytest.mark.parametrize(
+    "model",
+    ["tnl_0.4b", "delta_hybrid_0.4b", *map(slow, ("tnl_1b", "tnl_3b", "llama_0.4b", "llama_3b", "sparse_0.4b"))],
+)
 def test_on_the_fused_sublayers_it_is_at_most_2_percent_below_the_peak(model, precision):
-    point = longest_point("tgs_h100.json", model + precision)
+    point = longest_point("tgs_h100.json" if "delta" in model else "tgs.json", model + precision)
     assert 0.98 < estimate_at(point) / point["peak_memory_gib"] < 1.08
 
 

@@ -18,10 +18,10 @@ class Work(NamedTuple):
     weights: float  # that are updated, or get a gradient
 
 
-# On the `MEASURED` GPU: least squares on the relative errors of the 0.4B and 3B points in docs/results/tgs.json.
+# On the `MEASURED` GPU: least squares on the relative errors of TNL and LLaMA at 0.4B and 3B, in docs/results/tgs.json.
 SECONDS_A_UNIT = {
-    "bf16": Work(matmuls=1.22e-15, attention=3.05e-15, channels=2.64e-11, weights=2.95e-11),
-    "fp8": Work(matmuls=6.74e-16, attention=3.05e-15, channels=2.13e-11, weights=2.95e-11),
+    "bf16": Work(matmuls=1.30e-15, attention=3.05e-15, channels=2.09e-11, weights=3.23e-11),
+    "fp8": Work(matmuls=6.60e-16, attention=3.05e-15, channels=2.03e-11, weights=3.23e-11),
 }
 BANDWIDTH_SHARE = 0.5  # An H100 beside an H200 shows that at most this share of the other work depends on bandwidth.
 PASSES = 3  # a backward pass counts as two forward ones
