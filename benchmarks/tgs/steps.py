@@ -2,7 +2,7 @@
 
 import statistics
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -43,16 +43,18 @@ def measure_length(engine: Engine, options: Options, length: int) -> dict[str, A
 def _laps(engine: Engine, batches: list[Batch], options: Options) -> list[dict[str, Any]]:
     """Times as many steps as the options ask for. The first at a new length counts only if it was warm."""
     device, train = engine.world.device, engine.config.train
-    may_stand_alone = options.steps == 1 and engine.world.on_gpu and not train.cuda_graph and not train.compile
-    if may_stand_alone:
-        torch.cuda.synchronize(device)
     stopwatch = Stopwatch(engine)
-    with _noting_set_up(device) if may_stand_alone else nullcontext([]) as set_up:
+    if options.steps == 1 and engine.world.on_gpu and not train.cuda_graph and not train.compile:
+        torch.cuda.synchronize(device)
+        with _noting_set_up(device) as set_up:
+            stopwatch.restart()
+            first = timed_step(engine, batches, stopwatch)
+        if engine.world.on_main(lambda: first["seconds"] >= LONG_STEP and not set_up):
+            torch.cuda.synchronize(device)  # The optimizer's update would otherwise fall into the next lap.
+            share = first["seconds"] / (first["seconds"] + stopwatch.lap(batches, 0.0)["seconds"])
+            return [first | {"tgs": share * first["tgs"], "mfu": first["mfu"] and share * first["mfu"]}]
+    else:
         first = timed_step(engine, batches, stopwatch)
-    if may_stand_alone and engine.world.on_main(lambda: first["seconds"] >= LONG_STEP and not set_up):
-        torch.cuda.synchronize(device)  # The optimizer's update would otherwise fall into the next lap.
-        share = first["seconds"] / (first["seconds"] + stopwatch.lap(batches, 0.0)["seconds"])
-        return [first | {"tgs": share * first["tgs"], "mfu": first["mfu"] and share * first["mfu"]}]
     second = timed_step(engine, batches, stopwatch)
     laps = [first, second] if abs(first["tgs"] / second["tgs"] - 1) <= AGREEMENT else [second]
     while len(laps) < options.steps or sum(lap["seconds"] for lap in laps) < options.seconds:

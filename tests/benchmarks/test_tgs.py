@@ -1,10 +1,14 @@
 import json
 import time
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 from ranks import run_ranks
 
+from tnl.benchmarks.tgs import Options
+from tnl.benchmarks.tgs.steps import measure_length
 from tnl.common.errors import ConfigError
 from tnl.scripts import bench
 from tnl.training.step.engine import Engine
@@ -85,3 +89,30 @@ def test_fp8_is_measured_and_drawn_beside_bf16(tmp_path):
     configs = json.loads((tmp_path / "tgs.json").read_text())["configs"]
     assert [config["train"]["precision"] for config in configs.values()] == ["auto", "fp8", "fp8"]
     assert "LLaMA, FlashAttention-2, FP8" in (tmp_path / "tgs.md").read_text()
+
+
+@pytest.mark.parametrize(
+    ("seconds", "retries", "steps"), [(3.0, 0, 1), (3.0, 1, 2), (1.0, 0, 2)], ids=["long", "set up", "short"]
+)
+def test_a_long_step_that_set_nothing_up_is_timed_once_with_its_update(monkeypatch, seconds, retries, steps):
+    """A GPU's step returns while its update, of a quarter of a second here, is still running."""
+    gpu = SimpleNamespace(now=0.0, queued=0.25, steps=0)
+
+    def synchronize(_=None):
+        gpu.now, gpu.queued = gpu.now + gpu.queued, 0.0
+
+    def step(batches, lr):
+        synchronize()
+        gpu.now, gpu.queued, gpu.steps = gpu.now + seconds, 0.25, gpu.steps + 1
+        return SimpleNamespace(skipped=False)
+
+    engine = mock.Mock(step=step, flops_per_token=lambda _: 1.0, take_peak_memory_gib=lambda: 1.0)
+    engine.world = SimpleNamespace(device=torch.device("cpu"), on_gpu=True, on_main=lambda function: function())
+    engine.config.train = SimpleNamespace(cuda_graph=False, compile=False, precision="bf16")
+    engine.model.config.vocab_size, engine.mesh.sequence_ranks = 10, 1
+    monkeypatch.setattr("tnl.training.reporting.metrics.time", SimpleNamespace(perf_counter=lambda: gpu.now))
+    monkeypatch.setattr(torch.cuda, "synchronize", synchronize)
+    monkeypatch.setattr(torch.cuda, "memory_stats", lambda _: {"num_alloc_retries": retries * gpu.steps})
+    point = measure_length(engine, Options(out="unused", tokens=130, steps=1, seconds=0), 130)
+    assert point["tgs"] == pytest.approx(130 / (seconds + 0.25))
+    assert gpu.steps == steps
