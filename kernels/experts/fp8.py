@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..short_conv.reference import Conv
-from ..sublayers.gated_unit import LEAST_LENGTH, _lengths
+from ..sublayers.gated_unit import LEAST_LENGTH, row_lengths
 from ..sublayers.matrix import E4M3, E5M2, LEAST_SCALE, Matrix, bounded_scale, empty, peak
 from ..sublayers.reference import measured_scale
 from .passes import Operands, Passes, weight_factors
@@ -22,7 +22,7 @@ class Fp8Passes(Passes):
         self.saturated = saturated
 
     def operands(self, up: Tensor, down: Tensor) -> Operands:
-        lengths = _lengths(up.flatten(0, 1), self._conv).clamp_(min=LEAST_LENGTH).view(up.shape[:2])
+        lengths = row_lengths(up.flatten(0, 1), self._conv).clamp_(min=LEAST_LENGTH).view(up.shape[:2])
         up_factors, down_factors = weight_factors(lengths)
         assert down_factors is not None
         up8 = _empty_weights(up, bounded_scale(1.0, up.device))

@@ -9,8 +9,8 @@ import triton
 import triton.language as tl
 
 from ..relaunch import relaunched
-from ..sublayers.matmuls_triton import _in_layout_of, _load, _overflows, _store, _store_gradient
-from ..sublayers.tiles_triton import _load_vector, add_count, load_scale, store_part
+from ..sublayers.matmuls_triton import in_layout_of, load_block, overflows, store_block, store_gradient
+from ..sublayers.tiles_triton import add_count, load_scale, load_vector, store_part
 from ..tiles_triton import sigmoid
 
 
@@ -54,8 +54,8 @@ def grouped_matmul_kernel(
     scale = load_scale(A_SCALE) * load_scale(B_SCALE)
     for tile in tl.range(tl.program_id(0), _tile_count(END, WIDTH, BM, BN), PROGRAMS, flatten=True):
         _, m, n, first, second = _both_halves(A, B, EXPERTS, tile, K, WIDTH, BM, BN, BK, DOT)
-        _store(OUT, 0, m, n, first * scale)
-        _store(OUT, 1, m, n, second * scale)
+        store_block(OUT, 0, m, n, first * scale)
+        store_block(OUT, 1, m, n, second * scale)
 
 
 @relaunched
@@ -76,11 +76,11 @@ def grouped_glu_kernel(
         expert, m, n, a, b = _both_halves(A, B, EXPERTS, tile, K, WIDTH, BM, BN, BK, DOT)
         a *= to_factor
         b *= to_factor
-        _store(FACTORS, 0, m, n, a)
-        _store(FACTORS, 1, m, n, b)
+        store_block(FACTORS, 0, m, n, a)
+        store_block(FACTORS, 1, m, n, b)
         if SILU:
             a *= _opening(a, LENGTHS, 2 * expert * WIDTH + n, (2 * expert + 1) * WIDTH, factor_scale, A)[1]
-        _store(HIDDEN, 0, m, n, a * b * to_hidden)
+        store_block(HIDDEN, 0, m, n, a * b * to_hidden)
 
 
 @triton.jit
@@ -93,7 +93,7 @@ def _glu_backward_half(
     Returns each row's sum of `dh * hidden`, and its count of saturated gradients.
     """
     part = 4 * expert + half
-    a, b = _load(FACTORS, half, m, n), _in_layout_of(_load(FACTORS, 2 + half, m, n), dh)
+    a, b = load_block(FACTORS, half, m, n), in_layout_of(load_block(FACTORS, 2 + half, m, n), dh)
     da = dh * b
     if SILU:
         z, opening = _opening(a, LENGTHS, part * WIDTH + n, (part + 1) * WIDTH, factor_scale, FACTORS)
@@ -105,14 +105,14 @@ def _glu_backward_half(
     a *= weight
     db = dh * a
     # All results are rounded before the first is stored, or they would not fit in the registers.
-    saturated = tl.sum(_overflows(da) + _overflows(db), 1).to(tl.int32)
+    saturated = tl.sum(overflows(da) + overflows(db), 1).to(tl.int32)
     da, db = da.to(ROWS.dtype), db.to(ROWS.dtype)
     if COLUMNS is None:
-        _store(HIDDEN, half, m, n, a * b)
+        store_block(HIDDEN, half, m, n, a * b)
     else:
-        _store(HIDDEN, half, n, m, (a * b * to_hidden).to(HIDDEN.dtype).T)
-    _store_gradient(ROWS, COLUMNS, half, m, n, da)
-    _store_gradient(ROWS, COLUMNS, 2 + half, m, n, db)
+        store_block(HIDDEN, half, n, m, (a * b * to_hidden).to(HIDDEN.dtype).T)
+    store_gradient(ROWS, COLUMNS, half, m, n, da)
+    store_gradient(ROWS, COLUMNS, 2 + half, m, n, db)
     return d_weight, saturated
 
 
@@ -179,7 +179,7 @@ def weight_gradient_kernel(
             total += part
         total *= tl.load(A_SCALE) * tl.load(B_SCALE)
     if ROW_FACTORS is not None:
-        total *= _load_vector(ROW_FACTORS + expert * M, m, M, BM, 0.0)[:, None]
+        total *= load_vector(ROW_FACTORS + expert * M, m, M, BM, 0.0)[:, None]
     if COLUMN_FACTORS is not None:
-        total *= _load_vector(COLUMN_FACTORS + expert * N, n, N, BN, 0.0)[None, :]
+        total *= load_vector(COLUMN_FACTORS + expert * N, n, N, BN, 0.0)[None, :]
     store_part(OUT + matrix.to(tl.int64) * (M * N), N, m, n, M, N, total.to(OUT.dtype.element_ty))

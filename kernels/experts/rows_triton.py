@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from ..relaunch import relaunched
-from ..sublayers.tiles_triton import _corner, _load_vector, load_part, load_scale, round_and_store, store_part
+from ..sublayers.tiles_triton import corner, load_part, load_scale, load_vector, round_and_store, store_part
 
 
 @triton.jit
@@ -56,7 +56,7 @@ def gather_kernel(
     X, CHOICES, ROWS, COLUMNS, padded, D: tl.constexpr, TOP: tl.constexpr, BM: tl.constexpr, BK: tl.constexpr
 ):
     """Copies each row's token of X into those layouts that are not None. There are `padded` rows, in whole tiles."""
-    m, k = _corner(padded, D, BM, BK)
+    m, k = corner(padded, D, BM, BK)
     choice = tl.load(CHOICES + m + tl.arange(0, BM))[:, None]
     c = k + tl.arange(0, BK)[None, :]
     x = tl.load(X + (choice // TOP).to(tl.int64) * D + c, (choice >= 0) & (c < D), other=0)
@@ -91,10 +91,10 @@ def cast_weights_kernel(
     """Rounds `W * factors / scale` for one tile of an expert's matrix `[M, N]`. Each kind of factor may be None."""
     expert = tl.program_id(1)
     first = expert.to(tl.int64) * (M * N)
-    m, k = _corner(M, N, BM, BK)
+    m, k = corner(M, N, BM, BK)
     x = load_part(W + first, N, m, k, M, N, BM, BK).to(tl.float32) * (1 / load_scale(SCALE))
     if ROW_FACTORS is not None:
-        x *= _load_vector(ROW_FACTORS + expert * M, m, M, BM, 0.0)[:, None]
+        x *= load_vector(ROW_FACTORS + expert * M, m, M, BM, 0.0)[:, None]
     if COLUMN_FACTORS is not None:
-        x *= _load_vector(COLUMN_FACTORS + expert * N, k, N, BK, 0.0)[None, :]
+        x *= load_vector(COLUMN_FACTORS + expert * N, k, N, BK, 0.0)[None, :]
     round_and_store(None if ROWS is None else ROWS + first, COLUMNS + first, x, m, k, M, M, N, N, M)

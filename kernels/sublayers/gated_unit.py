@@ -70,7 +70,7 @@ def _operands(up: Tensor, down: Tensor, conv: Conv | None, context: Context) -> 
     """Returns the lengths that FP8 moves from the up-projection into the down-projection, and both as operands."""
     if not context.is_fp8:
         return None, context.cast(up), context.cast(down)
-    lengths = _lengths(up, conv).clamp_(min=LEAST_LENGTH)
+    lengths = row_lengths(up, conv).clamp_(min=LEAST_LENGTH)
     up8 = empty(up.shape, E4M3, bounded_scale(1.0, up.device))
     context.steps.cast(up, up8, row_factors=lengths.reciprocal())
     both_lengths = _both_lengths(lengths)
@@ -80,7 +80,7 @@ def _operands(up: Tensor, down: Tensor, conv: Conv | None, context: Context) -> 
     return lengths, up8, down8
 
 
-def _lengths(up: Tensor, conv: Conv | None) -> Tensor:
+def row_lengths(up: Tensor, conv: Conv | None) -> Tensor:
     """Returns a bound on each row's factor, divided by `sqrt(d)`. No weight of the row is larger."""
     if conv is None:
         return torch.linalg.vector_norm(up, dim=1, dtype=torch.float32)

@@ -41,17 +41,19 @@ def _both_halves(
 
 
 @triton.jit
-def _load(X, part, m, n):
+def load_block(X, part, m, n):
+    """Loads in fp32 the block of a descriptor's part that starts at row m and column n."""
     return X.load([part, m, n]).reshape(X.block_shape[1], X.block_shape[2]).to(tl.float32)
 
 
 @triton.jit
-def _store(X, part, m, n, x):
+def store_block(X, part, m, n, x):
+    """Rounds x into the block of a descriptor's part that starts at row m and column n."""
     X.store([part, m, n], x.to(X.dtype).reshape(1, x.shape[0], x.shape[1]))
 
 
 @triton.jit
-def _in_layout_of(x, other):
+def in_layout_of(x, other):
     """Returns x, spread over the threads as `other` is. Triton would otherwise repeat later work in a second layout."""
     if IS_INTERPRETED:
         return x
@@ -80,8 +82,8 @@ def add_matmul_kernel(
     scale = load_scale(A_SCALE) * load_scale(B_SCALE)
     for tile in tl.range(tl.program_id(0), _tile_count(total, WIDTH, BM, BN), PROGRAMS, flatten=True):
         m, n, first, second = _both_halves(A, B, tile, total, K, WIDTH, BM, BN, BK, GROUP)
-        _store(OUT, 0, m, n, _load(RESIDUAL, 0, m, n) + first * scale)
-        _store(OUT, 1, m, n, _load(RESIDUAL, 1, m, n) + second * scale)
+        store_block(OUT, 0, m, n, load_block(RESIDUAL, 0, m, n) + first * scale)
+        store_block(OUT, 1, m, n, load_block(RESIDUAL, 1, m, n) + second * scale)
 
 
 @triton.jit
@@ -95,7 +97,7 @@ def _rounded(z, FORMAT: tl.constexpr):
 def _store_logits(OUT, half, m, n, z, VOCAB: tl.constexpr, WIDTH: tl.constexpr, BN: tl.constexpr):
     """Returns the logits as they were stored, and -inf outside the vocabulary."""
     z = _rounded(z, OUT.dtype)
-    _store(OUT, half, m, n, z)
+    store_block(OUT, half, m, n, z)
     z = z.to(tl.float32)
     if VOCAB < 2 * WIDTH or WIDTH % BN != 0:
         z = tl.where(n + tl.arange(0, BN)[None, :] < min(WIDTH, VOCAB - half * WIDTH), z, -float("inf"))
@@ -129,7 +131,7 @@ def _store_exponentials(OUT, half, m, n, z, shift, VOCAB: tl.constexpr, WIDTH: t
     e = tl.exp2(z * LOG2E - shift)
     if VOCAB < 2 * WIDTH or WIDTH % BN != 0:
         e = tl.where(n + tl.arange(0, BN)[None, :] < min(WIDTH, VOCAB - half * WIDTH), e, 0.0)
-    _store(OUT, half, m, n, _rounded(e, OUT.dtype))
+    store_block(OUT, half, m, n, _rounded(e, OUT.dtype))
     return e
 
 
@@ -155,9 +157,9 @@ def exp_matmul_kernel(
 def _store_silu(OUT, SLOPE, half, m, n, z):
     opening = sigmoid(z)
     y = z * opening
-    _store(OUT, half, m, n, y)
+    store_block(OUT, half, m, n, y)
     if SLOPE is not None:
-        _store(SLOPE, half, m, n, slope_to_store(opening + y * (1 - opening)))
+        store_block(SLOPE, half, m, n, slope_to_store(opening + y * (1 - opening)))
 
 
 @relaunched
@@ -194,16 +196,16 @@ def glu_matmul_kernel(
         a *= to_factor
         b *= to_factor
         if FACTORS is not None:
-            _store(FACTORS, 0, m, n, a)
-            _store(FACTORS, 1, m, n, b)
+            store_block(FACTORS, 0, m, n, a)
+            store_block(FACTORS, 1, m, n, b)
         if HIDDEN is not None:
             if SILU:
                 a *= sigmoid(_before_silu(a, LENGTHS, n, factor_scale, WIDTH))
-            _store(HIDDEN, 0, m, n, a * b * to_hidden)
+            store_block(HIDDEN, 0, m, n, a * b * to_hidden)
 
 
 @triton.jit
-def _overflows(x):
+def overflows(x):
     """Returns 1.0 where x does not fit E5M2, and 0.0 elsewhere. Comparing through a predicate takes twice as long."""
     if IS_INTERPRETED:
         return (tl.abs(x) > GRADIENT_MAX).to(tl.float32)
@@ -215,11 +217,11 @@ def _overflows(x):
 
 
 @triton.jit
-def _store_gradient(ROWS, COLUMNS, part, m, n, x):
+def store_gradient(ROWS, COLUMNS, part, m, n, x):
     """Writes x by rows, and in FP8 also by columns."""
-    _store(ROWS, part, m, n, x)
+    store_block(ROWS, part, m, n, x)
     if COLUMNS is not None:
-        _store(COLUMNS, part, n, m, x.T)
+        store_block(COLUMNS, part, n, m, x.T)
 
 
 @triton.jit
@@ -228,7 +230,7 @@ def _glu_backward_half(
     SILU: tl.constexpr, WIDTH: tl.constexpr,
 ):  # fmt: skip
     """Stores the results for one half of the hidden channels. The factors' parts are a's two halves, and then b's."""
-    a, b = _load(FACTORS, half, m, n), _in_layout_of(_load(FACTORS, 2 + half, m, n), dh)
+    a, b = load_block(FACTORS, half, m, n), in_layout_of(load_block(FACTORS, 2 + half, m, n), dh)
     da = dh * b
     if SILU:
         z = _before_silu(a, LENGTHS, half * WIDTH + n, factor_scale, 2 * WIDTH)
@@ -237,14 +239,14 @@ def _glu_backward_half(
         a *= opening
     db = dh * a
     # All results are rounded before the first is stored, or they would not fit in the registers.
-    saturated = tl.sum(_overflows(da) + _overflows(db), 1).to(tl.int32)
+    saturated = tl.sum(overflows(da) + overflows(db), 1).to(tl.int32)
     da, db = da.to(ROWS.dtype), db.to(ROWS.dtype)
     if COLUMNS is None:
-        _store(HIDDEN, half, m, n, a * b)
+        store_block(HIDDEN, half, m, n, a * b)
     else:
-        _store(HIDDEN, half, n, m, (a * b * to_hidden).to(HIDDEN.dtype).T)
-    _store_gradient(ROWS, COLUMNS, half, m, n, da)
-    _store_gradient(ROWS, COLUMNS, 2 + half, m, n, db)
+        store_block(HIDDEN, half, n, m, (a * b * to_hidden).to(HIDDEN.dtype).T)
+    store_gradient(ROWS, COLUMNS, half, m, n, da)
+    store_gradient(ROWS, COLUMNS, 2 + half, m, n, db)
     return saturated
 
 

@@ -31,7 +31,7 @@ ROUND_E5M2 = tl.constexpr(ROUND.format("e5m2"))
 
 
 @triton.jit
-def _corner(total, width, BM: tl.constexpr, BK: tl.constexpr):
+def corner(total, width, BM: tl.constexpr, BK: tl.constexpr):
     """Returns this program's first row and first column."""
     in_group = GROUP * tl.cdiv(width, BK)
     first = tl.program_id(0) // in_group * GROUP
@@ -57,7 +57,7 @@ def store_part(X, stride, m, k, total, width, x, EVICTION: tl.constexpr = NORMAL
 
 
 @triton.jit
-def _load_vector(X, first, size, B: tl.constexpr, other):
+def load_vector(X, first, size, B: tl.constexpr, other):
     return tl.load(X + first + tl.arange(0, B), tl.arange(0, B) < size - first, other=other)
 
 
@@ -119,14 +119,14 @@ def cast_kernel(
     total, padded, width, x_stride, rows_stride, BM: tl.constexpr, BK: tl.constexpr,
 ):  # fmt: skip
     """Rounds `X * slope * factors / scale`. SLOPE, the factors and the count of SATURATED values may each be None."""
-    m, k = _corner(total, width, BM, BK)
+    m, k = corner(total, width, BM, BK)
     x = load_part(X, x_stride, m, k, total, width, BM, BK).to(tl.float32) * (1 / load_scale(SCALE))
     if SLOPE is not None:
         x *= stored_slope(load_part(SLOPE, width, m, k, total, width, BM, BK))
     if ROW_FACTORS is not None:
-        x *= _load_vector(ROW_FACTORS, m, total, BM, 0.0)[:, None]
+        x *= load_vector(ROW_FACTORS, m, total, BM, 0.0)[:, None]
     if COLUMN_FACTORS is not None:
-        x *= _load_vector(COLUMN_FACTORS, k, width, BK, 0.0)[None, :]
+        x *= load_vector(COLUMN_FACTORS, k, width, BK, 0.0)[None, :]
     round_and_store(ROWS, COLUMNS, x, m, k, total, padded, width, rows_stride, padded)
     if SATURATED is not None:
         add_count(SATURATED, tl.abs(x) > GRADIENT_MAX)
@@ -136,7 +136,7 @@ def cast_kernel(
 @triton.jit(do_not_specialize=["total"])
 def transpose_kernel(ROWS, COLUMNS, SATURATED, total, padded, width, rows_stride, BM: tl.constexpr, BK: tl.constexpr):
     """Copies bytes from one layout to the other. Unless SATURATED is None, it counts those at E5M2's largest value."""
-    m, k = _corner(total, width, BM, BK)
+    m, k = corner(total, width, BM, BK)
     x = load_part(ROWS, rows_stride, m, k, total, width, BM, BK)
     store_part(COLUMNS, padded, k, m, width, padded, x.T)
     if SATURATED is not None:
@@ -147,12 +147,12 @@ def transpose_kernel(ROWS, COLUMNS, SATURATED, total, padded, width, rows_stride
 @triton.jit(do_not_specialize=["total"])
 def rescale_kernel(X, ROW_FACTORS, COLUMN_FACTORS, total, width, BM: tl.constexpr, BK: tl.constexpr):
     """Computes `X *= factors` for a matrix that is not in FP8. Either kind of factor may be None."""
-    m, k = _corner(total, width, BM, BK)
+    m, k = corner(total, width, BM, BK)
     x = load_part(X, width, m, k, total, width, BM, BK).to(tl.float32)
     if ROW_FACTORS is not None:
-        x *= _load_vector(ROW_FACTORS, m, total, BM, 0.0)[:, None]
+        x *= load_vector(ROW_FACTORS, m, total, BM, 0.0)[:, None]
     if COLUMN_FACTORS is not None:
-        x *= _load_vector(COLUMN_FACTORS, k, width, BK, 0.0)[None, :]
+        x *= load_vector(COLUMN_FACTORS, k, width, BK, 0.0)[None, :]
     store_part(X, width, m, k, total, width, x.to(X.dtype.element_ty))
 
 
@@ -163,9 +163,9 @@ def softmax_gradient_kernel(
     IGNORE: tl.constexpr, BM: tl.constexpr, BK: tl.constexpr, Z_LOSS: tl.constexpr,
 ):  # fmt: skip
     """Rounds `((1 + 2 Z_LOSS log_total) exp(logits - log_total) - one_hot(target)) / scale`."""
-    m, k = _corner(total, width, BM, BK)
-    target = _load_vector(TARGETS, m, total, BM, IGNORE).to(tl.int32)[:, None]
-    log_total = _load_vector(LOG_TOTALS, m, total, BM, 0.0)[:, None]
+    m, k = corner(total, width, BM, BK)
+    target = load_vector(TARGETS, m, total, BM, IGNORE).to(tl.int32)[:, None]
+    log_total = load_vector(LOG_TOTALS, m, total, BM, 0.0)[:, None]
     token = k + tl.arange(0, BK)[None, :]
     p = tl.exp(_widen(load_part(LOGITS, width, m, k, total, width, BM, BK)) - log_total)
     if Z_LOSS != 0:

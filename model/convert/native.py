@@ -56,7 +56,7 @@ def native_architecture(architecture: Architecture, max_length: int) -> Architec
     if foreign := of_architecture(plain):
         title = foreign.title
         plain.tie_word_embeddings &= foreign.can_tie
-        obstacles = [f"it has no mixer {name}" for name in used if name not in foreign.mixers]
+        obstacles = [f"that class has no mixer {name}" for name in used if name not in foreign.mixers]
         obstacles += foreign.obstacles(plain) + _unless_default(plain, ["short_conv", "feed_forward", "qkv_bias"])
         obstacles += [] if foreign.has_experts else _unless_default(plain, ["experts"])
     elif list(used) == ["softmax"]:
@@ -90,4 +90,4 @@ def native_weights(architecture: Architecture, weights: dict[str, Tensor]) -> di
 
 def _unless_default(architecture: Architecture, keys: list[str]) -> list[str]:
     changed = [key for key in keys if getattr(architecture, key) != getattr(Architecture, key)]
-    return [f"it has no model.{key}={getattr(architecture, key)}" for key in changed]
+    return [f"that class has no model.{key}={getattr(architecture, key)}" for key in changed]

@@ -41,7 +41,7 @@ class Qwen35(ForeignModel):
             return []
         found = [f"model.{key} must be true" for key in ("qk_norm", "softmax_gate") if not getattr(architecture, key)]
         if architecture.window is not None:
-            found.append(f"it has no window, so max_length must be at most model.window={architecture.window}")
+            found.append(f"that class has no window, so max_length must be at most model.window={architecture.window}")
         if architecture.rotary_fraction == 0:
             found.append("model.rotary_fraction must be above 0")
         return found

@@ -111,14 +111,14 @@ def test_a_scaled_embedding_plain_norms_and_a_window_that_covers_the_context_fol
     ("overrides", "message"),
     [
         ("model=gla_tiny", r"no native class for model.mixers=\[gla\]"),
-        ("model=delta_tiny model.mixers=[delta,mamba2]", "as Qwen3.5: it has no mixer mamba2"),
+        ("model=delta_tiny model.mixers=[delta,mamba2]", "as Qwen3.5: that class has no mixer mamba2"),
         (
             "model=delta_tiny model.mixers=[delta,softmax] model.window=8 model.short_conv=4 model.glu_activation=none",
-            "qk_norm must be true; model.softmax_gate must be true; .* at most model.window=8; it has no "
+            "qk_norm must be true; model.softmax_gate must be true; .* at most model.window=8; that class has no "
             "model.short_conv=4; model.glu_activation must be silu. Leave out format=native",
         ),
         ("model=mamba2_tiny model.state_heads=5", "as Granite 4.0: model.state_heads times .*160, must be a multiple"),
-        ("model=llama_tiny model.qk_norm=true model.qkv_bias=true", "as Qwen3: it has no model.qkv_bias=True"),
+        ("model=llama_tiny model.qk_norm=true model.qkv_bias=true", "as Qwen3: that class has no model.qkv_bias=True"),
     ],
 )
 def test_all_that_stands_in_the_way_is_named(overrides, message):
