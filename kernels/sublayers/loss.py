@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..dense.cross_entropy import IGNORE, ROW_MULTIPLE, SLICE_BYTES, add_head_gradient
+from ..dense.cross_entropy import IGNORE, ROW_MULTIPLE, SLICE_BYTES, add_head_gradient, linear_cross_entropy
 from ..derivatives import refuse_differentiated_backward
 from .context import Context
 from .matrix import E5M2, WIDTH_MULTIPLE, Matrix, constant, empty
@@ -18,6 +18,8 @@ SLICES_PER_GROUP = 6
 
 def head_loss(x: Tensor, weight: Tensor, targets: Tensor, *, context: Context, z_loss: float = 0.0) -> Tensor:
     """Computes `linear_cross_entropy`. FP8's scale has room for a `z_loss` of 0.01 up to a logsumexp of 37."""
+    if len(x) == 0:  # A descriptor cannot be empty.
+        return linear_cross_entropy(x, weight, targets, "torch")
     vocabulary = len(weight)
     if vocabulary % WIDTH_MULTIPLE:
         weight = F.pad(weight, (0, 0, 0, -vocabulary % WIDTH_MULTIPLE))

@@ -13,7 +13,8 @@ from ..relaunch import relaunched
 
 HEADROOM = tl.constexpr(60.0)  # The shift is this much above the target's logit, so a row sums to exp(loss - 60).
 LARGEST_SUM = tl.constexpr(2.0**86)  # This is a loss of about 120. A row with more is shifted by its true maximum.
-LEAST_GROWTH = tl.constexpr(2.0**-20)
+LEAST_GROWTH = tl.constexpr(2.0**-20)  # This stands in for a z-loss factor of 0, by which a kernel divides.
+NO_TARGET = tl.constexpr(2.0**100)
 
 
 @triton.jit
@@ -30,10 +31,11 @@ def _logits(X, W, ids, real, D: tl.constexpr, BD: tl.constexpr):
 @relaunched
 @triton.jit
 def target_logit_kernel(X, W, TARGETS, OUT, VOCAB: tl.constexpr, D: tl.constexpr, BD: tl.constexpr):
-    """Computes one row's logit for its target, or for the nearest id if that is outside the vocabulary."""
+    """Computes one row's logit for its target. A row without a target gets one that makes its exponentials 0."""
     row = tl.program_id(0).to(tl.int64)
-    ids = tl.minimum(tl.maximum(tl.load(TARGETS + row + tl.arange(0, 1)), 0), VOCAB - 1)
-    tl.store(OUT + row, tl.sum(_logits(X + row * D, W, ids, ids >= 0, D, BD)))
+    ids = tl.load(TARGETS + row + tl.arange(0, 1))
+    is_valid = (ids >= 0) & (ids < VOCAB)
+    tl.store(OUT + row, tl.sum(tl.where(is_valid, _logits(X + row * D, W, ids, is_valid, D, BD), NO_TARGET)))
 
 
 @triton.jit
@@ -69,11 +71,12 @@ def subtract_target_kernel(
     shift = target_logit + HEADROOM
     if mass > LARGEST_SUM:
         mass, shift = _shift_by_maximum(X + row * D, W, EXPONENTIALS, VOCAB, D, BV, BD)
+    is_valid = (target >= 0) & (target < VOCAB)
+    mass = tl.where(is_valid, mass, 1.0)
     growth = 1 + 2 * Z_LOSS * (shift + tl.log(mass))
     growth = tl.where(tl.abs(growth) < LEAST_GROWTH, LEAST_GROWTH, growth)
-    is_valid = (target >= 0) & (target < VOCAB)
     of_target = tl.exp(target_logit - shift)
     tl.store(EXPONENTIALS + target, (of_target - mass / growth).to(EXPONENTIALS.dtype.element_ty), is_valid)
     loss = tl.where(is_valid, shift - target_logit + tl.log(mass), float("nan"))
-    tl.store(FACTORS + row, tl.where(target == IGNORE, 0.0, growth / mass))
+    tl.store(FACTORS + row, tl.where(is_valid, growth / mass, 0.0))
     tl.store(LOSSES + row, tl.where(target == IGNORE, 0.0, loss))

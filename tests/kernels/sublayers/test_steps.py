@@ -7,6 +7,8 @@ from helpers import DEVICE, GPU, bounds, error
 from tnl.kernels.lightning import passes
 from tnl.kernels.short_conv.reference import Conv
 from tnl.kernels.sublayers import launcher, reference
+from tnl.kernels.sublayers.context import Context, Fp8Context
+from tnl.kernels.sublayers.loss import head_loss
 from tnl.kernels.sublayers.matrix import E4M3, E5M2, LEAST_SCALE, Matrix, empty
 from tnl.training.hardware import has_fp8
 
@@ -237,6 +239,15 @@ def test_the_factored_softmax_is_exact_for_a_loss_of_any_size():
     expected.sum().backward()
     assert torch.allclose(losses.double(), expected, rtol=1e-5, atol=1e-4)
     assert torch.allclose(gradient.double(), logits.grad, rtol=0.01 if GPU else 1e-4, atol=1e-6)
+
+
+@BOTH_PRECISIONS
+@pytest.mark.parametrize("rows", [0, 3])
+def test_without_targets_the_loss_and_its_gradients_are_zero(fp8, rows):
+    x, w = random(rows, 32).requires_grad_(), (100 * random(40, 32)).requires_grad_()
+    context = Fp8Context("triton", DEVICE) if fp8 else Context("triton")
+    loss = head_loss(x, w, torch.full((rows,), -100, device=DEVICE), context=context, z_loss=0.01)
+    assert not any(y.any() for y in (loss, *torch.autograd.grad(loss, (x, w))))
 
 
 @pytest.mark.parametrize("steps", [reference, launcher])
