@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from ...common.errors import ConfigError
+from ...configs.schema import Config
 from ...data.sampling.stream import Batch
 from ...training.feeding.loader import pin
 from ...training.hardware import take_peak_memory_gib
@@ -42,14 +43,14 @@ def measure_length(engine: Engine, options: Options, length: int) -> dict[str, A
 
 def _laps(engine: Engine, batches: list[Batch], options: Options) -> list[dict[str, Any]]:
     """Times as many steps as the options ask for. The first at a new length counts only if it was warm."""
-    device, train = engine.world.device, engine.config.train
+    device = engine.world.device
     stopwatch = Stopwatch(engine)
-    if options.steps == 1 and engine.world.on_gpu and not train.cuda_graph and not train.compile:
+    if options.steps == 1 and engine.world.on_gpu and not _prepares_each_shape(engine.config):
         torch.cuda.synchronize(device)
         with _noting_set_up(device) as set_up:
             stopwatch.restart()
             first = timed_step(engine, batches, stopwatch)
-        if engine.world.on_main(lambda: first["seconds"] >= LONG_STEP and not set_up):
+        if engine.world.on_main(lambda: first["seconds"] >= max(LONG_STEP, options.seconds) and not set_up):
             torch.cuda.synchronize(device)  # The optimizer's update would otherwise fall into the next lap.
             share = first["seconds"] / (first["seconds"] + stopwatch.lap(batches, 0.0)["seconds"])
             return [first | {"tgs": share * first["tgs"], "mfu": first["mfu"] and share * first["mfu"]}]
@@ -60,6 +61,11 @@ def _laps(engine: Engine, batches: list[Batch], options: Options) -> list[dict[s
     while len(laps) < options.steps or sum(lap["seconds"] for lap in laps) < options.seconds:
         laps.append(timed_step(engine, batches, stopwatch))
     return laps
+
+
+def _prepares_each_shape(config: Config) -> bool:
+    """Tells whether a first step may capture, trace or build a cuDNN plan, none of which `_noting_set_up` sees."""
+    return bool(config.train.cuda_graph or config.train.compile) or config.model.softmax_kernel == "cudnn"
 
 
 @contextmanager

@@ -92,9 +92,10 @@ def test_fp8_is_measured_and_drawn_beside_bf16(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("seconds", "retries", "steps"), [(3.0, 0, 1), (3.0, 1, 2), (1.0, 0, 2)], ids=["long", "set up", "short"]
+    ("seconds", "retries", "kernel", "steps"),
+    [(3.0, 0, "flash", 1), (3.0, 1, "flash", 2), (3.0, 0, "cudnn", 2), (1.0, 0, "flash", 2)],
 )
-def test_a_long_step_that_set_nothing_up_is_timed_once_with_its_update(monkeypatch, seconds, retries, steps):
+def test_a_long_step_that_set_nothing_up_is_timed_once_with_its_update(monkeypatch, seconds, retries, kernel, steps):
     """A GPU's step returns while its update, of a quarter of a second here, is still running."""
     gpu = SimpleNamespace(now=0.0, queued=0.25, steps=0)
 
@@ -109,6 +110,7 @@ def test_a_long_step_that_set_nothing_up_is_timed_once_with_its_update(monkeypat
     engine = mock.Mock(step=step, flops_per_token=lambda _: 1.0, take_peak_memory_gib=lambda: 1.0)
     engine.world = SimpleNamespace(device=torch.device("cpu"), on_gpu=True, on_main=lambda function: function())
     engine.config.train = SimpleNamespace(cuda_graph=False, compile=False, precision="bf16")
+    engine.config.model.softmax_kernel = kernel
     engine.model.config.vocab_size, engine.mesh.sequence_ranks = 10, 1
     monkeypatch.setattr("tnl.training.reporting.metrics.time", SimpleNamespace(perf_counter=lambda: gpu.now))
     monkeypatch.setattr(torch.cuda, "synchronize", synchronize)
