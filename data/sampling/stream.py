@@ -55,6 +55,7 @@ class TokenStream:
         self._num_windows = ceil_div(runs, LANES)
         self._lanes = np.arange(0, runs, self._num_windows)  # the first run of each
         self._lane_tokens = np.diff(corpus.next_boundary(self._lanes * self._run), append=corpus.num_tokens)
+        self._run_boundaries = lru_cache(4)(lambda *place: corpus.next_boundary(self._run_starts(*place)))
         self._tokens_before = lru_cache(256)(self._count_tokens_before)
         self._window = lru_cache(8)(self._shuffle_window)
 
@@ -124,7 +125,7 @@ class TokenStream:
         """Counts an epoch's tokens before a window, by summing the range that has been read of each lane."""
         first = self._run_starts(epoch, 0)
         current = self._run_starts(epoch, window)
-        arcs = self.corpus.next_boundary(current) - self.corpus.next_boundary(first)
+        arcs = self._run_boundaries(epoch, window) - self._run_boundaries(epoch, 0)
         wrapped = current < first  # these lanes have passed their end and begun again
         return int(arcs.sum() + self._lane_tokens[wrapped].sum())
 

@@ -60,8 +60,8 @@ class CheckedArray:
         entries = _mapped(self, self.path, self.dtype)
         indices = np.minimum(entries.searchsorted(values), len(entries) - 1)
         if not self._is_verified:
-            around = np.append(np.maximum(indices - 1, 0), indices)
-            for block in set((around // self._per_block).tolist()):
+            found = indices.reshape(-1).tolist()  # NumPy's overhead would dominate for so few.
+            for block in {max(index - back, 0) // self._per_block for index in found for back in (0, 1)}:
                 self._check_block(block)
         return indices, entries[indices]
 
@@ -85,10 +85,9 @@ class CheckedArray:
 
     def find_table(self) -> Path | None:
         """Returns the table beside the file or, for a corpus that was prepared without tables, the one in the cache."""
-        paths = (table_beside(self.path), self._cached_table)
-        return next(
-            (p for p in paths if os.path.isfile(p) and p.stat().st_size == self._num_blocks * CRC.itemsize), None
-        )
+        if self._is_table(beside := table_beside(self.path)):
+            return beside
+        return cached if self._is_table(cached := self._cached_table) else None
 
     def cache_table(self, wait: bool) -> None:
         """Writes the table into the cache, unless another process has done so or, without `wait`, is doing so."""
@@ -96,6 +95,9 @@ class CheckedArray:
         with suppress(Timeout), FileLock(self._cached_table.with_suffix(".lock"), timeout=-1 if wait else 0):
             if not self.find_table():
                 self.write_table(self._cached_table)
+
+    def _is_table(self, path: Path) -> bool:
+        return os.path.isfile(path) and path.stat().st_size == self._num_blocks * CRC.itemsize
 
     @property
     def _cached_table(self) -> Path:
