@@ -27,6 +27,7 @@ from tnl.model.decoding.cache import TnlCache
 from tnl.model.decoding.slots import Slots
 from tnl.model.decoding.step import advance
 from tnl.model.modeling import TnlForCausalLM
+from tnl.model.parts.fused import misfit_widths
 from tnl.training.optimizers.muon import orthogonalise
 from tnl.training.step.fusing import use_fp8, use_fused
 
@@ -100,7 +101,7 @@ def train_and_generate(model):
             model(ids, cache=cache, logits_to_keep=1)
         for rows in DECODING_BATCHES:
             advance(model, ids.new_zeros(rows), Slots.empty(model.model.layers, rows, TOKENS, ids.device))
-    for use in (use_fused, use_fp8):
+    for use in () if misfit_widths(model.config.architecture) else (use_fused, use_fp8):  # A run refuses those.
         use(model, torch.bfloat16)
         model(ids, targets=ids).loss.backward()
 

@@ -83,4 +83,7 @@ def test_a_preset_has_the_active_parameters_of_the_dense_one(family, size):
     architecture = preset_config(f"{family}_moe_{size}").model
     sparse, dense = meta_model(architecture), meta_model(replace(architecture, experts=0))
     assert sparse.active_parameters() == pytest.approx(dense.num_parameters(), rel=0.07)  # Widths are within 10%.
-    assert sparse.num_parameters() > 4 * dense.num_parameters()
+    # A family with larger mixers has narrower experts, so only the feed-forward layers grow alike in all families.
+    mixture, glu = (sum(x.numel() for x in model.model.layers[-1].mlp.parameters()) for model in (sparse, dense))
+    assert mixture > 6 * glu
+    assert family != "tnl" or sparse.num_parameters() > 4 * dense.num_parameters()
