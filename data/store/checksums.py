@@ -29,6 +29,7 @@ log = logging.getLogger(__name__)
 BLOCK_BYTES = 1 << 16
 CRC = np.dtype("<u4")
 MAPPED_FILES = 384  # Each mapped file holds a descriptor, and a process may have as few as 1,024.
+SMALL_TABLE_BLOCKS = 256  # A table of this many blocks takes 1 KiB.
 HASHING_THREADS = 8
 
 
@@ -60,8 +61,8 @@ class CheckedArray:
         entries = _mapped(self, self.path, self.dtype)
         indices = np.minimum(entries.searchsorted(values), len(entries) - 1)
         if not self._is_verified:
-            found = indices.reshape(-1).tolist()  # NumPy's overhead would dominate for so few.
-            for block in {max(index - back, 0) // self._per_block for index in found for back in (0, 1)}:
+            around = np.append(np.maximum(indices - 1, 0), indices)
+            for block in set((around // self._per_block).tolist()):
                 self._check_block(block)
         return indices, entries[indices]
 
@@ -108,6 +109,20 @@ class CheckedArray:
         return self.find_table()
 
     @cached_property
+    def _small_table(self) -> np.ndarray | None:
+        """Holds a small table, such as that of a shard's offsets, in memory, where it displaces no mapped file."""
+        if self._table is None or self._num_blocks > SMALL_TABLE_BLOCKS:
+            return None
+        with reading(self._table) as file:
+            return np.frombuffer(file.read(), CRC)
+
+    def _stored_crc(self, block: int) -> int | None:
+        if self._table is None:
+            return None
+        table = _mapped(self, self._table, CRC) if self._small_table is None else self._small_table
+        return int(table[block])
+
+    @cached_property
     def _is_checked(self) -> bytearray:
         return bytearray(self._num_blocks)
 
@@ -115,7 +130,7 @@ class CheckedArray:
         if self._is_checked[block] or self._is_verified:
             return
         data = _mapped(self, self.path, self.dtype)[block * self._per_block : (block + 1) * self._per_block].data
-        if self._table is None or self._crc(data) != _mapped(self, self._table, CRC)[block]:
+        if self._crc(data) != self._stored_crc(block):
             self.verify()  # This passes if only the table is missing or damaged.
         self._is_checked[block] = True
 
