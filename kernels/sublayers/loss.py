@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..dense.cross_entropy import IGNORE, ROW_MULTIPLE, SLICE_BYTES, add_head_gradient, linear_cross_entropy
+from ..dense.cross_entropy import IGNORE, ROW_MULTIPLE, SLICE_BYTES, add_head_gradient, linear_cross_entropy, slice_rows
 from ..derivatives import refuse_differentiated_backward
 from .context import Context
 from .matrix import E5M2, WIDTH_MULTIPLE, Matrix, constant, empty
@@ -53,9 +53,13 @@ class _SummedLoss(torch.autograd.Function):
 def _passes(
     x: Tensor, weight: Tensor, targets: Tensor, dx: Tensor, vocabulary: int, context: Context, z_loss: float
 ) -> tuple[list[Tensor], Tensor]:
-    """Fills dx, and returns each slice's losses and the weight's gradient. `softmax_triton.py` explains the factors."""
+    """Fills dx, and returns each slice's losses and the weight's gradient.
+
+    The logits' gradient comes as unnormalised exponentials and a factor for each token. The factors are applied to dx
+    and to x, which are far smaller than the logits.
+    """
     steps = context.steps
-    rows = max(1, SLICE_BYTES // (len(weight) * x.element_size() * ROW_MULTIPLE)) * ROW_MULTIPLE
+    rows = slice_rows(weight, "triton")
     losses = []
     d_weight = torch.zeros_like(weight, dtype=torch.float32)
     for x_slice, dx_slice, ids in zip(*(y.split(rows) for y in (x, dx, targets))):
@@ -72,7 +76,7 @@ def _passes(
 def _fp8_passes(
     x: Tensor, weight: Tensor, targets: Tensor, dx: Tensor, vocabulary: int, context: Context, z_loss: float
 ) -> tuple[list[Tensor], Any]:
-    """Does the work of `_passes` in FP8, whose range holds only a normalised softmax."""
+    """Fills dx, and returns each slice's losses and the weight's gradient. FP8's range needs a normalised softmax."""
     steps = context.steps
     w = context.cast(weight)
     rows = max(1, SLICE_BYTES // (2 * len(weight) * x.element_size() * ROW_MULTIPLE)) * ROW_MULTIPLE

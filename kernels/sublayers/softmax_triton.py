@@ -13,8 +13,8 @@ from ..relaunch import relaunched
 
 HEADROOM = tl.constexpr(60.0)  # The shift is this much above the target's logit, so a row sums to exp(loss - 60).
 LARGEST_SUM = tl.constexpr(2.0**86)  # This is a loss of about 120. A row with more is shifted by its true maximum.
-LEAST_GROWTH = tl.constexpr(2.0**-20)  # This stands in for a z-loss factor of 0, by which a kernel divides.
-NO_TARGET = tl.constexpr(2.0**100)
+LEAST_GROWTH = tl.constexpr(2.0**-20)  # The z-loss factor `1 + 2 z_loss logsumexp` is a divisor, so it must not be 0.
+NO_TARGET = tl.constexpr(2.0**100)  # A row without a target gets this as its target's logit.
 
 
 @triton.jit

@@ -106,7 +106,10 @@ def round_and_store(ROWS, COLUMNS, x, m, k, total, padded, width, rows_stride, c
 
 @triton.jit
 def measured_scale_kernel(X, SCALE_BITS, size, BLOCK: tl.constexpr):
-    """Raises an E4M3 scale until it holds BLOCK values. Magnitudes order as their bits do, with NaN last."""
+    """Sets `scale = max(scale, max(|x|) / 448)` for BLOCK values of X, so that `x / scale` fits in E4M3.
+
+    The maximum is taken over the floats' bits as integers, which keeps their order and lets a NaN win.
+    """
     at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     scales = tl.load(X + at, at < size, other=0.0).to(tl.float32) * (1 / ACTIVATION_MAX)
     tl.atomic_max(SCALE_BITS, tl.max(scales.to(tl.int32, bitcast=True) & 0x7FFFFFFF), sem="relaxed")

@@ -1,6 +1,5 @@
 """Switches a model that is in training to the fused sublayers, in its own dtype or in FP8."""
 
-from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -15,18 +14,17 @@ from .compiling import inductor_for_flat_weights
 
 def use_fused(model: TnlForCausalLM, dtype: torch.dtype, compile_layers: bool = False) -> None:
     """Makes the blocks and the loss run on the fused sublayers. The model is on its device, and will be in `dtype`."""
-    context = Context(resolve_backend(model.config.backend, model.device, dtype))
-    fuse_blocks(model, context, _compiler(compile_layers))
-    model.fused_head_loss = partial(head_loss, context=context)
+    _fuse(model, Context(resolve_backend(model.config.backend, model.device, dtype)), compile_layers)
 
 
 def use_fp8(model: TnlForCausalLM, dtype: torch.dtype, compile_layers: bool = False) -> Fp8Context:
     """Makes the blocks and the loss train in FP8. The model is on its device, and its weights will be in `dtype`."""
     context = Fp8Context(resolve_backend(model.config.backend, model.device, dtype), model.device)
-    fuse_blocks(model, context, _compiler(compile_layers))
-    model.fused_head_loss = partial(head_loss, context=context)
+    _fuse(model, context, compile_layers)
     return context
 
 
-def _compiler(wanted: bool) -> Callable | None:
-    return partial(torch.compile, dynamic=True, backend=inductor_for_flat_weights) if wanted else None
+def _fuse(model: TnlForCausalLM, context: Context, compile_layers: bool) -> None:
+    compiler = partial(torch.compile, dynamic=True, backend=inductor_for_flat_weights) if compile_layers else None
+    fuse_blocks(model, context, compiler)
+    model.fused_head_loss = partial(head_loss, context=context)
