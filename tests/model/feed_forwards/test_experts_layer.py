@@ -86,4 +86,5 @@ def test_a_preset_has_the_active_parameters_of_the_dense_one(family, size):
     # A family with larger mixers has narrower experts, so only the feed-forward layers grow alike in all families.
     mixture, glu = (sum(x.numel() for x in model.model.layers[-1].mlp.parameters()) for model in (sparse, dense))
     assert mixture > 6 * glu
-    assert family != "tnl" or sparse.num_parameters() > 4 * dense.num_parameters()
+    has_large_mixers = family in ("delta", "kda", "kda_hybrid", "ling", "mamba", "mamba2")
+    assert has_large_mixers or sparse.num_parameters() > 4 * dense.num_parameters()

@@ -122,10 +122,8 @@ def test_mixed_levels_compile_once_each_and_change_no_gradient():
 )
 def test_the_fused_bf16_model_is_as_close_to_fp32_as_the_unfused_one(kind, packed):
     shape = ["model.hidden_size=256", "model.intermediate_size=704"]
-    if kind in (
-        "gla",
-        "delta",
-    ):  # Where q . k of a first token is near 0, its head's norm magnifies rounding 1,000 times.
+    # Where q . k of a first token is near 0, the norm of its head would magnify rounding 1,000 times.
+    if kind in ("gla", "delta"):
         shape.append("model.norm_eps=0.01")
     exact = small_model(*MODELS[kind], *shape).bfloat16().float()
     ids, cu_seqlens = torch.randint(384, (2, 600)), torch.tensor([0, 100, 600, 601, 1200]) if packed else None
