@@ -8,8 +8,8 @@ from torch import Tensor
 
 from ..backend import on_device_of
 from ..gpu import next_power_of_2, tile_count
-from ..lightning.step_triton import TILE, load_vector
-from ..overlap_triton import overlapped, start_next, wait_for_earlier
+from ..lightning.step_triton import TILE, load_vector, overlapped_if_small
+from ..overlap_triton import start_next, wait_for_earlier
 from ..tiles_triton import expm1
 from .forget_gate import ForgetGate
 from .forget_gate_triton import gate_arguments, log_decay_of
@@ -77,6 +77,7 @@ def launch(
             V=v, v_row=v.stride(0), v_head=v.stride(2),
             LOG_DECAY=log_decay.contiguous(), PER_CHANNEL=log_decay.ndim == 4, **gate_arguments(gate),
             BETAS=beta.contiguous(), STATE=state, O=o, NEXT=next_state,
-            scale=scale, H=H, G=k.shape[2], DK=K, DV=V, BK=key_tile, BV=value_tile, NORMALIZE=normalize, **overlapped(),
+            scale=scale, H=H, G=k.shape[2], DK=K, DV=V, BK=key_tile, BV=value_tile, NORMALIZE=normalize,
+            **overlapped_if_small(state),
         )  # fmt: skip
     return o, next_state

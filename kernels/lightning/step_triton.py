@@ -7,12 +7,13 @@ import triton.language as tl
 from torch import Tensor
 
 from ..backend import on_device_of
-from ..gpu import next_power_of_2, tile_count
+from ..gpu import gpu_of, next_power_of_2, tile_count
 from ..overlap_triton import overlapped, prefetch, start_next, wait_for_earlier
 
 TILE = 4096  # state values in a program
 FEW_PROGRAMS = 64  # Below this many, the tiles are halved.
 WARPS = 4
+OVERLAPPED_PROGRAMS = 4  # for each multiprocessor
 
 
 @triton.jit
@@ -66,6 +67,11 @@ def step_kernel(
     tl.store(O + head * DV + columns, tl.sum(q[:, None] * S, 0).to(O.dtype.element_ty), columns < DV)
 
 
+def overlapped_if_small(state: Tensor) -> dict[str, bool]:
+    """Returns the arguments of `overlapped`. A launch that fills the GPU several times over is faster without it."""
+    return overlapped(state.numel() <= OVERLAPPED_PROGRAMS * gpu_of(state.device).multiprocessors * TILE)
+
+
 def launch(
     q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, state: Tensor, silu: bool, overwrite: bool = False
 ) -> tuple[Tensor, Tensor]:
@@ -84,6 +90,6 @@ def launch(
             V=v, v_row=v.stride(0), v_head=v.stride(2),
             LOG_DECAY=log_decay, g_row=log_decay.stride(0), g_head=log_decay.stride(2), g_channel=log_decay.stride(3),
             STATE=state, O=o, NEXT=next_state,
-            H=H, DK=K, DV=V, BK=key_tile, BV=value_tile, SILU=silu, num_warps=WARPS, **overlapped(),
+            H=H, DK=K, DV=V, BK=key_tile, BV=value_tile, SILU=silu, num_warps=WARPS, **overlapped_if_small(state),
         )  # fmt: skip
     return o, next_state
