@@ -11,11 +11,9 @@ from ..relaunch import relaunched
 from ..tiles_triton import load_tile, store_tile
 from .channel_blocks_triton import (
     FROM_ANCHOR,
-    FROM_START,
     TO_END,
     block_count,
     load_log2_decays,
-    load_marks,
     load_step,
     marked_sums,
     only_block,
@@ -133,23 +131,21 @@ def channel_gradient_kernel(
     dk += d_keys * earlier
     d_sums -= d_keys * _rounded(k * earlier, OPERAND)
 
-    # These are the terms of dS. The last token writes to it without a decay, and its large term would only cancel.
+    # These are the terms of dS. Each token's decay acts on all of S, and on what the tokens before it have written.
     d_written = tl.zeros([C, SLICE], tl.float32)
-    d_total = tl.zeros([SLICE], tl.float32)
+    dg = tl.zeros([C, SLICE], tl.float32)
     for first in tl.range(0, DV, BV, num_stages=STAGES, disable_licm=True):
         cv = first + tl.arange(0, BV)
         u = load_tile(U + head * DV, r, H * DV, real, cv, DV)
         S = load_tile(STATES + block * (DK * DV), cv, DK, cv < DV, ck, DK)
         dS = load_tile(D_STATES + block * (DK * DV), cv, DK, cv < DV, ck, DK)
         d_written = tl.dot(u, dS, d_written, input_precision=PRECISION)
-        d_total += tl.sum(S.to(tl.float32) * dS, 0)
+        dg = tl.dot(tl.full([C, BV], 1, OPERAND), S * dS, dg, input_precision="ieee")
     d_written *= tl.exp2(marked_sums(MARKS, TO_END, g, PRECISION)) * k_factor
     store_tile(D_K + head * DK, r, H * DK, real, ck, DK, dk + d_written)
-    written = tl.where((lo + r + 1 < hi)[:, None], d_written * k, 0.0)
-    d_sums -= written
-    d_total = d_total * tl.load(DECAYS + block * (2 * DK) + ck, ck < DK, other=0.0) + tl.sum(written, 0)
-
-    dg = _sums_from_each_token_on(d_sums, MARKS, OPERAND) + d_total[None, :]
+    dg *= tl.load(DECAYS + block * (2 * DK) + ck, ck < DK, other=0.0)[None, :]
+    dg = tl.dot(below.to(OPERAND), (d_written * k).to(OPERAND), dg, input_precision="ieee")
+    dg = _add_sums_from_each_token_on(d_sums, dg, OPERAND)
     if LOG_RATE is not None:
         logits = load_tile(LOG_DECAY, r, g_token, real, ck, DK).to(tl.float32)
         dg, d_log_rate = gate_gradients(
@@ -170,11 +166,12 @@ def _rounded(x, OPERAND: tl.constexpr):
 
 
 @triton.jit
-def _sums_from_each_token_on(x, MARKS, OPERAND: tl.constexpr):
-    """Computes a reversed cumulative sum. Its terms cancel, so tensor cores take each as a rounded part and a rest."""
-    ones = tl.trans(load_marks(MARKS, FROM_START, x.shape[0]).to(tl.float32).to(OPERAND))
+def _add_sums_from_each_token_on(x, total, OPERAND: tl.constexpr):
+    """Adds a reversed cumulative sum. Its terms cancel, so tensor cores take each as a rounded part and a rest."""
+    r = tl.arange(0, x.shape[0])
+    ones = (r[:, None] <= r[None, :]).to(OPERAND)
     if tl.bfloat16 == OPERAND:
         rounded = _rounded(x, OPERAND)
-        return tl.dot(ones, (x - rounded).to(OPERAND), tl.dot(ones, rounded.to(OPERAND)))
+        return tl.dot(ones, (x - rounded).to(OPERAND), tl.dot(ones, rounded.to(OPERAND), total))
     else:
-        return tl.dot(ones, x, input_precision="ieee")
+        return tl.dot(ones, x, total, input_precision="ieee")

@@ -45,7 +45,7 @@ class TritonChannelPasses(TritonPasses):
         operands_kernel[(self._levels.numel(),)](
             **_without(self._chunk_arguments(), "GATES", "P"), **self._of_decays, BETAS=call.beta,
             READING=self._reading, ERASING=self._erasing, WRITING=self._writing, DECAYS=self._decays,
-            scale=call.scale, NORMALIZE=call.normalize, num_warps=4,
+            scale=call.scale, NORMALIZE=call.normalize, num_warps=4, maxnreg=self._settings.operand_registers,
         )  # fmt: skip
 
     def _prepare(self, longest: Tensor) -> Tensor:
@@ -55,6 +55,7 @@ class TritonChannelPasses(TritonPasses):
         scores_kernel[(longest.numel(),)](
             **self._chunk_arguments(), **self._of_decays, BETAS=call.beta, W=self._kept.W, LONGEST=longest,
             SLOWEST=slowest, scale=call.scale, NORMALIZE=call.normalize, num_warps=4,
+            maxnreg=self._settings.prepare_registers,
         )  # fmt: skip
         return slowest
 

@@ -42,7 +42,7 @@ class TritonPasses:
         )
         self._kept = kept
         self._has_transitions = is_restored
-        self._settings = settings_for(call.k, call.v, per_channel=call.log_decay.ndim == 3)
+        self._settings = settings_for(call.k, call.v)
         self._total = len(call.v)
         self._documents = len(call.cu_seqlens) - 1
         self._span = span_length(call.k, call.v, self._documents)

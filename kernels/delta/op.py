@@ -49,7 +49,7 @@ def _empty_results(
     K = k.shape[2]
     final = beta.new_empty((cu_seqlens.shape[0] - 1, H, K, V) if want_final else (0,))
     from_ranks = [] if first is None else [beta.new_empty(first.shape[0], H, K, size) for size in (V, K)]
-    kept = empty_kept(k, v, log_decay, cu_seqlens, want_gradients) if backend == "triton" else ()
+    kept = empty_kept(k, v, cu_seqlens, want_gradients) if backend == "triton" else ()
     return [v.new_empty(v.shape), final, *from_ranks, *kept]
 
 
@@ -85,7 +85,7 @@ def delta_rule(
         check_values(call)
     from_ranks = []
     with torch.autocast(q.device.type, enabled=False):
-        kept = empty_kept(k, v, log_decay, cu_seqlens, want_gradients) if backend == "triton" else ()
+        kept = empty_kept(k, v, cu_seqlens, want_gradients) if backend == "triton" else ()
         passes = _passes(call, backend, kept, is_restored=False)
         if group is not None:
             edges = _edges(first, last, continues)

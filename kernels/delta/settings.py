@@ -26,14 +26,16 @@ class Settings(NamedTuple):
     sweep: Setting  # A program holds all rows of the state, and `value_tile` of its columns.
     gradient: Setting  # A program holds `value_tile` columns, and takes the key channels `key_tile` at a time.
     channel_gradient: Setting  # With a decay per channel, it is the other way round.
-    prepare_registers: int | None = None  # This caps a thread of `prepare_kernel`. At 168, three programs fit.
+    # These cap a thread's registers, so that more programs fit on a multiprocessor: three at 168, and four at 128.
+    prepare_registers: int | None = None  # for `prepare_kernel` and `scores_kernel`
+    operand_registers: int | None = None  # for `operands_kernel`
 
 
 def choose_settings(K: int, V: int, dtype: torch.dtype, shared_bytes: int, has_tensor_memory: bool = False) -> Settings:
     """Chooses the tiles for heads of these sizes.
 
-    Triton miscompiles some bf16 tiles on Hopper, such as `gradient_kernel` with 32 key channels at a time. So bf16 uses
-    only a few tested tiles, and a small head runs in a larger tile.
+    Triton miscompiles some bf16 tiles on Hopper, such as both gradient kernels with 32 key channels at a time. So bf16
+    uses only a few tested tiles, and a small head runs in a larger tile.
     """
     if dtype != torch.bfloat16:  # The operands are in fp32.
         BK = padded(K)
@@ -41,26 +43,20 @@ def choose_settings(K: int, V: int, dtype: torch.dtype, shared_bytes: int, has_t
         sweep = Setting(key_tile=BK, value_tile=BV, warps=4, stages=1)
         gradient = Setting(key_tile=min(BK, 32), value_tile=BV, warps=4, stages=1)
         return Settings(chunk=16 if BK > 64 else 32, sweep=sweep, gradient=gradient, channel_gradient=gradient)
-    channel_gradient = Setting(key_tile=64, value_tile=128, warps=4, stages=1)
     # The accumulators of the larger tiles do not fit in tensor memory, and Triton keeps these small ones out of it.
     if shared_bytes < HOPPER_SHARED_BYTES or has_tensor_memory or K > 128:
         sweep = Setting(key_tile=128 if K <= 128 else 256, value_tile=32, warps=4, stages=2 if K <= 128 else 1)
         gradient = Setting(key_tile=64, value_tile=128, warps=4, stages=1)
-        return Settings(chunk=32, sweep=sweep, gradient=gradient, channel_gradient=channel_gradient)
+        return Settings(chunk=32, sweep=sweep, gradient=gradient, channel_gradient=gradient)
     sweep = Setting(key_tile=128, value_tile=128 if V > 64 else 64, warps=8 if V > 64 else 4, stages=2)
     gradient = Setting(key_tile=64, value_tile=128, warps=4, stages=2)
-    return Settings(chunk=64, sweep=sweep, gradient=gradient, channel_gradient=channel_gradient, prepare_registers=168)
+    channel_gradient = Setting(key_tile=64, value_tile=64, warps=4, stages=2)
+    return Settings(64, sweep, gradient, channel_gradient, prepare_registers=168, operand_registers=128)
 
 
-def settings_for(k: Tensor, v: Tensor, per_channel: bool = False) -> Settings:
-    """Chooses the tiles for a call. A decay per channel takes those of the smaller GPUs everywhere.
-
-    In Hopper's chunks of 64, `channel_gradient_kernel` gave wrong gradients of k, beta and the decays on an H100
-    whenever a chunk had several blocks. The cause is not known: the interpreter and chunks of 32 are right.
-    """
+def settings_for(k: Tensor, v: Tensor) -> Settings:
     gpu = gpu_of(k.device)
-    shared_bytes = 0 if per_channel else gpu.shared_bytes
-    return choose_settings(int(k.shape[2]), int(v.shape[2]), k.dtype, shared_bytes, gpu.has_tensor_memory)
+    return choose_settings(int(k.shape[2]), int(v.shape[2]), k.dtype, gpu.shared_bytes, gpu.has_tensor_memory)
 
 
 def span_count(k: Tensor, v: Tensor) -> int:
@@ -114,10 +110,10 @@ class Kept(NamedTuple):
     states: Tensor  # [slots, H, V, K]: the transposed state that enters each chunk, or empty like U
 
 
-def empty_kept(k: Tensor, v: Tensor, log_decay: Tensor, cu_seqlens: Tensor, want_gradients: bool) -> Kept:
+def empty_kept(k: Tensor, v: Tensor, cu_seqlens: Tensor, want_gradients: bool) -> Kept:
     total, H, V = v.shape
     K = k.shape[2]
-    C = settings_for(k, v, per_channel=log_decay.ndim == 3).chunk
+    C = settings_for(k, v).chunk
     slots = total // C + cu_seqlens.shape[0] - 1  # Each document can end in a partial chunk.
     spans = span_count(k, v)
     operand = torch.bfloat16 if v.dtype == torch.bfloat16 else torch.float32

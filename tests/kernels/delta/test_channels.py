@@ -141,7 +141,7 @@ def test_in_bf16_decays_down_to_the_floor_take_blocks_of_16_tokens(monkeypatch, 
         interpreter.compute_bf16_rightly(monkeypatch)
     q, k, v, log_decay, beta, _ = random_inputs(T=64, G=1, H=1, K=64, dtype=torch.bfloat16)
     call = Call(q[0], k[0], v[0], log_decay[0].fill_(lowest), beta[0], bounds(64), scale=1.0, normalize=False)
-    kept = empty_kept(call.k, call.v, call.log_decay, call.cu_seqlens, want_gradients=False)
+    kept = empty_kept(call.k, call.v, call.cu_seqlens, want_gradients=False)
     kept.chunks.copy_(torch.tensor([0, kept.gates.shape[3]]))
     passes = TritonChannelPasses(call, Kept(*(x[:1] for x in kept)), is_restored=True)
     assert 2 ** passes._levels.item() == min(block, kept.gates.shape[3])

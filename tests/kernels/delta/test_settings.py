@@ -47,7 +47,7 @@ def test_every_setting_is_right(monkeypatch, nan_in_fresh_memory, capability, dt
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("floor", [-5.0, None, "no gate"])
-@pytest.mark.parametrize(("capability", "dtype", "K", "V"), [case for case in EACH_SETTING if case.values[0] == 86])
+@pytest.mark.parametrize(("capability", "dtype", "K", "V"), EACH_SETTING)
 def test_every_setting_is_right_with_a_decay_per_channel(
     monkeypatch, nan_in_fresh_memory, capability, dtype, K, V, floor
 ):

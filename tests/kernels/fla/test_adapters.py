@@ -149,7 +149,14 @@ def test_it_matches_fla_core_on_the_same_call(name, case, shape):
     theirs = getattr(pytest.importorskip("fla.ops"), name)
     with_gradients = shape != "step" and name not in ("fused_recurrent_gated_delta_rule", "fused_recurrent_kda")
     call = make_call(name, case, shape, torch.bfloat16, K=128, V=64)
-    actual, expected = (results(op, call, with_gradients) for op in (getattr(ours, name), theirs))
+    actual = results(getattr(ours, name), call, with_gradients)
+    try:
+        expected = results(theirs, call, with_gradients)
+    except RuntimeError as refusal:  # fla refuses one backward pass that some Tritons miscompile on Hopper.
+        if "Please upgrade Triton" not in str(refusal):
+            raise
+        recurrent = getattr(pytest.importorskip("fla.ops"), name.replace("chunk_", "fused_recurrent_"))
+        expected = results(recurrent, call, with_gradients) | results(theirs, call, with_gradients=False)
     for key, exact in defined_results(name, call, with_gradients).items():
         assert (actual[key].dtype, actual[key].shape) == (expected[key].dtype, expected[key].shape), key
         # The gradients of these two are sums over all tokens, whose terms cancel.
