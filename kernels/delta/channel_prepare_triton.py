@@ -29,7 +29,7 @@ from .channel_blocks_triton import (
     stepped,
 )
 from .gates_triton import BETA, K_FACTOR, LOG2_DECAY, Q_FACTOR, ROWS, WHOLE, store_gate
-from .prepare_triton import norm_factors, store_inverse
+from .prepare_triton import factors_of_squares, norm_factors, store_inverse
 
 
 @relaunched
@@ -102,17 +102,12 @@ def scores_kernel(
     real = lo + r < hi
     Q += t * q_token + h // (H // G) * q_head
     K += t * k_token + h // (H // G) * k_head
-    q = load_tile(Q, r, q_token, real, tl.arange(0, BK), DK)
-    k = load_tile(K, r, k_token, real, tl.arange(0, BK), DK)
-    q_factor, k_factor, longest = norm_factors(q, k, scale, NORMALIZE)
-    own = tl.sum(q.to(tl.float32) * k, 1)  # A token's score with itself has no decay, and needs no rounded factors.
     beta = tl.load(BETAS + (t + r) * H + h, real, other=0.0)
-    GATES += block * (ROWS * C)
-    store_gate(GATES, BETA, C, beta)
-    store_gate(GATES, Q_FACTOR, C, q_factor)
-    store_gate(GATES, K_FACTOR, C, k_factor)
-    tl.store(LONGEST + block, longest)
+    own = tl.zeros([C], tl.float32)  # A token's score with itself has no decay, and needs no rounded factors.
+    q_squares = tl.zeros([C], tl.float32)
+    k_squares = tl.zeros([C], tl.float32)
 
+    OPERAND: tl.constexpr = W.dtype.element_ty
     # The entries above the diagonal may overflow, and are dropped.
     scores = tl.zeros([C, C], tl.float32)
     overlaps = tl.zeros([C, C], tl.float32)
@@ -121,13 +116,16 @@ def scores_kernel(
         ck = part * SLICE + tl.arange(0, SLICE)
         level = tl.load(LEVELS + block * SLICES + part)
         count = block_count(hi - lo, level)
-        q_part = load_tile(Q, r, q_token, real, ck, DK)
-        k_part = load_tile(K, r, k_token, real, ck, DK)
+        q_part = load_tile(Q, r, q_token, real, ck, DK).to(tl.float32)
+        k_part = load_tile(K, r, k_token, real, ck, DK).to(tl.float32)
+        own += tl.sum(q_part * k_part, 1)
+        q_squares += tl.sum(q_part * q_part, 1)
+        k_squares += tl.sum(k_part * k_part, 1)
         g = load_log2_decays(LOG_DECAY + t * g_token + h * g_head, LOG_RATE, BIAS, g_token, real, h, ck, DK, FLOOR)
         checked = tl.where(g <= 0, g, 1.0) if LOG_RATE is None else g
         slowest = tl.maximum(slowest, tl.max(tl.where((ck < DK)[None, :], checked, -float("inf")), 1))
         x = marked_sums(MARKS, FROM_ANCHOR + 2 * level, g, PRECISION)
-        keys = (k_part * tl.exp2(-x)).to(k.dtype)
+        keys = (k_part * tl.exp2(-x)).to(OPERAND)
         later = tl.exp2(x)
         queries, erasers = q_part * later, k_part * later
         for done in tl.range(count, num_stages=1, disable_licm=True):
@@ -136,14 +134,20 @@ def scores_kernel(
             queries = stepped(queries, step, r >> level > b)
             erasers = stepped(erasers, step, r >> level > b)
             of_block = tl.trans(only_block(keys, b, level))
-            scores = tl.dot(queries.to(k.dtype), of_block, scores, input_precision=PRECISION)
-            overlaps = tl.dot(erasers.to(k.dtype), of_block, overlaps, input_precision=PRECISION)
+            scores = tl.dot(queries.to(OPERAND), of_block, scores, input_precision=PRECISION)
+            overlaps = tl.dot(erasers.to(OPERAND), of_block, overlaps, input_precision=PRECISION)
 
+    q_factor, k_factor, longest = factors_of_squares(q_squares, k_squares, scale, NORMALIZE)
+    GATES += block * (ROWS * C)
+    store_gate(GATES, BETA, C, beta)
+    store_gate(GATES, Q_FACTOR, C, q_factor)
+    store_gate(GATES, K_FACTOR, C, k_factor)
+    tl.store(LONGEST + block, longest)
     # Erasing moves the state between channels, so only each token's slowest decay bounds what is left of it.
     slowest = slowest if LOG_RATE is None else tl.where(slowest < 0, slowest, 0.0)
     tl.store(GATES + WHOLE * C + LOG2_DECAY, tl.sum(slowest))
     tl.store(SLOWEST + (t + r) * H + h, slowest, real)
     square = block * (C * C) + (r[:, None] * C + r[None, :])
     scores = tl.where(r[:, None] > r[None, :], scores, tl.where(r[:, None] == r[None, :], own[:, None], 0.0))
-    tl.store(P + square, (scores * q_factor[:, None] * k_factor[None, :]).to(k.dtype))
+    tl.store(P + square, (scores * q_factor[:, None] * k_factor[None, :]).to(OPERAND))
     store_inverse(W + square, overlaps * (beta * k_factor)[:, None] * k_factor[None, :], C, PRECISION)

@@ -108,11 +108,16 @@ def prepare_kernel(
 @triton.jit
 def norm_factors(q, k, scale, NORMALIZE: tl.constexpr):
     """Returns the gates Q_FACTOR and K_FACTOR, and the largest squared norm among the keys times their factors."""
+    return factors_of_squares(_squared_lengths(q), _squared_lengths(k), scale, NORMALIZE)
+
+
+@triton.jit
+def factors_of_squares(q_squares, k_squares, scale, NORMALIZE: tl.constexpr):
+    """Does the work of `norm_factors`, from the squared norms of the queries and the keys."""
     if NORMALIZE:
-        return scale * tl.rsqrt(_squared_lengths(q) + EPS), tl.rsqrt(_squared_lengths(k) + EPS), 1.0
+        return scale * tl.rsqrt(q_squares + EPS), tl.rsqrt(k_squares + EPS), 1.0
     else:
-        ones = tl.full([q.shape[0]], 1.0, tl.float32)
-        return tl.zeros_like(ones) + scale, ones, tl.max(_squared_lengths(k))
+        return tl.zeros_like(k_squares) + scale, tl.zeros_like(k_squares) + 1, tl.max(k_squares)
 
 
 @triton.jit
@@ -145,7 +150,7 @@ def _invert(A, C: tl.constexpr, PRECISION: tl.constexpr):
         if 2**level < C:
             E = tl.where(apart >> level == 1, A, 0.0).to(A.dtype)
             WE = tl.dot(W, E, input_precision=PRECISION).to(A.dtype)
-            W = (W - tl.dot(WE, W, input_precision=PRECISION)).to(A.dtype)
+            W -= tl.dot(WE, W, input_precision=PRECISION).to(A.dtype)  # This fills only entries that were zero.
     return W
 
 
