@@ -95,6 +95,19 @@ def test_mixed_levels_compile_once_each_and_change_no_gradient():
     assert ["checkpoint" in graph.code for graph in graphs] == [True, False]
 
 
+def pooled(batches):
+    """Stacks the gradients of several batches, and joins those of the decays to that of the matrix before them.
+
+    A gradient of a few numbers is a few sums whose terms cancel. On one batch, its error in bf16 ranges from under 0.03
+    to 0.15, in plain PyTorch as in our kernels, and so cannot tell the two apart.
+    """
+    joined = {name: torch.stack([batch[name] for batch in batches]).flatten() for name in batches[0]}
+    for name in [name for name in joined if name.endswith((".step_bias", ".log_rate"))]:
+        matrix = f"{name.rpartition('.')[0]}.controls.weight"
+        joined[matrix] = torch.cat([joined[matrix], joined.pop(name)])
+    return joined
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("kind", "packed"),
@@ -123,12 +136,18 @@ def test_mixed_levels_compile_once_each_and_change_no_gradient():
 def test_the_fused_bf16_model_is_as_close_to_fp32_as_the_unfused_one(kind, packed):
     shape = ["model.hidden_size=256", "model.intermediate_size=704"]
     # Where q . k of a first token is near 0, the norm of its head would magnify rounding 1,000 times.
-    if kind in ("gla", "delta"):
+    if kind == "gla":
         shape.append("model.norm_eps=0.01")
     exact = small_model(*MODELS[kind], *shape).bfloat16().float()
-    ids, cu_seqlens = torch.randint(384, (2, 600)), torch.tensor([0, 100, 600, 601, 1200]) if packed else None
-    loss = exact(ids, targets=ids.roll(1), cu_seqlens=cu_seqlens).loss
-    expected, errors = gradients(exact, loss), []
+    batches = torch.randint(384, (8 if kind == "delta" else 1, 2, 600))
+
+    def losses_and_gradients(model):
+        bounds = torch.tensor([0, 100, 600, 601, 1200], device=model.device) if packed else None
+        losses = [model(ids, targets=ids.roll(1), cu_seqlens=bounds).loss for ids in batches.to(model.device)]
+        found = [gradients(model, loss) for loss in losses]
+        return torch.stack(losses), pooled(found) if kind == "delta" else found[0]
+
+    (loss, expected), errors = losses_and_gradients(exact), []
     for fused in (False, True):
         model = small_model(*MODELS[kind], *shape, f"model.backend={'triton' if fused else 'torch'}")
         model.load_state_dict(copy.deepcopy(exact.state_dict()))
@@ -137,10 +156,9 @@ def test_the_fused_bf16_model_is_as_close_to_fp32_as_the_unfused_one(kind, packe
             torch.compiler.reset()
             model.set_recompute("elementwise")
             model.compile_blocks()
-        on_gpu = ids.to(DEVICE)
-        actual = model(on_gpu, targets=on_gpu.roll(1), cu_seqlens=cu_seqlens.to(DEVICE) if packed else None).loss
+        actual, found = losses_and_gradients(model)
         assert error(actual, loss) < 5e-3
-        errors.append(worst_error(gradients(model, actual), expected))
+        errors.append(worst_error(found, expected))
     assert errors[1] < 1.2 * errors[0]
     # Plain PyTorch in bf16 errs by 0.06 in KDA's decays, and by 0.11 where it picks other blocks than fp32 does.
     assert errors[1] < {"kda": 0.1, "sparse": 0.2}.get(kind, 0.05)
