@@ -125,6 +125,10 @@ def compute_bf16_rightly(monkeypatch):
         result = binary(self, widened(a), widened(b), op)
         return rounded(result) if a.dtype.scalar == tl.bfloat16 else result
 
+    def constant(self, value):
+        return rounded(self.get_fp32(value))
+
+    monkeypatch.setattr(builder, "get_bf16", constant, raising=False)
     monkeypatch.setattr(builder, "cast_impl", cast_impl)
     monkeypatch.setattr(builder, "create_fp_to_fp", lambda self, x, dtype, _: cast_impl(self, x, dtype))
     monkeypatch.setattr(builder, "binary_op", binary_op)
