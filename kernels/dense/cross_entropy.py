@@ -1,5 +1,7 @@
 """Fuses the output projection with its cross-entropy, a slice of tokens at a time, to never hold all the logits."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +15,8 @@ IGNORE = -100
 SLICE_BYTES = 2**30  # of logits
 ROW_MULTIPLE = 128  # so that a slice fills whole tiles of the matmuls
 
+Passes = Callable[[Tensor, Tensor, Tensor], tuple[list[Tensor], Tensor]]
+
 
 def linear_cross_entropy(
     x: Tensor, weight: Tensor, targets: Tensor, backend: str = "auto", z_loss: float = 0.0
@@ -24,7 +28,8 @@ def linear_cross_entropy(
     backend = resolve_backend(backend, x.device, x.dtype)
     if torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad):
         refuse_forward_mode("linear_cross_entropy")
-        total = _SummedLoss.apply(x, weight, targets, backend, z_loss)
+        passes = partial(_passes, targets=targets, backend=backend, z_loss=z_loss)
+        total = SummedLoss.apply(x, weight, passes, "linear_cross_entropy")
     else:  # not under no_grad, because torch.vmap hides that a tensor requires a gradient
         total = _token_losses(x, weight, targets, backend).sum()
     return total / (targets != IGNORE).sum().clamp(min=1)
@@ -47,35 +52,45 @@ def _token_losses(x: Tensor, weight: Tensor, targets: Tensor, backend: str) -> T
     return torch.cat(losses)
 
 
-class _SummedLoss(torch.autograd.Function):
-    """Computes the gradients in the forward pass, while a slice's logits are at hand."""
+class SummedLoss(torch.autograd.Function):
+    """Sums the tokens' losses, and computes the gradients in the forward pass, while a slice's logits are at hand.
+
+    `passes(x, weight, dx)` fills dx, and returns each slice's losses and the weight's gradient. `name` is the op's.
+    """
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, targets: Tensor, backend: str, z_loss: float) -> Tensor:
-        rows = slice_rows(weight, backend)
-        wide = torch.promote_types(x.dtype, torch.float32)
+    def forward(ctx: Any, x: Tensor, weight: Tensor, passes: Passes, name: str) -> Tensor:
         dx = x.new_empty(x.shape)
-        d_weight = torch.zeros_like(weight, dtype=wide)
-        losses = []
-        with torch.autocast(x.device.type, enabled=False):
-            for x_slice, dx_slice, target_slice in zip(x.split(rows), dx.split(rows), targets.split(rows)):
-                logits = x_slice @ weight.T
-                losses.append(_losses(logits, target_slice, with_gradient=True, backend=backend, z_loss=z_loss))
-                d_logits = logits  # overwritten by now
-                torch.mm(d_logits, weight, out=dx_slice)
-                add_head_gradient(d_weight, d_logits, x_slice)
-                del logits, d_logits  # This frees them before the next slice's are allocated.
+        losses, d_weight = passes(x, weight, dx)
         ctx.save_for_backward(dx, d_weight)
+        ctx.op_name = name
         return torch.cat(losses).sum()
 
     @staticmethod
-    def backward(ctx: Any, d_loss: Tensor) -> tuple[Tensor, Tensor, None, None, None]:
-        refuse_differentiated_backward("linear_cross_entropy")
+    def backward(ctx: Any, d_loss: Tensor) -> tuple[Tensor, Tensor, None, None]:
+        refuse_differentiated_backward(ctx.op_name)
         dx, d_weight = ctx.saved_tensors
         d_loss = d_loss.view(1)  # A 0-d factor would first be rounded to the dtype of dx.
         scaled_dx = torch.mul(dx, d_loss, out=torch.empty_like(dx))
         scaled_d_weight = torch.mul(d_weight, d_loss, out=torch.empty_like(d_weight, dtype=dx.dtype))
-        return scaled_dx, scaled_d_weight, None, None, None
+        return scaled_dx, scaled_d_weight, None, None
+
+
+def _passes(
+    x: Tensor, weight: Tensor, dx: Tensor, targets: Tensor, backend: str, z_loss: float
+) -> tuple[list[Tensor], Tensor]:
+    rows = slice_rows(weight, backend)
+    d_weight = torch.zeros_like(weight, dtype=torch.promote_types(x.dtype, torch.float32))
+    losses = []
+    with torch.autocast(x.device.type, enabled=False):
+        for x_slice, dx_slice, target_slice in zip(x.split(rows), dx.split(rows), targets.split(rows)):
+            logits = x_slice @ weight.T
+            losses.append(_losses(logits, target_slice, with_gradient=True, backend=backend, z_loss=z_loss))
+            d_logits = logits  # overwritten by now
+            torch.mm(d_logits, weight, out=dx_slice)
+            add_head_gradient(d_weight, d_logits, x_slice)
+            del logits, d_logits  # This frees them before the next slice's are allocated.
+    return losses, d_weight
 
 
 def add_head_gradient(d_weight: Tensor, d_logits: Tensor, x: Tensor) -> None:

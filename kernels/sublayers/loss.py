@@ -1,13 +1,21 @@
 """Computes the head and its cross-entropy, a slice of tokens at a time, as `dense/cross_entropy.py` does."""
 
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..dense.cross_entropy import IGNORE, ROW_MULTIPLE, SLICE_BYTES, add_head_gradient, linear_cross_entropy, slice_rows
-from ..derivatives import refuse_differentiated_backward
+from ..dense.cross_entropy import (
+    IGNORE,
+    ROW_MULTIPLE,
+    SLICE_BYTES,
+    SummedLoss,
+    add_head_gradient,
+    linear_cross_entropy,
+    slice_rows,
+)
 from .context import Context
 from .matrix import E5M2, WIDTH_MULTIPLE, Matrix, constant, empty
 
@@ -23,35 +31,13 @@ def head_loss(x: Tensor, weight: Tensor, targets: Tensor, *, context: Context, z
     vocabulary = len(weight)
     if vocabulary % WIDTH_MULTIPLE:
         weight = F.pad(weight, (0, 0, 0, -vocabulary % WIDTH_MULTIPLE))
-    total = _SummedLoss.apply(x, weight, targets.contiguous(), vocabulary, context, z_loss)
+    arguments = {"targets": targets.contiguous(), "vocabulary": vocabulary, "context": context, "z_loss": z_loss}
+    total = SummedLoss.apply(x, weight, partial(_fp8_passes if context.is_fp8 else _passes, **arguments), "head_loss")
     return total / (targets != IGNORE).sum().clamp(min=1)
 
 
-class _SummedLoss(torch.autograd.Function):
-    """Computes the gradients in the forward pass, while a slice's logits are at hand."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, weight: Tensor, targets: Tensor, vocabulary: int, context: Context, z_loss: float
-    ) -> Tensor:
-        dx = x.new_empty(x.shape)
-        passes = _fp8_passes if context.is_fp8 else _passes
-        losses, d_weight = passes(x, weight, targets, dx, vocabulary, context, z_loss)
-        ctx.save_for_backward(dx, d_weight)
-        return torch.cat(losses).sum()
-
-    @staticmethod
-    def backward(ctx: Any, d_loss: Tensor) -> tuple:
-        refuse_differentiated_backward("head_loss")
-        dx, d_weight = ctx.saved_tensors
-        d_loss = d_loss.view(1)  # A 0-d factor would first be rounded to the dtype of dx.
-        scaled_dx = torch.mul(dx, d_loss, out=torch.empty_like(dx))
-        scaled_d_weight = torch.mul(d_weight, d_loss, out=torch.empty_like(d_weight, dtype=dx.dtype))
-        return scaled_dx, scaled_d_weight, None, None, None, None
-
-
 def _passes(
-    x: Tensor, weight: Tensor, targets: Tensor, dx: Tensor, vocabulary: int, context: Context, z_loss: float
+    x: Tensor, weight: Tensor, dx: Tensor, targets: Tensor, vocabulary: int, context: Context, z_loss: float
 ) -> tuple[list[Tensor], Tensor]:
     """Fills dx, and returns each slice's losses and the weight's gradient.
 
@@ -74,7 +60,7 @@ def _passes(
 
 
 def _fp8_passes(
-    x: Tensor, weight: Tensor, targets: Tensor, dx: Tensor, vocabulary: int, context: Context, z_loss: float
+    x: Tensor, weight: Tensor, dx: Tensor, targets: Tensor, vocabulary: int, context: Context, z_loss: float
 ) -> tuple[list[Tensor], Any]:
     """Fills dx, and returns each slice's losses and the weight's gradient. FP8's range needs a normalised softmax."""
     steps = context.steps
