@@ -31,8 +31,9 @@ def head_loss(x: Tensor, weight: Tensor, targets: Tensor, *, context: Context, z
     vocabulary = len(weight)
     if vocabulary % WIDTH_MULTIPLE:
         weight = F.pad(weight, (0, 0, 0, -vocabulary % WIDTH_MULTIPLE))
-    arguments = {"targets": targets.contiguous(), "vocabulary": vocabulary, "context": context, "z_loss": z_loss}
-    total = SummedLoss.apply(x, weight, partial(_fp8_passes if context.is_fp8 else _passes, **arguments), "head_loss")
+    of_precision = _fp8_passes if context.is_fp8 else _passes
+    passes = partial(of_precision, targets=targets.contiguous(), vocabulary=vocabulary, context=context, z_loss=z_loss)
+    total = SummedLoss.apply(x, weight, passes, "head_loss")
     return total / (targets != IGNORE).sum().clamp(min=1)
 
 
