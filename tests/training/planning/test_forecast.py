@@ -37,7 +37,7 @@ def measured(file, model, length):
         *(("tgs_h100.json", f"tnl_1b{fp8}", 32_768) for fp8 in ("", "+fp8")),
         *(slow("tgs_h100.json", f"tnl_0.4b{fp8}", 32_768) for fp8 in ("", "+fp8")),
         *(slow("tgs.json", f"tnl_3b{fp8}", 32_768) for fp8 in ("", "+fp8")),
-        ("tgs.json", "llama_1b", 81_920),
+        ("tgs.json", "llama_1b", 94_208),
         ("long.json", "tnl_0.4b", 262_144),
         ("long.json", "tnl_0.4b", 1_048_576),
     ],
