@@ -53,8 +53,8 @@ class TritonChannelPasses(TritonPasses):
         self._fill_operands()
         slowest = torch.zeros_like(call.beta)  # Bad `cu_seqlens` may leave tokens out, and must get the blame.
         scores_kernel[(longest.numel(),)](
-            **self._chunk_arguments(), **self._of_decays, BETAS=call.beta, W=self._kept.W, LONGEST=longest,
-            SLOWEST=slowest, scale=call.scale, NORMALIZE=call.normalize, num_warps=4,
+            **_without(self._chunk_arguments(), "BK"), **self._of_decays, BETAS=call.beta, W=self._kept.W,
+            LONGEST=longest, SLOWEST=slowest, scale=call.scale, NORMALIZE=call.normalize, num_warps=4,
             maxnreg=self._settings.prepare_registers,
         )  # fmt: skip
         return slowest

@@ -83,7 +83,7 @@ def operands_kernel(
 def scores_kernel(
     Q, K, LOG_DECAY, LOG_RATE, BIAS, BETAS, CHUNKS, MARKS, LEVELS, STEPS, GATES, W, P, LONGEST, SLOWEST,
     q_token: tl.constexpr, q_head, k_token: tl.constexpr, k_head, g_token: tl.constexpr, g_head, scale,
-    H: tl.constexpr, G: tl.constexpr, DK: tl.constexpr, BK: tl.constexpr, SLICE: tl.constexpr, C: tl.constexpr,
+    H: tl.constexpr, G: tl.constexpr, DK: tl.constexpr, SLICE: tl.constexpr, C: tl.constexpr,
     FLOOR: tl.constexpr, NORMALIZE: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
     """Does the work of `prepare_kernel` for one chunk and head, except for the gates that the operands replace.

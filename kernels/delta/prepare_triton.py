@@ -113,7 +113,7 @@ def norm_factors(q, k, scale, NORMALIZE: tl.constexpr):
 
 @triton.jit
 def factors_of_squares(q_squares, k_squares, scale, NORMALIZE: tl.constexpr):
-    """Does the work of `norm_factors`, from the squared norms of the queries and the keys."""
+    """Returns the factors on each query and key, and the longest key's squared norm, from their squared norms."""
     if NORMALIZE:
         return scale * tl.rsqrt(q_squares + EPS), tl.rsqrt(k_squares + EPS), 1.0
     else:

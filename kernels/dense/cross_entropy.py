@@ -55,7 +55,8 @@ def _token_losses(x: Tensor, weight: Tensor, targets: Tensor, backend: str) -> T
 class SummedLoss(torch.autograd.Function):
     """Sums the tokens' losses, and computes the gradients in the forward pass, while a slice's logits are at hand.
 
-    `passes(x, weight, dx)` fills dx, and returns each slice's losses and the weight's gradient. `name` is the op's.
+    `passes(x, weight, dx)` writes the gradient of x into dx, and returns each slice's losses and the weight's gradient.
+    `name` is that of the calling function, for error messages.
     """
 
     @staticmethod

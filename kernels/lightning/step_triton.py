@@ -68,7 +68,10 @@ def step_kernel(
 
 
 def overlapped_if_small(state: Tensor) -> dict[str, bool]:
-    """Returns the arguments of `overlapped`. A launch that fills the GPU several times over is faster without it."""
+    """Returns the launch arguments that let a decoding step start while the kernel before it still runs.
+
+    They turn that off for a state that fills the GPU several times over, because such a step is faster without it.
+    """
     return overlapped(state.numel() <= OVERLAPPED_PROGRAMS * gpu_of(state.device).multiprocessors * TILE)
 
 
