@@ -26,6 +26,7 @@ class Alignment(TeacherObjective):
     """
 
     runs_model = True
+    can_replay = True
 
     @dataclass
     class Options(TeacherObjective.Options):

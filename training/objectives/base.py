@@ -79,6 +79,11 @@ class Objective(nn.Module):
         """Raises a `ConfigError` if the objective cannot serve this run. No text has been tokenised yet."""
 
     @classmethod
+    def why_no_replay(cls, config: Config, world: World) -> str | None:
+        """Returns what keeps a CUDA graph from replaying this objective in this run, or None if nothing does."""
+        return None if cls.can_replay else f"the objective {config.objective.kind} does not say that it can be replayed"
+
+    @classmethod
     def extra_gib(cls, config: Config, world: World) -> float:
         """Returns the memory that it needs on a rank beyond the cross-entropy's, for which a run leaves room."""
         return 0.0

@@ -13,6 +13,8 @@ from .teacher import TeacherObjective
 class Distillation(TeacherObjective):
     """The KL divergence from the teacher's distribution to the model's. The teacher may have any shape."""
 
+    can_replay = True
+
     @dataclass
     class Options(TeacherObjective.Options):
         label_weight: float = option(0.0, "The share of the loss that is the next token's cross-entropy", FRACTION)

@@ -12,7 +12,7 @@ from ...configs.schema import Config
 from ...data.tokenizer import PADDING_TOKEN, load_tokenizer
 from ...model.architecture import Architecture
 from ...model.mixer import Use
-from ...model.stack import check_device, check_use, mixers_of
+from ...model.stack import check_device, check_use, components_of, mixers_of
 from ..feeding.text import data_tokenizer
 from ..hardware import DTYPES, GIB, memory_gib
 from ..huggingface.stored_model import StoredModel
@@ -62,6 +62,16 @@ class TeacherObjective(Objective):
         for name, mixer in mixers_of(stored.architecture).items():
             if is_split and not mixer.can_split(stored.architecture):
                 raise ConfigError(f"The teacher's mixer {name} cannot be split. Leave parallel.sequence out.")
+
+    @classmethod
+    def why_no_replay(cls, config: Config, world: World) -> str | None:
+        teacher = cls._stored(config).architecture
+        if cls._shards(config, teacher, world) > 1:
+            return "the teacher is sharded"
+        for name, component in components_of(teacher).items():
+            if not component.can_replay(teacher):
+                return f"the teacher's layer {name} does not say that it can be replayed"
+        return super().why_no_replay(config, world)
 
     @classmethod
     def extra_gib(cls, config: Config, world: World) -> float:

@@ -5,7 +5,7 @@ from ...configs.schema import Config
 from ...kernels.backend import resolve_backend
 from ...model.stack import components_of
 from ..hardware import DTYPES
-from ..objectives.registry import find_objective
+from ..objectives.registry import find_objective, objective_gib
 from ..world import World
 from ..zero import accumulates_locally
 from .memory import budget_gib, peak_gib, validation_gib
@@ -32,7 +32,8 @@ def why_no_graph(config: Config, world: World) -> str | None:
     if _load(config) > 1:
         return "the micro-batch keeps the GPU busy"
     needed = peak_gib(config.model, train, config.parallel, world.size)[train.recompute]
-    if needed > budget_with_graph(config, budget_gib(train.memory_limit_gib, world.device)):
+    budget = budget_gib(train.memory_limit_gib, world.device) - objective_gib(config, world)
+    if needed > budget_with_graph(config, budget):
         return "memory is short"
     return None
 
@@ -42,11 +43,11 @@ def budget_with_graph(config: Config, budget: float) -> float:
     return (budget - validation_gib(config.model, _tokens(config))) / GRAPH_MEMORY
 
 
-def relies_on_graph(config: Config) -> bool:
+def relies_on_graph(config: Config, world: World) -> bool:
     """Tells whether a graph is worth more to a run than the memory that it takes."""
     if config.train.cuda_graph is not None:
         return config.train.cuda_graph
-    return _obstacle_in_config(config) is None and _load(config) <= IDLE_LOAD
+    return _obstacle_in_config(config, world) is None and _load(config) <= IDLE_LOAD
 
 
 def _tokens(config: Config) -> int:
@@ -65,10 +66,10 @@ def _obstacle(config: Config, world: World) -> str | None:
         return "there is no GPU"
     if resolve_backend(config.model.backend, world.device, DTYPES[config.train.precision]) == "torch":
         return "the PyTorch kernels make the host wait"
-    return _obstacle_in_config(config)
+    return _obstacle_in_config(config, world)
 
 
-def _obstacle_in_config(config: Config) -> str | None:
+def _obstacle_in_config(config: Config, world: World) -> str | None:
     train, parallel = config.train, config.parallel
     if not accumulates_locally(parallel.zero_stage, train.precision):
         return "it needs ZeRO-1 in bf16 or FP8"
@@ -76,8 +77,8 @@ def _obstacle_in_config(config: Config) -> str | None:
         return "the sequences pass in slices"
     if parallel.experts > 1:
         return "the experts lie on several ranks"
-    if not find_objective(config.objective.kind).can_replay:
-        return f"the objective {config.objective.kind} does not say that it can be replayed"
+    if obstacle := find_objective(config.objective.kind).why_no_replay(config, world):
+        return obstacle
     for name, component in components_of(config.model).items():
         if not component.can_replay(config.model):
             return f"the layer {name} does not say that it can be replayed"

@@ -4,7 +4,7 @@ import logging
 from dataclasses import replace
 
 from ...configs.schema import RECOMPUTE_LEVELS, Config, recompute_levels
-from ..objectives.registry import find_objective
+from ..objectives.registry import objective_gib
 from ..world import World
 from .graphs import budget_with_graph, relies_on_graph
 from .memory import budget_gib, peak_estimator
@@ -29,15 +29,10 @@ def choose_recomputation(config: Config, world: World) -> str:
         return lean
     # Of levels that take the same memory, such as none and elementwise when fused, this finds the fastest.
     fast = min(RECOMPUTE_LEVELS[: RECOMPUTE_LEVELS.index(lean)], key=peak)
-    if relies_on_graph(config) and (train.cuda_graph or peak(lean) <= budget_with_graph(config, budget)):
+    if relies_on_graph(config, world) and (train.cuda_graph or peak(lean) <= budget_with_graph(config, budget)):
         budget = budget_with_graph(config, budget)
     mixtures = (f"{lean}:{count}+{fast}" for count in range(1, config.model.num_hidden_layers))
     return next((mixture for mixture in mixtures if peak(mixture) <= (1 - MARGIN) * budget), lean)
-
-
-def objective_gib(config: Config, world: World) -> float:
-    """Returns the memory that the run's objective adds to that of its model, as a teacher does."""
-    return find_objective(config.objective.kind).extra_gib(config, world)
 
 
 def with_common_recomputation(config: Config, world: World) -> Config:

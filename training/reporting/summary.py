@@ -16,11 +16,10 @@ from ...model.stack import has_fixed_state
 from ..feeding.dataset import TrainingDataset
 from ..feeding.text import sources_of
 from ..hardware import DTYPES, describe_mfu_peak, device_name, has_fp8
-from ..objectives.registry import find_objective
+from ..objectives.registry import find_objective, objective_gib
 from ..planning.graphs import why_no_graph
 from ..planning.memory import budget_gib, meta_model, peak_gib
 from ..planning.plan import plans_for_a_gpu
-from ..planning.recomputation import objective_gib
 from ..start.finding import Start
 from ..world import World
 

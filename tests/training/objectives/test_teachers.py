@@ -1,5 +1,6 @@
 """Distillation and alignment, against transformers' teacher and plain PyTorch."""
 
+import contextlib
 from itertools import pairwise
 
 import pytest
@@ -7,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from helpers import slow
 from ranks import run_ranks
-from runs import build, column, commands, small_config, weights
+from runs import build, column, commands, same_weights, small_config, weights
 from transformers import AutoModelForCausalLM
 from transformers_models import save_transformer
 
@@ -16,8 +17,8 @@ from tnl.common.errors import ConfigError
 from tnl.configs.load import compose
 from tnl.model.layout import Layout
 from tnl.model.modeling import TnlForCausalLM
+from tnl.training.objectives.registry import find_objective, objective_gib
 from tnl.training.planning.plan import resolve
-from tnl.training.planning.recomputation import objective_gib
 from tnl.training.world import World
 
 STUDENT = ["model=llama_tiny", "model.num_hidden_layers=3", "model.mixers=[delta,softmax]"]
@@ -144,3 +145,22 @@ def test_the_plan_leaves_room_for_the_teacher_and_shards_a_large_one(tmp_path):
     whole, sharded = (objective_gib(compose([*keys, f"train.memory_limit_gib={gib}"]), world) for gib in (80, 40))
     assert whole == pytest.approx(12.55, abs=0.05)
     assert sharded == pytest.approx(12.55 / 8 + 0.38, abs=0.05)
+    obstacle = find_objective("distillation").why_no_replay
+    assert obstacle(compose([*keys, "train.memory_limit_gib=80"]), world) is None
+    assert obstacle(compose([*keys, "train.memory_limit_gib=40"]), world) == "the teacher is sharded"
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", LOSSES)
+def test_a_cuda_graph_gives_the_same_bits(tmp_path, text, kind):
+    save_transformer(tmp_path, "qwen3", num_hidden_layers=3, hidden_size=128, intermediate_size=128, head_dim=64)
+    keys = [*STUDENT, "model.hidden_size=128", "model.queries_per_key=2", "train.precision=bf16", "train.seq_len=256"]
+    keys += [f"objective.kind={kind}", f"objective.options.teacher={tmp_path}"]
+    found = []
+    for graph in ("false", "null"):
+        engine, loader, _ = build(text, *keys, f"train.cuda_graph={graph}")
+        with contextlib.closing(engine):
+            assert engine.config.train.cuda_graph == (graph == "null")
+            found.append(([engine.step(loader.batches(n, n * 2048), 1e-3) for n in range(4)], weights(engine)))
+    assert found[0][0] == found[1][0]
+    assert same_weights(found[0][1], found[1][1])

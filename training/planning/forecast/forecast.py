@@ -9,11 +9,11 @@ from ....configs.schema import Checkpoint, Config
 from ....model.mixer import OptimizerRole
 from ....model.modeling import TnlForCausalLM
 from ...feeding.text import tokenizer_size
+from ...objectives.registry import objective_gib
 from ...start.finding import find_start
 from ...world import World
 from ..memory import RESERVE_GIB, meta_model, peak_gib
 from ..plan import resolve
-from ..recomputation import objective_gib
 from . import PlanOptions
 from .gpus import GPUS
 from .traffic import FP32_BYTES, Network, step_collectives
