@@ -69,6 +69,8 @@ class Plan:
         self.teacher = StoredModel(options.model, "model")
         if others := sorted(set(self.teacher.architecture.layer_mixers) - {"softmax"}):
             raise ConfigError(f"model={options.model} has {others[0]} layers. Name a transformer of softmax layers.")
+        if self.teacher.architecture.value_embeddings:
+            raise ConfigError(f"model={options.model} has value embeddings, which linear layers lack. Name another.")
         self.lineage = Lineage(**inherited_lineage(Run(init_from=str(self.teacher.folder)), None, None))
         if not self.lineage.chat_template and (options.chat_share or options.prompts):
             raise ConfigError(f"model={options.model} has no chat template. Leave out chat_share and prompts.")

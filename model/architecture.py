@@ -132,6 +132,9 @@ class Architecture:
     softmax_gate: bool = defining(
         False, "Multiply softmax attention's output by sigmoid(x W). mla has one for each head"
     )
+    value_embeddings: bool = defining(
+        False, "Add an embedding of each token to its value, from a table of its own in each softmax or sparse layer"
+    )
     rope_base: float = of_context(10000.0, "The base of softmax attention's rotary embeddings", POSITIVE, needs=ROTATED)
     rope_factor: float = of_context(
         1.0, "Stretch the rotary embeddings, for a context this many times as long", at_least(1), needs=ROTATED

@@ -16,7 +16,7 @@ ADDED_OPTIONS = {
     **dict.fromkeys(("short_conv", "window", "queries_per_key", "qk_norm", "softmax_gate", "rotary_fraction"), 2),
     **dict.fromkeys(("embedding_std", "output_std"), 2),
     **dict.fromkeys(("softmax_head_size", "state_heads", "state_key_heads", "state_key_size", "state_value_size"), 3),
-    **dict.fromkeys(("qkv_bias", "rope_stretch", "base_width", "base_layers"), 4),
+    **dict.fromkeys(("qkv_bias", "value_embeddings", "rope_stretch", "base_width", "base_layers"), 4),
     **dict.fromkeys(("feed_forward", "options"), 4),
     **dict.fromkeys(("experts", "active_experts", "shared_experts", "expert_size", "dense_layers", "shared_gate"), 4),
     **dict.fromkeys(("router", "normalize_routing", "routed_scale", "balance_rate", "balance_loss"), 4),

@@ -20,6 +20,7 @@ class Layout(NamedTuple):
     places: tuple[Tensor, Tensor] | None = None  # `token_places()`, if all layers share it
     in_slots: bool = False  # the states are slots, which a step may overwrite
     is_padding: Tensor | None = None  # bool [N]: the tokens that only fill up a row of a training batch
+    input_ids: Tensor | None = None  # int64 [N], which only value embeddings read
 
     @classmethod
     def of_rows(cls, rows: int, length: int, offsets: Tensor | None, device: torch.device) -> "Layout":

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast
 
@@ -106,6 +107,10 @@ class TnlModel(TnlPreTrainedModel):
             offsets = None if cache is None else cache.offsets
             layout, real = lay_out(rows, attention_mask, cu_seqlens, offsets=offsets, packing=packing)
         layout = self.prepare(layout if is_padding is None else layout._replace(is_padding=is_padding))
+        if self.value_embeddings():
+            if input_ids is None:
+                raise ValueError("This model has value embeddings, which need input_ids. It takes no inputs_embeds.")
+            layout = layout._replace(input_ids=input_ids.flatten().clone() if real is None else input_ids[real])
         x = rows.flatten(0, 1) if real is None else rows[real]
         del rows  # Otherwise the embeddings would stay in memory beside their scaled copy.
         # Even a factor of 1 makes x a new tensor. If x were a view, the first block would need its own compilation.
@@ -143,6 +148,10 @@ class TnlModel(TnlPreTrainedModel):
         for layer in self._first_layer_of_each_mixer:
             layout = self.layers[layer].mixer.prepare(layout)
         return layout._replace(places=layout.token_places()) if self.config.short_conv else layout
+
+    def value_embeddings(self) -> list[nn.Embedding]:
+        tables = (getattr(block.mixer, "value_embedding", None) for block in self.layers)
+        return [table for table in tables if table is not None] if self.config.value_embeddings else []
 
     def prefill(
         self, input_ids: Tensor | None, mask: Tensor | None, embeds: Tensor | None, cache: TnlCache, chunk: int | None
@@ -262,6 +271,10 @@ class TnlForCausalLM(TnlPreTrainedModel, TnlGenerationMixin):
         """Resizes as transformers does, and lets `generate` give all new ids, also those that were padding."""
         vocab_size = self.config.vocab_size
         embedding = super().resize_token_embeddings(new_num_tokens, *args, **kwargs)
+        for table in self.model.value_embeddings():  # A new token adds nothing to its value until it is trained.
+            table.num_embeddings = self.config.vocab_size
+            rows = F.pad(table.weight.detach(), (0, 0, 0, table.num_embeddings - len(table.weight)))
+            table.weight = nn.Parameter(rows, table.weight.requires_grad)
         if (first_padding := lift_padding_ban(self.generation_config, vocab_size)) is not None:
             tokens = new_num_tokens or first_padding
             ban_padding(self.generation_config, tokens=tokens, vocab_size=self.config.vocab_size)

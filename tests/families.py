@@ -30,6 +30,12 @@ MODELS = {
         "model.sparse_window=16",
         "model.sparse_picks=4",
     ],
+    "values": [
+        "model=windowed_tiny",
+        "model.mixers=[linear,softmax]",
+        "model.window=40",
+        "model.value_embeddings=true",
+    ],
 }
 # One layer each of five mixers, for the tests that are too slow to take them one by one.
 RECURRENCES = ["model=gla_tiny", "model.mixers=[gla,mamba,rglru,s5,rwkv]", "model.num_hidden_layers=5"]

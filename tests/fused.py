@@ -13,6 +13,7 @@ FAMILIES = {
     "selective": ["model=selective_tiny", "model.learn_lrpe=true", "model.gate_rank=5"],
     "qkvu": ["model=qkvu_tiny", "model.decay=per_token"],
     "windowed": ["model=windowed_tiny", "model.mixers=[linear,softmax]", "model.window=40", "model.norm=rms"],
+    "values": ["model=llama_tiny", "model.value_embeddings=true"],
     "gated_states": ["model=delta_tiny", "model.mixers=[delta,mamba2]"],
     "kda": ["model=kda_hybrid_tiny", "model.mixers=[kda,mla]"],
     "hgrn": ["model=hgrn_tiny"],

@@ -19,7 +19,7 @@ SAME_NAMES = (*SHARED_OPTIONS, "num_hidden_layers", "intermediate_size")
 # A plain LLaMA has these options of ours only at their defaults.
 LACKING_OPTIONS = (
     "feed_forward", "experts", "short_conv", "window", "qk_norm", "qkv_bias", "softmax_gate", "rotary_fraction",
-    "softmax_head_size",
+    "softmax_head_size", "value_embeddings",
 )  # fmt: skip
 # tnl computes a model only if its config has these values, or leaves the keys out.
 FIXED_SETTINGS = {

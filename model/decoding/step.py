@@ -15,7 +15,8 @@ def advance(model: Any, ids: Tensor, slots: Slots) -> Tensor:
     body = model.model
     rows = torch.arange(len(ids) + 1, dtype=torch.int32, device=ids.device)
     places = (rows[:-1], torch.zeros_like(rows[:-1]))
-    layout = body.prepare(Layout(rows, slots.positions, longest=1, equal=True, places=places, in_slots=True))
+    layout = Layout(rows, slots.positions, longest=1, equal=True, places=places, in_slots=True, input_ids=ids)
+    layout = body.prepare(layout)
     x = body.embed_tokens(ids)
     if model.config.scale_embedding:
         x = x * model.config.hidden_size**0.5

@@ -24,7 +24,8 @@ class AttentionLayer(FusedMixer):
     """`attend(q, k, v) Wo`, where `q, k, v = x Wqkv`, and q and k are rotated by their positions.
 
     `qkv_bias` adds a bias to q, k and v. `qk_norm` makes each head of q and k `(1 + offset) x / rms(x)` before its
-    rotation, and `softmax_gate` multiplies the attention's output by `sigmoid(x Wg)`.
+    rotation, and `softmax_gate` multiplies the attention's output by `sigmoid(x Wg)`. With `value_embeddings`, v gains
+    `sqrt(D) E[id]`, where E is this layer's own table and id is the token's.
 
     Unless a subclass bounds it, the state is all keys and values so far, each `[documents, G, positions, D]`. In slots
     they are one tensor, `[rows, capacity, 2 G, D]`.
@@ -32,7 +33,7 @@ class AttentionLayer(FusedMixer):
 
     own_keys: ClassVar[tuple[str, ...]] = (
         "queries_per_key", "qk_norm", "softmax_gate", "softmax_head_size", "rotary_fraction", "rope_base",
-        "rope_factor", "rope_original_length", "rope_stretch", "qkv_bias",
+        "rope_factor", "rope_original_length", "rope_stretch", "qkv_bias", "value_embeddings",
     )  # fmt: skip
 
     def __init__(self, architecture: Architecture, layer: int) -> None:
@@ -51,6 +52,10 @@ class AttentionLayer(FusedMixer):
         self.out = linear(width, d)
         self.gate = linear(d, width) if architecture.softmax_gate else None
         self.gain_offset = nn.Parameter(torch.zeros(2, self.head_size)) if architecture.qk_norm else None  # of q and k
+        self.value_embedding = None
+        if architecture.value_embeddings:
+            assert architecture.vocab_size is not None
+            self.value_embedding = nn.Embedding(architecture.vocab_size, key_width)
         self.frequencies = Rotary(architecture)
         self.has_llama_heads = key_width == width and architecture.rotary_fraction == 1 and not architecture.qk_norm
 
@@ -79,6 +84,9 @@ class AttentionLayer(FusedMixer):
         else:
             qkv, *gate = sublayer.project(*layers)
             q, k, v = self._heads(qkv if self.qkv_bias is None else qkv + self.qkv_bias.to(qkv.dtype), layout)
+        if self.value_embedding is not None:
+            embedded = self.value_embedding(layout.input_ids).view(v.shape).to(v.dtype)
+            v = v.add(embedded, alpha=self.head_size**0.5)
         o, state = self.attend(q, k, v, layout, state, want_state)
         y = o.flatten(1)
         y = sublayer.gated_output(y, gate[0], None, self.out) if gate else sublayer.output(y, self.out)

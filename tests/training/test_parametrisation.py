@@ -107,6 +107,7 @@ BASE = ["model.base_width=64", "model.base_layers=2"]
 SCALED_EMBEDDING = [
     ["model=tnl_tiny"],
     ["model=windowed_tiny", "model.mixers=[linear,softmax]", "optimizer=muon"],
+    slow(["model=windowed_tiny", "model.mixers=[linear,softmax]", "model.value_embeddings=true", "optimizer=muon"]),
     slow(["model=tnl_tiny", "model.tie_word_embeddings=false", "model.experts=4", "optimizer=muon"]),
 ]
 
@@ -130,7 +131,8 @@ def test_a_step_moves_the_features_no_further_in_a_deeper_model(overrides):
 @pytest.mark.parametrize("family", MODELS)
 @pytest.mark.sampled(3)
 def test_each_family_scales_with_the_shape_and_is_unchanged_at_its_base(family):
-    model = compose([*MODELS[family], "model.num_hidden_layers=2", "model.base_width=128", "model.base_layers=2"]).model
+    shape = ["model.num_hidden_layers=2", "model.vocab_size=384", "model.base_width=128", "model.base_layers=2"]
+    model = compose([*MODELS[family], *shape]).model
     assert scalings(model) == {}
     model.base_layers = 1
     halved = {name for name, scaling in scalings(model).items() if scaling.initial != 1}

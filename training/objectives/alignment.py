@@ -45,7 +45,7 @@ class Alignment(TeacherObjective):
                 module.requires_grad_(True)
 
     def run(self, model: Any, batch: MicroBatch) -> tuple[Tensor, dict[str, Tensor]]:
-        layout = batch.layout()
+        layout = batch.layout()._replace(input_ids=batch.input_ids.flatten())
         own_layout, teacher_layout = model.model.prepare(layout), self.teacher.prepare(layout)
         is_target = batch.targets.flatten() != IGNORE
         shares = is_target / is_target.sum().clamp(min=1)

@@ -96,9 +96,10 @@ def _run(block: Block, mode: Mode, rows: int, length: int, level: str) -> "_Trac
     block.recompute = level
     layout = block.mixer.prepare(Layout.of_rows(rows, length, None, weight.device))
     x = weight.new_ones(rows * length, *block.mixer_norm.normalized_shape).requires_grad_()
+    ids = torch.zeros_like(layout.positions)
     trace = _Trace(x)
     with trace.recording(block), mock.patch.object(torch.compiler, "is_compiling", lambda: mode.compiled):
-        block(x, layout._replace(places=layout.token_places()), None, want_state=False)
+        block(x, layout._replace(places=layout.token_places(), input_ids=ids), None, want_state=False)
     return trace
 
 

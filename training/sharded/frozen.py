@@ -77,7 +77,7 @@ class FrozenModel:
     @torch.no_grad()
     def hidden_states(self, input_ids: Tensor, layout: Layout) -> Tensor:
         """Returns the head's input `[B * T, d]`."""
-        x, layout = self.embed(input_ids), self.prepare(layout)
+        x, layout = self.embed(input_ids), self.prepare(layout._replace(input_ids=input_ids.flatten()))
         for block in self.blocks():
             x, *_ = block(x, layout, None, want_state=False)
         return self.norm(x)

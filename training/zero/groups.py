@@ -46,6 +46,7 @@ class Groups:
         roles = shapes.optimizer_roles()
         stacks = {} if settings.split_matrices is False else stacked_rows(shapes)
         embeddings = {shapes.model.embed_tokens.weight, shapes.lm_head.weight}
+        embeddings |= {table.weight for table in shapes.model.value_embeddings()}
         members: dict[GroupKey, list[Tensor]] = {}
         self._matrix_shapes: dict[Tensor, list[tuple[int, int]]] = {}
         factors = scalings(model.config.architecture)

@@ -119,6 +119,8 @@ def test_a_scaled_embedding_plain_norms_and_a_window_that_covers_the_context_fol
         ),
         ("model=mamba2_tiny model.state_heads=5", "as Granite 4.0: model.state_heads times .*160, must be a multiple"),
         ("model=llama_tiny model.qk_norm=true model.qkv_bias=true", "as Qwen3: that class has no model.qkv_bias=True"),
+        ("model=llama_tiny model.value_embeddings=true", "as LLaMA: that class has no model.value_embeddings=True"),
+        ("model=delta_hybrid_tiny model.value_embeddings=true", "that class has no model.value_embeddings=True"),
     ],
 )
 def test_all_that_stands_in_the_way_is_named(overrides, message):

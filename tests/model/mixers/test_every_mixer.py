@@ -22,7 +22,8 @@ from tnl.training.planning.activations import Mode, saved_bytes
 
 # The first three add little or nothing to `linear`, and test_sparse.py repeats the main checks on longer documents.
 # `kda` shares most of its code with `delta`, and test_kda.py has quick tests of it and of `mla`.
-KINDS = [slow(kind) if kind in ("hybrid", "selective", "ling", "sparse", "kda", "mla") else kind for kind in MODELS]
+SLOW_KINDS = ("hybrid", "selective", "ling", "sparse", "kda", "mla", "values")
+KINDS = [slow(kind) if kind in SLOW_KINDS else kind for kind in MODELS]
 
 
 class TestEachFamily(MixerTests):
@@ -56,6 +57,7 @@ def test_the_memory_estimate_covers_what_an_eager_block_keeps_of_a_token(kind):
     def kept_bytes(tokens):
         layout, kept = block.mixer.prepare(Layout.of_rows(1, tokens, None, torch.device("cpu"))), []
         with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x.untyped_storage()), lambda x: x):
+            layout = layout._replace(input_ids=torch.zeros(tokens, dtype=torch.long))
             block(torch.randn(tokens, 128).bfloat16().requires_grad_(), layout, None, False)
         return sum({storage.data_ptr(): storage.nbytes() for storage in kept}.values())
 

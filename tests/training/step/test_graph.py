@@ -35,6 +35,7 @@ def started(text, *overrides):
         "train.precision=bf16 model.lrpe_layers=[]",
         "model=windowed_tiny model.mixers=[linear,softmax] train.precision=fp8",
         "model=windowed_tiny model.mixers=[linear,softmax] train.precision=bf16",
+        "model=windowed_tiny model.mixers=[linear,softmax] model.value_embeddings=true train.precision=fp8",
         "model=sparse_tiny model.mixers=[sparse] model.sparse_window=16 model.sparse_picks=4 train.precision=fp8",
     ],
 )

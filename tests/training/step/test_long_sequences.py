@@ -27,6 +27,7 @@ T = 48
 STARTS = [[0], [0, 5, 12, 20, 24], [0, 11, 13, 47], [0, 30]]
 MODEL = ["model.vocab_size=384", f"train.seq_len={T}", "train.batch_size=4", "model.initializer_range=0.2"]
 WINDOWED = "model=windowed_tiny model.mixers=[softmax,linear]"
+VALUES = "model.value_embeddings=true"
 FULL = "model=tuned_llama_tiny model.rope_factor=2 model.rope_original_length=24"
 SPARSE = "model=sparse_tiny model.sparse_window=16 model.sparse_picks=4 train.seq_len=240"  # Queries pick from 80 on.
 KDA_HYBRID = "model=kda_hybrid_tiny model.mixers=[kda,mla]"
@@ -83,6 +84,8 @@ def engine_gradients(drop_state_gradient, *overrides):
         (4, "parallel.sequence=2 parallel.zero_stage=2", ""),
         (1, "train.segment_len=20 train.recompute=mlp", f"{WINDOWED} model.window=6 model.norm=rms"),
         (1, "train.segment_len=2", f"{WINDOWED} model.window=30"),
+        slow(1, "train.segment_len=20 train.recompute=full", f"{WINDOWED} model.window=6 {VALUES}"),
+        slow(2, "parallel.sequence=2 parallel.zero_stage=3 train.recompute=full", f"{WINDOWED} {VALUES}"),
         slow(1, "train.segment_len=20", "model=qkvu_tiny model.learn_lrpe=true"),
         slow(2, "parallel.sequence=2 parallel.zero_stage=3 train.recompute=full", f"{WINDOWED} model.window=6"),
         (
