@@ -24,6 +24,13 @@ class TnlPreTrainedModel(PreTrainedModel):
     _is_stateful = True  # a state cannot be rolled back, as assisted decoding would need
     supports_gradient_checkpointing = True
 
+    def _resize_token_embeddings(self, new_num_tokens: Any, *args: Any, **kwargs: Any) -> Any:
+        """Resizes the value embeddings too, which transformers' helper does in place."""
+        body: Any = self.base_model
+        for table in body.value_embeddings():
+            self._get_resized_embeddings(table, new_num_tokens, *args, **kwargs)
+        return super()._resize_token_embeddings(new_num_tokens, *args, **kwargs)
+
     def _as_asked(self, output: ModelOutput, return_dict: bool | None) -> Any:
         """Returns the output itself or, if the call or else the config says so, as a tuple."""
         return output if (self.config.return_dict if return_dict is None else return_dict) else output.to_tuple()

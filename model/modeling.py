@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast
 
@@ -150,6 +149,7 @@ class TnlModel(TnlPreTrainedModel):
         return layout._replace(places=layout.token_places()) if self.config.short_conv else layout
 
     def value_embeddings(self) -> list[nn.Embedding]:
+        """Returns the tables that `model.value_embeddings` adds to the softmax and sparse layers."""
         tables = (getattr(block.mixer, "value_embedding", None) for block in self.layers)
         return [table for table in tables if table is not None] if self.config.value_embeddings else []
 
@@ -271,10 +271,6 @@ class TnlForCausalLM(TnlPreTrainedModel, TnlGenerationMixin):
         """Resizes as transformers does, and lets `generate` give all new ids, also those that were padding."""
         vocab_size = self.config.vocab_size
         embedding = super().resize_token_embeddings(new_num_tokens, *args, **kwargs)
-        for table in self.model.value_embeddings():  # A new token adds nothing to its value until it is trained.
-            table.num_embeddings = self.config.vocab_size
-            rows = F.pad(table.weight.detach(), (0, 0, 0, table.num_embeddings - len(table.weight)))
-            table.weight = nn.Parameter(rows, table.weight.requires_grad)
         if (first_padding := lift_padding_ban(self.generation_config, vocab_size)) is not None:
             tokens = new_num_tokens or first_padding
             ban_padding(self.generation_config, tokens=tokens, vocab_size=self.config.vocab_size)
@@ -310,8 +306,9 @@ class TnlForCausalLM(TnlPreTrainedModel, TnlGenerationMixin):
         return sum(block.mlp.routed_parameters() for block in self.model.layers)
 
     def active_parameters(self) -> int:
-        """Returns the number of parameters, without the experts that a token does not choose."""
-        return self.num_parameters() - sum(block.mlp.inactive_parameters() for block in self.model.layers)
+        """Returns the number of parameters, without value embeddings and the experts that a token does not choose."""
+        tables = sum(table.num_embeddings * table.embedding_dim for table in self.model.value_embeddings())
+        return self.num_parameters() - tables - sum(block.mlp.inactive_parameters() for block in self.model.layers)
 
     def flops_per_token(self, context: float) -> float:
         """Returns the FLOPs of both passes without recomputation, for a token with `context` tokens before it."""

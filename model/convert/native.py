@@ -57,8 +57,8 @@ def native_architecture(architecture: Architecture, max_length: int) -> Architec
         title = foreign.title
         plain.tie_word_embeddings &= foreign.can_tie
         obstacles = [f"that class has no mixer {name}" for name in used if name not in foreign.mixers]
-        obstacles += foreign.obstacles(plain)
-        obstacles += _unless_default(plain, ["short_conv", "feed_forward", "qkv_bias", "value_embeddings"])
+        obstacles += foreign.obstacles(plain) + _unless_default(plain, ["short_conv", "feed_forward"])
+        obstacles += _unless_default(plain, ["qkv_bias", "value_embeddings"]) if "softmax" in used else []
         obstacles += [] if foreign.has_experts else _unless_default(plain, ["experts"])
     elif list(used) == ["softmax"]:
         title = nearest_kind(plain).title

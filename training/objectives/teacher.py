@@ -46,6 +46,11 @@ class TeacherObjective(Objective):
         architecture = replace(stored.architecture, backend=config.model.backend)
         dtype = DTYPES[config.train.precision]
         is_sharded = any(world.on_all(lambda: self._shards(config, architecture, world) > 1))  # GPUs may differ.
+        if is_sharded and any(world.on_all(lambda: config.train.cuda_graph)):
+            raise ConfigError(
+                "Some ranks must shard the teacher, and others have planned a CUDA graph with all of it. "
+                "Set objective.options.shard_teacher=true."
+            )
         self.teacher = ResidentModel(architecture, stored.weights(), world.device, dtype, ranks if is_sharded else None)
         self.frozen_fingerprint = self.teacher.fingerprint
 

@@ -150,6 +150,21 @@ def test_the_plan_leaves_room_for_the_teacher_and_shards_a_large_one(tmp_path):
     assert obstacle(compose([*keys, "train.memory_limit_gib=40"]), world) == "the teacher is sharded"
 
 
+def connect_on_unequal_gpus(text, teacher):
+    world = World.find()
+    world.connect(2)
+    keys = ["objective.kind=distillation", f"objective.options.teacher={teacher}"]
+    own = ["train.memory_limit_gib=0.00001"] if world.rank else ["train.cuda_graph=true"]
+    config = small_config(text, "unused", *keys, "train.precision=bf16", *own)
+    find_objective("distillation")(config).connect(world, torch.distributed.group.WORLD)
+
+
+@pytest.mark.slow
+def test_no_rank_replays_a_teacher_that_another_must_shard(text, teacher):
+    with pytest.raises(ConfigError, match=r"Set objective\.options\.shard_teacher=true"):
+        run_ranks(2, connect_on_unequal_gpus, text, teacher)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", LOSSES)
 def test_a_cuda_graph_gives_the_same_bits(tmp_path, text, kind):
