@@ -184,7 +184,7 @@ def test_every_link_leads_to_a_file_and_a_heading():
 
 
 def test_the_engines_example_runs(tmp_path, monkeypatch, capsys):
-    shutil.copytree(exported().folder, tmp_path / "exports/books")
+    shutil.copytree(exported().folder, tmp_path / "exports/mine")
     capsys.readouterr()  # The shared export's training prints, if this test is the first to need it.
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(random, "Random", lambda _seed, seeded=random.Random: seeded("1"))  # as with seed=1
