@@ -29,6 +29,7 @@ GPU_DEFAULTS = ["tnl_0.4b", "llama_0.4b"], [100, 100_000], [1, 64]
 CPU_DEFAULTS = ["tnl_tiny", "llama_tiny"], [256, 4096], [1, 8]
 HEADER = ["Model", "Prompt", "Batch", "ms per token", "Quartiles", "Floor ms", "Tokens/s", "Time ratio", "State MiB"]
 WARM_UP = 4  # This many tokens after each prompt are not timed.
+CACHE_PASSES = {"softmax": 1, "mla": 1, "sparse": 0.5}  # A sparse layer reads all keys, but few of the values.
 BANDWIDTH_BYTES = {"cuda": 2**30, "cpu": 2**27}  # This is far larger than any cache.
 
 
@@ -120,12 +121,12 @@ def _measure(decoder: Decoder, state: TextState, tokens: int, bandwidth: float) 
     }
 
 
-def _least_bytes(model: TnlForCausalLM, state: TextState, rows: int) -> int:
-    """Counts the bytes of a step, which reads the weights and each KV cache, and rewrites each recurrent state."""
-    weights = sum(x.nbytes for x in model.parameters())
+def _least_bytes(model: TnlForCausalLM, state: TextState, rows: int) -> float:
+    """Counts the bytes of a step, which reads the active weights and each KV cache, and rewrites each fixed state."""
+    weights = model.active_parameters() * model.dtype.itemsize
     if model.lm_head.weight is not model.model.embed_tokens.weight:
         weights -= model.model.embed_tokens.weight.nbytes
-    passes = [1 if name == "softmax" else 2 for name in model.config.architecture.layer_mixers]
+    passes = [CACHE_PASSES.get(name, 2) for name in model.config.architecture.layer_mixers]
     return weights + rows * sum(count * x.nbytes for count, layer in zip(passes, state.layers) for x in layer)
 
 

@@ -50,3 +50,11 @@ def test_the_server_is_measured_from_another_process(tmp_path):
     first, second = results["first_token_seconds"]
     assert second < first
     assert 0 < min(results["served_repeats"]) < results["served_tokens_per_second"] < max(results["served_repeats"])
+
+
+@pytest.mark.parametrize(("mixer", "reads"), [("mla", 1), ("sparse", 0.5)])
+def test_the_floor_counts_no_cache_as_rewritten(mixer, reads):
+    model = small_model("model=llama_tiny", f"model.mixers=[{mixer}]")
+    state = decoding.read_random_prompt(model, 16)
+    one, two = (decoding._least_bytes(model, state, rows) for rows in (1, 2))
+    assert two - one == reads * (state.nbytes - state.ids.nbytes) > 0
