@@ -125,8 +125,8 @@ class Conversion:
 
     def _copy(self) -> Result:
         config = self._resolved["align"]
-        copy = partial(students.write_copied, self._plan, sample(config), self._dtype, config.run.seed)
-        errors = self._world.on_main(copy)
+        batch = sample(config, self._plan.teacher)
+        errors = self._world.on_main(partial(students.write_copied, self._plan, batch, self._dtype, config.run.seed))
         log.info("The outputs of the new mixers have a mean relative error of %.3f.", np.mean(list(errors.values())))
         return {"loss": float(np.mean(list(errors.values())))}
 
@@ -153,7 +153,7 @@ class Conversion:
         kept, effects = plan.named_layers or [], None
         if plan.kept_count and not kept:
             config = self._resolved["align"]
-            rows = choosing.with_repeats(sample(config).input_ids)
+            rows = choosing.with_repeats(sample(config, plan.teacher).input_ids)
 
             def summed_effects() -> np.ndarray:
                 own = rows[world.rank :: world.size].to(world.device)

@@ -6,7 +6,10 @@ from pathlib import Path
 from ..common.errors import ConfigError
 from ..configs.schema import RETRIEVAL, Config, Data, Source
 from ..data.sampling.stream import Batch
+from ..model.layout import lay_out
 from ..training.feeding.text import open_text, sources_of
+from ..training.huggingface.stored_model import StoredModel
+from ..training.objectives.teacher_inputs import TeacherInputs
 from ..training.start.branch import open_dataset
 from .options import WRITTEN
 
@@ -58,13 +61,14 @@ def without_written_text(data: Data, folder: Path) -> Data | None:
     return _with_sources(data, own) if own else None
 
 
-def sample(config: Config) -> Batch:
-    """Returns the first rows that a run trains on, which come from many documents."""
+def sample(config: Config, teacher: StoredModel) -> Batch:
+    """Returns the first rows that a run trains on, as its teacher reads them. They come from many documents."""
     train = config.train
     rows = min(max(1, SAMPLE_TOKENS // train.seq_len), train.steps * train.batch_size)
-    return open_dataset(config, open_text(config.data, validating=False).mixture, None).rows.batch(
-        0, rows, train.seq_len
-    )
+    dataset = open_dataset(config, open_text(config.data, validating=False).mixture, None)
+    batch = dataset.rows.batch(0, rows, train.seq_len)
+    layout, _ = lay_out(batch.input_ids, None, batch.cu_seqlens, offsets=None)
+    return batch._replace(input_ids=TeacherInputs(teacher, config.data)(batch.input_ids, layout))
 
 
 def _with_sources(data: Data, sources: dict[str, Source]) -> Data:

@@ -2,6 +2,7 @@
 
 import torch
 import transformers
+from tokenizers.processors import TemplateProcessing
 
 from tnl.data.tokenizer import load_tokenizer
 
@@ -33,3 +34,13 @@ def save_transformer(folder, kind, tokenizer="bytes", **settings):
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return model
+
+
+def save_tokenizer_with_bos(folder):
+    """Saves the byte tokenizer with a BOS token that it puts before every text, as Llama 3's does. Returns the path."""
+    tokenizer = load_tokenizer("bytes")
+    tokenizer.add_special_tokens({"bos_token": "<s>"})
+    special = [("<s>", tokenizer.bos_token_id)]
+    tokenizer.backend_tokenizer.post_processor = TemplateProcessing(single="<s> $A", special_tokens=special)
+    tokenizer.save_pretrained(folder)
+    return str(folder)

@@ -50,7 +50,7 @@ class Alignment(TeacherObjective):
         is_target = batch.targets.flatten() != IGNORE
         shares = is_target / is_target.sum().clamp(min=1)
         errors = {}
-        x = self.teacher.embed(batch.input_ids)
+        x = self.teacher.embed(self.teacher_inputs(batch.input_ids, layout))
         for layer, teacher_block in zip(range(max(self._layers) + 1), self.teacher.blocks()):
             with torch.no_grad():
                 wanted = teacher_block.mixer_output(x, teacher_layout)

@@ -20,7 +20,8 @@ class Distillation(TeacherObjective):
         label_weight: float = option(0.0, "The share of the loss that is the next token's cross-entropy", FRACTION)
 
     def forward(self, hidden: Tensor, head: Head, batch: MicroBatch) -> tuple[Tensor, dict[str, Tensor]]:
-        teacher = self.teacher.hidden_states(batch.input_ids, batch.layout()), self.teacher.head()
+        layout = batch.layout()
+        teacher = self.teacher.hidden_states(self.teacher_inputs(batch.input_ids, layout), layout), self.teacher.head()
         loss, kl, cross_entropy = linear_kl_divergence(
             hidden,
             head.weight,

@@ -19,6 +19,7 @@ from ..huggingface.stored_model import StoredModel
 from ..sharded.frozen import ResidentModel, frozen_bytes
 from ..world import World
 from .base import Objective
+from .teacher_inputs import TeacherInputs
 
 KEY = "objective.options.teacher"
 WHOLE_SHARE = 0.25  # By default a teacher is sharded if it would take more than this share of a GPU's memory.
@@ -29,6 +30,7 @@ class TeacherObjective(Objective):
 
     follows_split = True
     teacher: ResidentModel
+    teacher_inputs: TeacherInputs
 
     @dataclass
     class Options:
@@ -52,6 +54,7 @@ class TeacherObjective(Objective):
                 "Set objective.options.shard_teacher=true."
             )
         self.teacher = ResidentModel(architecture, stored.weights(), world.device, dtype, ranks if is_sharded else None)
+        self.teacher_inputs = TeacherInputs(stored, config.data)
         self.frozen_fingerprint = self.teacher.fingerprint
 
     @classmethod

@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from helpers import slow
 from ranks import run_ranks
 from runs import build, column, commands, same_weights, small_config, weights
-from transformers import AutoModelForCausalLM
-from transformers_models import save_transformer
+from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers_models import save_tokenizer_with_bos, save_transformer
 
 from tnl.artifacts.checkpoint.reading import find_checkpoint, open_checkpoint
 from tnl.common.errors import ConfigError
@@ -27,22 +27,23 @@ PLAIN_STEP = ["optimizer.clip=0", "optimizer.weight_decay=0", "optimizer.eps=1",
 
 @pytest.fixture(scope="module")
 def teacher(tmp_path_factory):
+    """A teacher that has a BOS token, which the data lacks."""
     folder = tmp_path_factory.mktemp("teacher")
     torch.manual_seed(0)
-    save_transformer(folder, "qwen3", num_hidden_layers=3)
+    save_transformer(folder, "qwen3", save_tokenizer_with_bos(folder), num_hidden_layers=3)
     return folder
 
 
-def distillation_loss(student, theirs, ids):
-    log_p = theirs(ids).logits[0, :, : student.config.vocab_size].detach().log_softmax(-1)
+def distillation_loss(student, theirs, ids, their_ids):
+    log_p = theirs(their_ids).logits[0, :, : student.config.vocab_size].detach().log_softmax(-1)
     return F.kl_div(student(ids).logits[0].log_softmax(-1), log_p, reduction="sum", log_target=True)
 
 
-def alignment_loss(student, theirs, ids):
+def alignment_loss(student, theirs, ids, their_ids):
     seen, layers = {}, theirs.model.layers
     hooks = [layers[n].self_attn.register_forward_hook(lambda _, __, y, n=n: seen.update({n: y[0][0]})) for n in (0, 2)]
     with torch.no_grad():
-        inputs = theirs(ids, output_hidden_states=True).hidden_states
+        inputs = theirs(their_ids, output_hidden_states=True).hidden_states
     for hook in hooks:
         hook.remove()
     layout, total = student.model.prepare(Layout.of_rows(1, ids.shape[1], None, ids.device)), 0
@@ -59,7 +60,11 @@ LOSSES = {"distillation": distillation_loss, "alignment": alignment_loss}
 def one_step_of_each(text, teacher, overrides):
     """For `run_ranks`. Returns for each objective the loss and the gradients of a step, and plain PyTorch's."""
     results = {}
-    theirs = AutoModelForCausalLM.from_pretrained(teacher)
+    theirs, tokenizer = AutoModelForCausalLM.from_pretrained(teacher), AutoTokenizer.from_pretrained(teacher)
+
+    def with_bos(ids):
+        return ids.masked_fill(ids == tokenizer.eos_token_id, *tokenizer.encode(""))
+
     for kind, loss_of in LOSSES.items():
         keys = [f"objective.kind={kind}", f"objective.options.teacher={teacher}", *STUDENT, *PLAIN_STEP, *overrides]
         engine, loader, _ = build(text, *keys, "train.batch_size=2", "train.micro_batch_size=1", "train.seq_len=96")
@@ -69,7 +74,7 @@ def one_step_of_each(text, teacher, overrides):
         batch = loader._rows.batch(0, 2, 96)
         documents = [batch.input_ids.flatten()[None, a:b] for a, b in pairwise(batch.cu_seqlens.tolist()) if a < b]
         assert len(documents) > 2
-        expected = sum(loss_of(student, theirs, ids) for ids in documents) / 192
+        expected = sum(loss_of(student, theirs, ids, with_bos(ids)) for ids in documents) / 192
         expected.backward()
         loss = engine.step(loader.batches(1, 0), lr=1.0).loss
         steps = {name: before[name] - x for name, x in weights(engine).items()}  # Adam's is g / (|g| + 1).
@@ -168,7 +173,8 @@ def test_no_rank_replays_a_teacher_that_another_must_shard(text, teacher):
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", LOSSES)
 def test_a_cuda_graph_gives_the_same_bits(tmp_path, text, kind):
-    save_transformer(tmp_path, "qwen3", num_hidden_layers=3, hidden_size=128, intermediate_size=128, head_dim=64)
+    shape = {"num_hidden_layers": 3, "hidden_size": 128, "intermediate_size": 128, "head_dim": 64}
+    save_transformer(tmp_path, "qwen3", save_tokenizer_with_bos(tmp_path), **shape)
     keys = [*STUDENT, "model.hidden_size=128", "model.queries_per_key=2", "train.precision=bf16", "train.seq_len=256"]
     keys += [f"objective.kind={kind}", f"objective.options.teacher={tmp_path}"]
     found = []
