@@ -8,15 +8,19 @@ from ..common.options import check_values
 from .schema import RETRIEVAL, Config, Data, Optimizer, Parallel, Schedule, Source, Train, Validation
 
 
-def check(config: Config, ranks: int) -> None:
-    """Raises a `ConfigError` that names the first invalid setting and its fix."""
+def check(config: Config, ranks: int, is_resolved: bool = True) -> None:
+    """Raises a `ConfigError` that names the first invalid setting and its fix.
+
+    Args:
+        is_resolved: if false, `run.init_from` or a checkpoint may still replace a dense model by one with experts.
+    """
     check_values(config)
     _check_optimizer(config.optimizer)
     _check_restart(config.schedule, config.train)
     _check_sources(config.data, config.validation)
     _check_retrieval(config.data)
     _check_parallel(config.parallel, config.train, ranks)
-    _check_experts(config, ranks)
+    _check_experts(config, ranks, is_resolved)
     _check_lengths(config.train, split=config.parallel.sequence)
     _check_length_mix(config.train)
     _check_order(config.data, config.train)
@@ -146,12 +150,11 @@ def _check_parallel(parallel: Parallel, train: Train, ranks: int) -> None:
         )
 
 
-def _check_experts(config: Config, ranks: int) -> None:
-    parallel, sharing = config.parallel, config.parallel.experts
+def _check_experts(config: Config, ranks: int, is_resolved: bool) -> None:
+    parallel, sharing, experts = config.parallel, config.parallel.experts, config.model.experts
     needs = {
         f"a number of ranks that it divides, not {ranks}": ranks % sharing == 0,
-        f"a model.experts that it divides, not {config.model.experts}": config.model.experts % sharing == 0
-        and config.model.experts > 0,
+        f"a model.experts that it divides, not {experts}": experts % sharing == 0 if experts else not is_resolved,
         "a parallel.zero_stage from 1 to 3": parallel.zero_stage > 0,
         "parallel.shard_ranks=null": parallel.zero_stage < 3 or parallel.sharing_ranks(ranks) == ranks,
         "parallel.overlap_communication=false": not parallel.overlap_communication,

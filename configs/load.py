@@ -62,7 +62,7 @@ def checked(values: dict[str, Any], given: Collection[str], ranks: int | None = 
     config = replace(from_values(values), given=frozenset(given))
     check_values(config)
     config = with_counts(config)
-    check(config, ranks=ranks or launched_ranks())
+    check(config, ranks=ranks or launched_ranks(), is_resolved=False)
     return config
 
 
