@@ -39,7 +39,7 @@ class Qwen35Moe(Qwen35):
             "model.shared_experts must be 1 or more": architecture.shared_experts > 0,
             "model.shared_gate must be true": settings.shared_gate,
             "model.dense_layers must be 0": settings.dense_layers == 0,
-            "model.balance_rate must be 0": settings.balance_rate == 0,
+            "model.balance_rate must be 0 in all its training": settings.balance_rate == 0,
         }
         return super().obstacles(architecture) + [need for need, holds in needs.items() if not holds]
 

@@ -1,6 +1,7 @@
 """The summary, the warnings and the advice that a run prints."""
 
 from collections import Counter
+from dataclasses import replace
 
 import torch
 
@@ -16,6 +17,8 @@ from ...model.stack import has_fixed_state
 from ..feeding.dataset import TrainingDataset
 from ..feeding.text import sources_of
 from ..hardware import DTYPES, describe_mfu_peak, device_name, has_fp8
+from ..huggingface.conversion import run_architecture
+from ..huggingface.stored_model import StoredModel
 from ..objectives.registry import find_objective, objective_gib
 from ..planning.graphs import why_no_graph
 from ..planning.memory import budget_gib, meta_model, peak_gib
@@ -39,7 +42,7 @@ def describe(asked: Config, config: Config, world: World, dataset: TrainingDatas
         "Hardware": _hardware(config, world),
         "Kernels": _kernels(model, config, world),
         "Memory": _memory(config, world, was_chosen=asked.train.recompute == "auto"),
-        "Export": native_export(config),
+        "Export": native_export(_with_inherited_bias(config, start)),
     }
     if config.objective.kind != "next_token":
         lines["Loss"] = find_objective(config.objective.kind).describe(config, world)
@@ -171,6 +174,19 @@ def native_export(config: Config) -> str:
         return f"only with its own code, as it {refusal.reason}"
     limit = f", up to max_length={config.model.window}" if config.model.window != native.window else ""
     return f"format=native saves it as {(of_architecture(native) or nearest_kind(native)).title}{limit}"
+
+
+def _with_inherited_bias(config: Config, start: Start | None) -> Config:
+    """Gives a config the `balance_rate` of the weights that it starts from, whose bias stays even at a rate of 0."""
+    run, model = config.run, config.model
+    if not model.experts or model.expert_settings.balance_rate:
+        return config
+    if start:
+        model = replace(model, balance_rate=run_architecture(start.manifest).balance_rate)
+    elif run.init_from:
+        source = StoredModel(run.init_from, "run.init_from", run.init_step)
+        model = replace(model, balance_rate=source.architecture.balance_rate)
+    return replace(config, model=model)
 
 
 def _fp8_advice(config: Config, world: World) -> str | None:

@@ -8,7 +8,7 @@ import torch
 from collectives import Tracer
 from helpers import slow, worst_error
 from ranks import Ranks, run_ranks
-from runs import build, column, command, same_weights, train
+from runs import SMALL, build, column, command, commands, same_weights, train
 
 from tnl.artifacts.checkpoint.reading import find_checkpoint, read_weights
 from tnl.common.errors import ConfigError
@@ -169,7 +169,7 @@ def test_a_step_moves_the_bias_towards_idle_experts_unless_it_is_skipped_and_muo
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ("parallel.experts=2", "needs a model.experts that it divides, not 0"),
+        ("model.experts=3 parallel.experts=2", "needs a model.experts that it divides, not 3"),
         ("model.experts=6 parallel.experts=3", "needs a number of ranks that it divides, not 4"),
         ("model.experts=4 parallel.experts=2 parallel.zero_stage=0", "needs a parallel.zero_stage from 1 to 3"),
         ("model.experts=2 model.active_experts=3", "model.active_experts=3 must be at most model.experts=2"),
@@ -181,6 +181,30 @@ def test_impossible_settings_are_refused_with_their_fix(settings, message, monke
     monkeypatch.setenv("WORLD_SIZE", "4")
     with pytest.raises(ConfigError, match=message):
         compose(settings.split())
+
+
+def test_a_fine_tune_shares_the_experts_of_its_model_also_when_it_resumes_or_branches(text, tmp_path):
+    settings = [f"data.path={text}", *(word for word in SMALL if not word.startswith("model.")), "train.steps=2"]
+    tune = [*settings, "run.init_from=first", "checkpoint.every=1"]
+    lines = [[*SMALL, *EXPERTS, *settings, "run.dir=first"], [*tune, "run.dir=whole"]]
+    lines += [[*tune, "run.dir=shared", "parallel.experts=2", "run.stop_at_step=1"], ["run.dir=shared"]]
+    lines += [["run.branch_from=whole", "run.branch_step=1", "run.dir=branch", "parallel.experts=2"]]
+    lines += [[*SMALL, *settings, "run.dir=dense"], [*settings, "run.init_from=dense", "parallel.experts=2"]]
+    *_, refusal = run_ranks(2, commands, tmp_path, *lines)[0]
+    losses = column(tmp_path / "whole", "loss")
+    assert column(tmp_path / "shared", "loss") == pytest.approx(losses, rel=1e-5)
+    assert column(tmp_path / "branch", "loss")[-1] == pytest.approx(losses[-1], rel=1e-5)
+    assert "needs a model.experts that it divides, not 0" in refusal
+
+
+def test_the_summary_promises_no_layout_that_lacks_an_inherited_balancing_bias(text, tmp_path):
+    new = [*SMALL, "model=delta_tiny", "model.experts=4", f"data.path={text}", "train.steps=1"]
+    unbiased = ["model.balance_rate=0", "run.dry=true", f"data.path={text}"]
+    lines = [[*new, *unbiased], [*new, "model.balance_rate=0.01", "run.dir=biased"]]
+    lines += [[f"run.{key}=biased", "train.steps=2", *unbiased] for key in ("branch_from", "init_from")]
+    fresh, *others = run_ranks(1, commands, tmp_path, *lines)[0]
+    assert "format=native saves it as Qwen3.5-MoE" in fresh
+    assert all("model.balance_rate must be 0 in all its training" in said for said in others)
 
 
 def loads_with_and_without_padding(text, settings):
