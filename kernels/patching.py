@@ -3,6 +3,7 @@
 Those models call functions of their modelling file by name, so the patch replaces the names in that file.
 """
 
+import functools
 import logging
 import sys
 from collections.abc import Callable
@@ -67,6 +68,9 @@ def _replacements(model: nn.Module) -> dict[tuple[Any, str], Any]:
             found[file, "causal_conv1d_fn"] = _convolve
         elif file is not None and type(layer).__name__.endswith("RMSNormGated"):
             found[type(layer), "forward"] = _norm_and_gate
+        elif file is not None and hasattr(layer, "embed_tokens") and hasattr(layer, "layers"):
+            body = type(layer)
+            found[body, "forward"] = _masking_documents(_originals.get((body, "forward"), body.forward))
     if not any(name in RECURRENCES for _, name in found):
         raise ValueError(
             f"{type(model).__name__} has no layer that tnl's kernels can run. They take transformers' own classes for "
@@ -89,6 +93,33 @@ def _as_theirs(op: Callable[..., Results]) -> Callable[..., Results]:
         return op(q, k, v, **options, cu_seqlens=_packed_bounds(keywords))
 
     return recur
+
+
+def _masking_documents(forward: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps the forward pass of a model's body, so that its softmax layers keep packed documents apart too.
+
+    transformers masks them only in a call with `position_ids`, no padding mask and no cache, and by default makes a
+    cache. FlashAttention needs neither the positions nor a mask, since it reads the bounds itself.
+    """
+
+    @functools.wraps(forward)
+    def masked(body: Any, *arguments: Any, **keywords: Any) -> Any:
+        given = dict(zip(("input_ids", "attention_mask", "position_ids", "cache"), arguments)) | keywords
+        bounds, rows = given.get("cu_seq_lens_q"), given.get("inputs_embeds")
+        rows = given.get("input_ids") if rows is None else rows
+        if bounds is None or rows is None or len(bounds) - 1 <= len(rows):
+            return forward(body, *arguments, **keywords)
+        if given.get("use_cache") or given.get("cache") is not None or given.get("past_key_values") is not None:
+            raise ValueError("A cache cannot keep packed documents apart. Pass use_cache=False, and no cache.")
+        has_padding_mask = getattr(given.get("attention_mask"), "ndim", None) == 2
+        if "flash" not in body.config._attn_implementation and (given.get("position_ids") is None or has_padding_mask):
+            raise ValueError(
+                "The softmax layers keep packed documents apart only with position_ids and without attention_mask. "
+                "Use DataCollatorWithFlattening(return_flash_attn_kwargs=True)."
+            )
+        return forward(body, *arguments, **keywords | {"use_cache": False})
+
+    return masked
 
 
 def _packed_bounds(keywords: dict[str, Any]) -> Tensor | None:

@@ -78,13 +78,18 @@ def test_packed_documents_equal_separate_ones(model):
         batch = collate([{"input_ids": ids.tolist()} for ids in documents])
         batch = {name: x.to(DEVICE) if torch.is_tensor(x) else x for name, x in batch.items()}
         use_tnl_kernels(model)
-        assert error(model(**batch, use_cache=False).logits, expected) < 1e-5
+        assert model.config.use_cache and error(model(**batch).logits, expected) < 1e-5
+        with pytest.raises(ValueError, match="A cache cannot keep packed documents apart"):
+            model(**batch, use_cache=True)
+        for change in ({"position_ids": None}, {"attention_mask": torch.ones_like(batch["input_ids"])}):
+            with pytest.raises(ValueError, match="only with position_ids and without attention_mask"):
+                model(**batch | change)
         with pytest.raises(ValueError, match="has only seq_idx"):
             model(batch["input_ids"], seq_idx=batch["seq_idx"])
 
 
 def test_restoring_puts_everything_back_however_often_the_model_was_patched(model):
-    owners = [sys.modules[type(model).__module__], type(model.model.layers[0].linear_attn.norm)]
+    owners = [sys.modules[type(model).__module__], type(model.model), type(model.model.layers[0].linear_attn.norm)]
     before = [dict(vars(owner)) for owner in owners]
     use_tnl_kernels(torch.nn.Sequential(model))
     use_tnl_kernels(model)
