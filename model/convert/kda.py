@@ -145,6 +145,8 @@ class KdaLayout(ForeignModel):
                 f"our {self.title} chooses among all experts, and this one among {theirs.topk_group} of "
                 f"{theirs.n_group} groups"
             )
+        if not theirs.n_shared_experts:
+            raise ValueError(f"our {self.title} has a shared expert, and this one has n_shared_experts=0")
         return {
             "experts": theirs.num_local_experts,
             "active_experts": theirs.num_experts_per_tok,

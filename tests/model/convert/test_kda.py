@@ -157,6 +157,7 @@ def test_all_that_stands_in_the_way_is_named(overrides, message):
         ({"n_group": 2}, "among all experts, and this one among 1 of 2 groups"),
         ({"expert_swiglu_limit_list": [0, 7]}, "does not clip SwiGLU"),
         ({"mlp_layer_types": ["sparse", "dense"]}, "has its dense layers first"),
+        ({"n_shared_experts": 0}, "this one has n_shared_experts=0"),
         ({"short_conv_kernel_size": 3}, "linear_conv_kernel_dim=4, and this one has 3"),
     ],
 )
