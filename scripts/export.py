@@ -24,9 +24,10 @@ def main(words: list[str]) -> None:
         format=options.format,
     )
     what = f"the mean of the steps {facts['averaged']}" if "averaged" in facts else f"step {facts['step']:,}"
+    rows = " in the closest of several test rows" if "active_parameters" in facts else ""
     print(
         f"Exported {what} to {options.out}: {facts['parameters']:,} parameters in {facts['dtype']}. "
-        f"The reloaded logits differ by at most {facts['logit_difference']:.1g}."
+        f"The reloaded logits differ by at most {facts['logit_difference']:.1g}{rows}."
     )
     if options.push_to:
         print(f"Pushed to {push(out, options.push_to, options.private, options.overwrite)}")

@@ -1,6 +1,6 @@
 """Builds a transformers model from a checkpoint, and converts it to the class and the settings of an export."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,7 @@ from ...model.configuration import TnlConfig
 from ...model.convert.foreign import idle_prefix
 from ...model.convert.links import HEAD, their_weights
 from ...model.convert.llama import is_llama, llama_config, to_llama_weights
-from ...model.convert.native import native_architecture, native_weights, of_architecture
+from ...model.convert.native import of_architecture
 from ...model.decoding.padding import ban_padding
 from ...model.modeling import TnlForCausalLM
 from .lineage import Lineage
@@ -59,24 +59,20 @@ def run_architecture(manifest: Manifest) -> Architecture:
         raise RunError(f"The checkpoint has a model option that this tnl lacks ({error}). Upgrade tnl.") from None
 
 
-def checkpoint_model(
-    folder: Path, dtype: torch.dtype, native_context: int | None = None, averaged_with: Sequence[Path] = ()
-) -> TnlForCausalLM:
-    """Builds the model of a checkpoint, after checking the code of any layers that its user defined.
-
-    Args:
-        native_context: if given, the model takes the equivalent `native_architecture` for this context length.
-        averaged_with: further checkpoints. The model gets the mean of their weights and this one's.
-    """
+def checkpoint_architecture(folder: Path) -> Architecture:
+    """Returns the architecture of a checkpoint, after checking the code of any layers that its user defined."""
     manifest, run = read_manifest(folder), folder.parents[1]
     refuse_named_code(manifest.config["model"], run)
     check_user_code(manifest.config["model"], run / LAYER_CODE)
-    architecture = run_architecture(manifest)
-    native = native_architecture(architecture, native_context) if native_context else None
-    weights = read_mean_weights([folder, *averaged_with])
-    if native is not None:
-        weights = native_weights(architecture, weights)
-    return model_with_weights(TnlForCausalLM, TnlConfig(**asdict(native or architecture)), weights, dtype)
+    return run_architecture(manifest)
+
+
+def checkpoint_model(folder: Path, dtype: torch.dtype) -> TnlForCausalLM:
+    return tnl_model(checkpoint_architecture(folder), read_mean_weights([folder]), dtype)
+
+
+def tnl_model(architecture: Architecture, weights: Mapping[str, torch.Tensor], dtype: torch.dtype) -> TnlForCausalLM:
+    return model_with_weights(TnlForCausalLM, TnlConfig(**asdict(architecture)), weights, dtype)
 
 
 def as_exported(model: TnlForCausalLM, tokenizer: Any, max_length: int, native: bool = False) -> Any:

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Sequence
-from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -10,47 +9,37 @@ import huggingface_hub
 import torch
 from safetensors import SafetensorError
 from torch import Tensor
-from transformers import AutoModelForCausalLM
 from transformers.utils import logging as transformers_logging
 
 from ...artifacts.checkpoint.folder import read_manifest
-from ...artifacts.checkpoint.reading import find_checkpoint
+from ...artifacts.checkpoint.reading import find_checkpoint, read_mean_weights
 from ...artifacts.export.record import CARD, stamp_weights, write_record
 from ...artifacts.export.staging import check_replaceable, staged
 from ...artifacts.export.weights import read_config
-from ...artifacts.run_files import TOKENIZER
 from ...common.errors import ConfigError, RunError, WriteError, one_line
 from ...common.files import write_text
 from ...common.options import check_values
 from ...common.paths import output_folder, user_path
-from ...data.chat import probe_ids
-from ...data.tokenizer import PROBE, Encoder, load_tokenizer
-from ...model.convert.native import of_config
+from ...model.architecture import Architecture
+from ...model.convert.native import native_architecture, native_weights
 from ...model.convert.standalone import add_code
-from ...model.convert.their_kernels import without_gpu_kernels
 from ...model.modeling import TnlForCausalLM
-from .conversion import DTYPES, as_exported, checkpoint_model, match_training, weights_dtype
+from .conversion import DTYPES, as_exported, checkpoint_architecture, match_training, tnl_model, weights_dtype
 from .engines import adapt_to_engines
-from .lineage import Lineage, trained_tokenizer
+from .export_checks import logits_of, random_probe, verify_model, verify_rewrite, verify_tokenizer
+from .lineage import trained_tokenizer
 from .model_card import model_card, run_facts
 from .options import ExportOptions
-from .pretrained import read_native_export
 from .tokenizer import count_ids, describe_vocabulary, keep_as_saved
 
 log = logging.getLogger(__name__)
 
-TOLERANCE = 1e-4  # This holds for logits up to 10, and grows with larger ones, as fp32's rounding does.
-# Qwen3.5 and Granite sum in another order, so the rounding of both sides counts: up to 3e-5 each in four small layers.
-FOREIGN_TOLERANCE = 1e-3
-# Rounding can turn a router's near tie, which changes the rest of a row. So with experts, only the best row counts.
-PROBE_ROWS, EXPERTS_PROBE_ROWS = 2, 4
 # An upload deletes these files of an earlier model, which would be loaded instead of ours or together with them.
 STALE_FILES = [
     "model*.safetensors", "model.safetensors.index.json", "adapter_config.json", "chat_template.jinja",
     "chat_template.json", "additional_chat_templates/*", "special_tokens_map.json", "added_tokens.json", "user_*.py",
     "tokenizer.model",
 ]  # fmt: skip
-PROBE_TOKENS = 150  # The test input spans more than two of the kernels' chunks.
 
 
 def export(
@@ -84,13 +73,18 @@ def export(
     is_native = format == "native"
     log.info("Exporting step %d in %s.", manifest.step, dtype)
 
-    model = checkpoint_model(checkpoint, DTYPES[dtype], max_length if is_native else None, averaged_with=earlier)
-    rows = EXPERTS_PROBE_ROWS if model.config.experts else PROBE_ROWS
-    probe = torch.randint(len(tokenizer), (rows, PROBE_TOKENS), generator=torch.Generator().manual_seed(0))
-    if dtype == "fp16" and not _logits(model, probe).isfinite().all():
+    own = checkpoint_architecture(checkpoint)
+    architecture = native_architecture(own, max_length) if is_native else own
+    probe = random_probe(own, len(tokenizer))
+    weights = read_mean_weights([checkpoint, *earlier])
+    if is_native:
+        weights = _rewritten(own, architecture, weights, probe[:, :max_length])
+    model = tnl_model(architecture, weights, DTYPES[dtype])
+    del weights
+    if dtype == "fp16" and not logits_of(model, probe).isfinite().all():
         raise RunError("This model's logits are not finite in fp16. Set dtype=bf16 or dtype=fp32.")
     # The reference runs the rounded weights in fp32, so that one tight tolerance serves every dtype.
-    expected = _logits(model.float(), probe)
+    expected = logits_of(model.float(), probe)
     if not expected.isfinite().all():
         raise RunError(f"The logits at step {manifest.step} are not finite. Choose an earlier checkpoint with step=N.")
     vocabulary = describe_vocabulary(tokenizer, size=count_ids(tokenizer))
@@ -106,8 +100,8 @@ def export(
         with staged(out, overwrite) as folder:
             own_code = _save(model, tokenizer, folder, shard_size)
             del model
-            facts["logit_difference"] = _verify_model(folder, probe, expected, own_code)
-            _verify_tokenizer(folder, run, vocabulary, lineage)
+            facts["logit_difference"] = verify_model(folder, probe, expected, own_code)
+            verify_tokenizer(folder, run, vocabulary, lineage)
             write_text(folder / CARD, model_card(out.name, facts, own_code, read_config(folder)))
             write_record(folder, facts)
     except (OSError, SafetensorError) as error:
@@ -141,6 +135,14 @@ def push(folder: Path, repository: str, private: bool, overwrite: bool) -> str:
     return str(created)
 
 
+def _rewritten(own: Architecture, native: Architecture, weights: dict[str, Tensor], probe: Tensor) -> dict[str, Tensor]:
+    """Returns a run's weights in its native architecture, once they have given the same logits there."""
+    rewritten = native_weights(own, weights)
+    if native != own:
+        verify_rewrite(tnl_model(own, weights, torch.float32), tnl_model(native, rewritten, torch.float32), probe)
+    return rewritten
+
+
 def _save(model: Any, tokenizer: Any, folder: Path, shard_size: str) -> bool:
     """Writes the model and its tokenizer. Returns whether the folder carries code."""
     if own_code := isinstance(model, TnlForCausalLM):
@@ -155,45 +157,3 @@ def _save(model: Any, tokenizer: Any, folder: Path, shard_size: str) -> bool:
     if not own_code:
         adapt_to_engines(folder)
     return own_code
-
-
-def _verify_model(folder: Path, probe: Tensor, expected: Tensor, own_code: bool) -> float:
-    """Loads the folder as a user will, through any code of its own. Returns the largest difference in a logit."""
-    foreign = of_config(read_config(folder))
-    is_foreign = foreign is not None and foreign.is_in_transformers
-    if foreign and not is_foreign:
-        reloaded = read_native_export(folder, torch.float32)
-    else:
-        reloaded = AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=own_code, dtype=torch.float32)
-    with without_gpu_kernels(type(reloaded)) if is_foreign else nullcontext():
-        of_rows = (_logits(reloaded, probe) - expected).abs().amax((1, 2))
-    difference = float(of_rows.min() if len(probe) == EXPERTS_PROBE_ROWS else of_rows.max())
-    tolerance = FOREIGN_TOLERANCE if is_foreign else TOLERANCE
-    if not difference <= tolerance * max(1.0, float(expected.abs().max()) / 10):
-        raise RunError(
-            f"The reloaded logits differ from the checkpoint's by {difference:.2g}, so nothing was exported. "
-            "Try the version of transformers in constraints.txt."
-        )
-    return difference
-
-
-def _verify_tokenizer(folder: Path, run: Path, vocabulary: dict[str, Any], lineage: Lineage) -> None:
-    """Loads the folder's tokenizer, and compares its tokens, a text's ids and a prompt's with training's."""
-    reloaded = load_tokenizer(str(folder))
-    [trained_on] = Encoder(str((run / TOKENIZER).absolute())).encode([PROBE])
-    ids = [*reloaded.encode(PROBE, add_special_tokens=False, verbose=False), reloaded.eos_token_id]
-    if ids != trained_on.tolist() or describe_vocabulary(reloaded, vocabulary["size"]) != vocabulary:
-        raise RunError(
-            "The reloaded tokenizer is not the one that the run trained with, so nothing was exported. "
-            "Try the version of transformers in constraints.txt."
-        )
-    if lineage.probe_ids is not None and probe_ids(reloaded) != lineage.probe_ids:
-        raise RunError(
-            "The reloaded chat template gives other ids than those that training read, so nothing was exported. "
-            "Try the version of transformers in constraints.txt."
-        )
-
-
-@torch.no_grad()
-def _logits(model: Any, input_ids: Tensor) -> Tensor:
-    return model(input_ids, use_cache=False).logits

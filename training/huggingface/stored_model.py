@@ -11,12 +11,11 @@ from ...artifacts.checkpoint.reading import find_checkpoint
 from ...artifacts.checkpoint.run_weights import RunWeights
 from ...artifacts.export.hub import model_folder
 from ...artifacts.export.record import check_settings_files, read_record
-from ...artifacts.export.user_code import check_user_code, refuse_named_code
 from ...artifacts.export.weights import FolderWeights, folder_architecture
-from ...artifacts.run_files import LAYER_CODE, TOKENIZER, is_run_folder
+from ...artifacts.run_files import TOKENIZER, is_run_folder
 from ...common.errors import ConfigError
 from ...model.architecture import Architecture
-from .conversion import run_architecture
+from .conversion import checkpoint_architecture
 
 
 class StoredModel:
@@ -43,10 +42,8 @@ class StoredModel:
         return FolderWeights(self.folder, torch.float32)
 
     def _read_architecture(self, setting: str) -> Architecture:
-        if self.manifest:
-            refuse_named_code(self.manifest.config["model"], self.folder)
-            check_user_code(self.manifest.config["model"], self.folder / LAYER_CODE)
-            return run_architecture(self.manifest)
+        if self.checkpoint:
+            return checkpoint_architecture(self.checkpoint)
         if not (self.folder / "config.json").is_file():
             raise ConfigError(f"{setting} has no config.json. Name a run, a hub model or what `tnl export` wrote.")
         read_record(self.folder)

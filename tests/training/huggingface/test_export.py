@@ -167,6 +167,20 @@ def test_nothing_is_overwritten_unasked_and_only_an_export_ever(tmp_path):
     assert [path.name for path in out.glob("*.safetensors*")] == ["model.safetensors"]
 
 
+def test_a_rewrite_into_a_native_layout_that_changes_the_logits_is_refused(text, tmp_path, monkeypatch):
+    run_ranks(1, train_each, text, {tmp_path / "run": ["model=llama_tiny", "model.scale_embedding=true"]})
+    rewrite = export_module.native_weights
+
+    def without_the_scale(architecture, weights):
+        return rewrite(architecture, weights) | {name: x for name, x in weights.items() if "embed" in name}
+
+    export(tmp_path / "run", tmp_path / "right", format="native")
+    monkeypatch.setattr(export_module, "native_weights", without_the_scale)
+    with pytest.raises(RunError, match="In the native layout, the logits differ"):
+        export(tmp_path / "run", tmp_path / "wrong", format="native")
+    assert not (tmp_path / "wrong").exists()
+
+
 @pytest.mark.parametrize("fault", ["wrong weights", "full disk"])
 def test_a_failed_export_leaves_things_as_they_were(tmp_path, monkeypatch, fault):
     out, save = Path(shutil.copytree(exported().folder, tmp_path / "out")), export_module._save
