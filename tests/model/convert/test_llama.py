@@ -20,7 +20,7 @@ from tnl.inference.requests import Sampling
 from tnl.model.configuration import TnlConfig, least_version
 from tnl.model.convert.llama import llama_architecture, to_llama_weights
 from tnl.model.modeling import TnlForCausalLM
-from tnl.training.huggingface.conversion import as_exported, model_with_weights
+from tnl.training.huggingface.conversion import as_exported, tnl_model
 from tnl.training.huggingface.export import export
 from tnl.training.huggingface.pretrained import load_pretrained
 from tnl.training.step.fusing import use_fused
@@ -28,7 +28,7 @@ from tnl.training.step.fusing import use_fused
 
 def as_ours(folder):
     weights = FolderWeights(folder)
-    return model_with_weights(TnlForCausalLM, TnlConfig(**asdict(weights.architecture)), weights, torch.float32)
+    return tnl_model(weights.architecture, weights, torch.float32)
 
 
 @pytest.mark.parametrize("kind", CLASSES)
