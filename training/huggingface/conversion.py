@@ -68,6 +68,7 @@ def checkpoint_architecture(folder: Path) -> Architecture:
 
 
 def checkpoint_model(folder: Path, dtype: torch.dtype) -> TnlForCausalLM:
+    """Builds the model of a checkpoint, after checking the code of any layers that its user defined."""
     return tnl_model(checkpoint_architecture(folder), read_mean_weights([folder]), dtype)
 
 

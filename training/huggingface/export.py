@@ -136,7 +136,7 @@ def push(folder: Path, repository: str, private: bool, overwrite: bool) -> str:
 
 
 def _rewritten(own: Architecture, native: Architecture, weights: dict[str, Tensor], probe: Tensor) -> dict[str, Tensor]:
-    """Returns a run's weights in its native architecture, once they have given the same logits there."""
+    """Converts a run's weights from its `own` architecture to the `native` one, and checks that the logits agree."""
     rewritten = native_weights(own, weights)
     if native != own:
         verify_rewrite(tnl_model(own, weights, torch.float32), tnl_model(native, rewritten, torch.float32), probe)

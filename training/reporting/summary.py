@@ -177,7 +177,10 @@ def native_export(config: Config) -> str:
 
 
 def _with_inherited_bias(config: Config, start: Start | None) -> Config:
-    """Gives a config the `balance_rate` of the weights that it starts from, whose bias stays even at a rate of 0."""
+    """Returns the config with the `balance_rate` that its initial weights were trained with, if its own is 0.
+
+    The experts' balancing bias keeps its learnt values at a rate of 0, and so still rules out a layout that has none.
+    """
     run, model = config.run, config.model
     if not model.experts or model.expert_settings.balance_rate:
         return config
