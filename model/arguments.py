@@ -20,11 +20,18 @@ class Documents(NamedTuple):
 
 
 def refuse_impossible(config: Any, keywords: dict[str, Any]) -> None:
-    """Refuses a request, by keyword or in the config, for what only a matrix of attention weights can give."""
+    """Refuses a request, by keyword or in the config, for attention weights, two-way attention or router logits."""
     if keywords.get("output_attentions", config.output_attentions):
         raise ValueError("This model forms no attention weights, so it has none to return. Remove output_attentions.")
     if keywords.get("is_causal", getattr(config, "is_causal", None)) is False:
         raise ValueError("This model's state only runs forwards, so no token can see a later one. Remove is_causal.")
+    if config.experts and keywords.get("output_router_logits", getattr(config, "output_router_logits", False)):
+        raise ValueError(
+            "This model computes its own balancing loss, and returns no router logits. TRL's trainers ask for them to "
+            "compute Mixtral's loss instead, and cannot add this model's. To keep the experts balanced, fine-tune with "
+            "`tnl train` or transformers' Trainer, without output_router_logits. To use TRL with no balancing loss, "
+            "set router_aux_loss_coef=0.0 in the trainer's config, such as SFTConfig."
+        )
 
 
 def given_cache(past_key_values: Any, cache: Any) -> TnlCache | None:

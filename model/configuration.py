@@ -46,6 +46,7 @@ class TnlConfig(PreTrainedConfig):
     model_type = "tnl"
     has_no_defaults_at_init = True  # or transformers 5.17 builds a default config, whose mixer an export may lack
     keys_to_ignore_at_inference = ["past_key_values", "cache"]
+    attribute_map = {"router_aux_loss_coef": "balance_loss"}  # TRL asks for no router logits if this is 0.
 
     def __init__(self, format_version: int = 1, use_cache: bool = True, **options: Any) -> None:
         if format_version > FORMAT_VERSION:
@@ -57,6 +58,10 @@ class TnlConfig(PreTrainedConfig):
         architecture = with_all_options(architecture)
         super().__init__(format_version=least_version(architecture), **options | asdict(architecture))
         self.use_cache = use_cache  # the base class would drop it
+        if architecture.experts:
+            # TRL recognises a mixture of experts by this attribute, and then asks for router logits, which
+            # `refuse_impossible` refuses. Without it, TRL would silently train with no balancing loss.
+            self.output_router_logits = options.get("output_router_logits", False)
 
     def to_dict(self) -> dict[str, Any]:
         """Computes the format version again, because `from_pretrained` may have changed options."""

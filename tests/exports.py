@@ -23,6 +23,7 @@ KINDS = {
     "tied": ["checkpoint.every=5"],
     "untied": ["model.tie_word_embeddings=false", "model.norm=rms", "model.learn_lrpe=true"],
     "llama": ["model=llama_tiny"],
+    "experts": ["model.experts=4", "model.dense_layers=0", "model.balance_loss=0.1", "model.balance_rate=0.01"],
 }
 
 

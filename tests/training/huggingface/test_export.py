@@ -74,9 +74,8 @@ def test_exports_work_in_a_process_with_only_torch_and_transformers(tmp_path):
         "HF_HUB_OFFLINE": "1",
         "CUDA_VISIBLE_DEVICES": "",
     }
-    subprocess.run(
-        [*command, exported("untied").folder, exported("llama").folder], cwd=tmp_path, env=environment, check=True
-    )
+    others = [exported(kind).folder for kind in KINDS if kind != "tied"]
+    subprocess.run([*command, *others], cwd=tmp_path, env=environment, check=True)
     for kind, (name, logits, ids, text) in zip(KINDS, torch.load(tmp_path / "results"), strict=True):
         assert name == ("LlamaForCausalLM" if kind == "llama" else "TnlForCausalLM")
         assert (logits - exported(kind).logits).abs().max() < 1e-4

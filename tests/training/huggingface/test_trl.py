@@ -1,4 +1,4 @@
-"""TRL's trainers take a step on an export."""
+"""TRL's trainers take a step on an export, but never silently leave out the balancing loss of its experts."""
 
 import math
 
@@ -107,3 +107,41 @@ def test_grpo_samples_what_the_tokenizer_can_decode_and_moves_towards_the_reward
     assert len(samples) == 4
     assert max(token for _, ids in samples for token in ids) < len(tokenizer)
     assert preference(model) > preference(load_remote(exported().folder))
+
+
+def trainer_of_experts(kind, folder, model, peft_config=None, **settings):
+    tokenizer = AutoTokenizer.from_pretrained(exported("experts").folder, trust_remote_code=True)
+    shared = {"processing_class": tokenizer, "peft_config": peft_config}
+    settings |= ONE_STEP
+    if kind == "sft":
+        texts = Dataset.from_dict({"text": TEXTS})
+        return trl.SFTTrainer(model, trl.SFTConfig(folder, **settings), train_dataset=texts, **shared)
+    if kind == "dpo":
+        pairs = Dataset.from_dict({"prompt": TEXTS, "chosen": [" yes"] * 4, "rejected": [" no"] * 4})
+        reference = load_remote(exported("experts").folder)
+        return trl.DPOTrainer(model, reference, trl.DPOConfig(folder, **settings), train_dataset=pairs, **shared)
+    arguments = trl.GRPOConfig(folder, num_generations=2, max_completion_length=4, **settings)
+    prompts = Dataset.from_dict({"prompt": TEXTS[:2]})
+    return trl.GRPOTrainer(model, lambda prompts, **_: [0.0] * len(prompts), arguments, train_dataset=prompts, **shared)
+
+
+@pytest.mark.parametrize(("kind", "lora"), [("sft", False), ("sft", True), ("dpo", False), ("grpo", False)])
+def test_a_model_with_a_balancing_loss_is_refused_with_the_fix(tmp_path, kind, lora):
+    adapter = None
+    if lora:
+        adapter = pytest.importorskip("peft").LoraConfig(task_type="CAUSAL_LM", target_modules=["qkv"])
+    trainer = trainer_of_experts(kind, tmp_path, load_remote(exported("experts").folder), adapter)
+    with pytest.raises(ValueError, match=r"its own balancing loss.*Trainer.*router_aux_loss_coef=0\.0"):
+        trainer.train()
+
+
+@pytest.mark.parametrize(
+    ("of_model", "of_trainer"),
+    [({}, {"router_aux_loss_coef": 0.0}), ({"balance_loss": 0.0}, {})],
+    ids=["in the trainer", "in the model"],
+)
+def test_sft_trains_experts_on_the_cross_entropy_alone_once_balancing_is_off(tmp_path, of_model, of_trainer):
+    model = load_remote(exported("experts").folder, **of_model)
+    before = sum(summed_loss(model, "", text) for text in TEXTS) / sum(map(len, TEXTS))
+    trainer = trainer_of_experts("sft", tmp_path, model, **of_trainer)
+    assert trainer.train().training_loss == pytest.approx(before, rel=1e-5)
