@@ -27,6 +27,7 @@ class ForeignModel:
     ]  # The class has these mixers of ours. A model must use the first to be saved as it.
 
     has_experts: ClassVar[bool] = False  # If so, `obstacles` must judge their options.
+    has_balancing_bias: ClassVar[bool] = True  # Otherwise it takes only experts whose bias is zeros.
     is_in_transformers: ClassVar[bool] = True  # Otherwise only serving engines have the class.
     is_saved_by_tnl: ClassVar[bool] = False  # tnl writes its files, although transformers has the class.
     can_tie: ClassVar[bool] = True  # whether its head can share the embedding's weights

@@ -19,6 +19,7 @@ class Qwen35Moe(Qwen35):
     config_class = Qwen3_5MoeTextConfig
     model_types = ("qwen3_5_moe_text", "qwen3_5_moe")
     has_experts = True
+    has_balancing_bias = False
 
     def __init__(self, separate_experts: bool = False) -> None:
         self._separate_experts = separate_experts

@@ -1,10 +1,12 @@
 """The summary, the warnings and the advice that a run prints."""
 
 from collections import Counter
-from dataclasses import replace
+from collections.abc import Mapping
 
 import torch
 
+from ...artifacts.checkpoint.folder import DamagedCheckpoint
+from ...artifacts.checkpoint.run_weights import RunWeights
 from ...configs.schema import RECOMPUTE_LEVELS, STANDARD_LIBRARY, Config, optimizer_name, recompute_levels
 from ...data.sampling.recall import RecallTask
 from ...kernels.backend import BACKEND_NAMES, resolve_backend, triton_obstacle
@@ -17,7 +19,6 @@ from ...model.stack import has_fixed_state
 from ..feeding.dataset import TrainingDataset
 from ..feeding.text import sources_of
 from ..hardware import DTYPES, describe_mfu_peak, device_name, has_fp8
-from ..huggingface.conversion import run_architecture
 from ..huggingface.stored_model import StoredModel
 from ..objectives.registry import find_objective, objective_gib
 from ..planning.graphs import why_no_graph
@@ -42,7 +43,7 @@ def describe(asked: Config, config: Config, world: World, dataset: TrainingDatas
         "Hardware": _hardware(config, world),
         "Kernels": _kernels(model, config, world),
         "Memory": _memory(config, world, was_chosen=asked.train.recompute == "auto"),
-        "Export": native_export(_with_inherited_bias(config, start)),
+        "Export": native_export(config, start),
     }
     if config.objective.kind != "next_token":
         lines["Loss"] = find_objective(config.objective.kind).describe(config, world)
@@ -166,30 +167,31 @@ def _fused_sublayers(model: TnlForCausalLM, config: Config, world: World) -> str
     return f"fused sublayers ({backend})" + (f" except in {others}" if others else "")
 
 
-def native_export(config: Config) -> str:
-    """Says which layout `format=native` gives the model, or which of its options prevent one."""
+def native_export(config: Config, start: Start | None = None) -> str:
+    """Says which layout `format=native` gives the model, or which of its options or weights prevent one."""
     try:
         native = native_architecture(config.model, max_length=config.train.seq_len)
     except NotNative as refusal:
         return f"only with its own code, as it {refusal.reason}"
+    foreign = of_architecture(native)
+    title = (foreign or nearest_kind(native)).title
+    try:
+        if foreign and not foreign.has_balancing_bias and _starts_with_balancing_bias(config, start):
+            return f"only with its own code, as {title} has no balancing bias, and its weights have learnt one"
+    except DamagedCheckpoint as damage:  # A resume goes on to look for an earlier checkpoint, so this must not stop it.
+        return f"not known, as {damage}"
     limit = f", up to max_length={config.model.window}" if config.model.window != native.window else ""
-    return f"format=native saves it as {(of_architecture(native) or nearest_kind(native)).title}{limit}"
+    return f"format=native saves it as {title}{limit}"
 
 
-def _with_inherited_bias(config: Config, start: Start | None) -> Config:
-    """Returns the config with the `balance_rate` that its initial weights were trained with, if its own is 0.
-
-    The experts' balancing bias keeps its learnt values at a rate of 0, and so still rules out a layout that has none.
-    """
-    run, model = config.run, config.model
-    if not model.experts or model.expert_settings.balance_rate:
-        return config
+def _starts_with_balancing_bias(config: Config, start: Start | None) -> bool:
+    """Tells whether the weights that a run starts from hold a balancing bias, which a `balance_rate` of 0 keeps."""
+    weights: Mapping[str, torch.Tensor] = {}
     if start:
-        model = replace(model, balance_rate=run_architecture(start.manifest).balance_rate)
-    elif run.init_from:
-        source = StoredModel(run.init_from, "run.init_from", run.init_step)
-        model = replace(model, balance_rate=source.architecture.balance_rate)
-    return replace(config, model=model)
+        weights = RunWeights(start.folder)
+    elif config.run.init_from:
+        weights = StoredModel(config.run.init_from, "run.init_from", config.run.init_step).weights()
+    return any(weights[name].any() for name in weights if name.endswith(".balancing_bias"))
 
 
 def _fp8_advice(config: Config, world: World) -> str | None:

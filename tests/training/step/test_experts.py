@@ -2,6 +2,7 @@
 
 import random
 import time
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from tnl.artifacts.checkpoint.reading import find_checkpoint, read_weights
 from tnl.common.errors import ConfigError
 from tnl.configs.load import compose
 from tnl.data.sampling.stream import Batch
+from tnl.training.huggingface.export import export
 from tnl.training.optimizers import muon
 from tnl.training.planning.forecast.traffic import step_collectives
 from tnl.training.planning.memory import meta_model
@@ -197,14 +199,38 @@ def test_a_fine_tune_shares_the_experts_of_its_model_also_when_it_resumes_or_bra
     assert "needs a model.experts that it divides, not 0" in refusal
 
 
-def test_the_summary_promises_no_layout_that_lacks_an_inherited_balancing_bias(text, tmp_path):
-    new = [*SMALL, "model=delta_tiny", "model.experts=4", f"data.path={text}", "train.steps=1"]
-    unbiased = ["model.balance_rate=0", "run.dry=true", f"data.path={text}"]
-    lines = [[*new, *unbiased], [*new, "model.balance_rate=0.01", "run.dir=biased"]]
-    lines += [[f"run.{key}=biased", "train.steps=2", *unbiased] for key in ("branch_from", "init_from")]
-    fresh, *others = run_ranks(1, commands, tmp_path, *lines)[0]
-    assert "format=native saves it as Qwen3.5-MoE" in fresh
-    assert all("model.balance_rate must be 0 in all its training" in said for said in others)
+@pytest.mark.parametrize("rate", [0, 0.01], ids=["no bias", "a learnt bias"])
+def test_the_summary_promises_a_native_export_only_if_no_earlier_training_left_a_bias(text, tmp_path, rate):
+    unbiased = ["model.balance_rate=0", f"data.path={text}"]
+    tune = [*(word for word in SMALL if not word.startswith("model.")), *unbiased, "train.steps=1"]
+    first = [*tune, *SMALL[:4], "model=delta_tiny", "model.experts=4", f"model.balance_rate={rate}", "run.dir=first"]
+    heirs = {
+        "branch": ["run.branch_from=first", "run.dir=branch", *unbiased, "train.steps=2"],
+        "resumed branch": ["run.dir=branch", "train.steps=3"],
+        "second branch": ["run.branch_from=branch", "run.dir=second", "train.steps=4"],
+        "fine-tune": [*tune, "run.init_from=second", "run.dir=tuned"],
+        "resumed fine-tune": ["run.dir=tuned", "run.dry=true"],
+    }
+    said = dict(zip(["first", *heirs], run_ranks(1, commands, tmp_path, first, *heirs.values())[0], strict=True))
+    export(tmp_path / "tuned", tmp_path / "own")
+    [said["from an export"]] = run_ranks(1, commands, tmp_path, [*tune, "run.init_from=own", "run.dry=true"])[0]
+
+    promise = "format=native saves it as Qwen3.5-MoE"
+    assert ("model.balance_rate must be 0" if rate else promise) in said.pop("first")
+    for name, summary in said.items():
+        assert ("Qwen3.5-MoE has no balancing bias" if rate else promise) in summary, name
+    for name in ("branch", "second", "tuned"):
+        with pytest.raises(ConfigError, match="has no balancing bias") if rate else nullcontext():
+            export(tmp_path / name, tmp_path / f"native-{name}", format="native")
+
+
+def test_a_damaged_checkpoint_leaves_the_export_unknown_and_the_run_resumes_from_an_earlier_one(text, tmp_path):
+    new = [*SMALL, "model=delta_tiny", "model.experts=4", f"data.path={text}", "train.steps=2", "checkpoint.every=1"]
+    run_ranks(1, command, tmp_path, *new, "run.dir=run")
+    (find_checkpoint(tmp_path / "run", 2) / "weights-00000.safetensors").write_bytes(b"damaged")
+    [said] = run_ranks(1, command, tmp_path, "run.dir=run")
+    assert "Export:   not known, as" in said
+    assert "Resumed from step 1." in said
 
 
 def loads_with_and_without_padding(text, settings):
