@@ -176,6 +176,7 @@ class FusedSublayer(Sublayer):
     def _add_gated(
         self, y: Tensor, gate: Tensor, gate_up: Tensor | None, norm: nn.RMSNorm | None, layer: nn.Linear
     ) -> Tensor:
+        y, gate = y.to(self._x.dtype), gate.to(self._x.dtype)  # A recurrence may return fp32.
         if not self._can_fuse(layer):
             opening = (gate if gate_up is None else gate @ gate_up.T).sigmoid()
             return self.output((y if norm is None else norm(y)) * opening, layer)

@@ -1,6 +1,7 @@
 """On the fused sublayers, a model in its own dtype computes what the plain model does."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -32,8 +33,18 @@ def test_it_is_the_plain_model_at_every_level_of_recomputation(monkeypatch, fami
         assert worst_error(actual, expected) < 2e-5
 
 
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_mixer_hands_its_output_matmul_bf16(family):
+    """A recurrence may work in fp32, and a GPU's matmul refuses operands of two dtypes."""
+    model = fused(small_model(*FAMILIES[family]).bfloat16())
+    steps = model.model.layers[0].fused._context.steps
+    with mock.patch.object(steps, "add_matmul", wraps=steps.add_matmul) as add_matmul:
+        loss_and_gradients(model, tokens=5)
+    assert {operand.rows.dtype for call in add_matmul.call_args_list for operand in call.args[:2]} == {torch.bfloat16}
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("family", ["tnl", "llama", "windowed", "selective"])
+@pytest.mark.parametrize("family", FAMILIES)
 def test_in_bf16_it_is_as_close_to_fp32_as_the_plain_model(family):
     exact = small_model(*FAMILIES[family], "model.hidden_size=256", "model.intermediate_size=704").bfloat16().float()
     plain = copy.deepcopy(exact).to(DEVICE, torch.bfloat16)
