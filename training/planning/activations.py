@@ -29,6 +29,9 @@ DEVICES_AND_BACKENDS = (("meta", "triton"), ("meta", "torch"), ("cpu", "torch"))
 CPU_TOKENS = 256  # the longest row that is measured on the CPU
 # How much more than `_Trace` predicts a compiled block takes, fitted to the peaks of runs on an H200.
 COMPILED_MARGIN = {"none": 1.04, "elementwise": 1.01, "mlp": 1.01, "full": 1.0}
+# Where no checkpoint policy binds it, the compiler keeps some results of a mixer's elementwise operations that it could
+# recompute. For Mamba, which is the worst case here, they add this share to a block.
+KEPT_ELEMENTWISE = 0.32
 
 
 class Mode(NamedTuple):
@@ -49,9 +52,9 @@ def saved_bytes(architecture: Architecture, layer: int, mode: Mode, rows: int, l
             if device == "meta":
                 # A layer that launches a Triton kernel itself must fail here, and not read from address 0 on a GPU.
                 with mock.patch.object(Tensor, "data_ptr", side_effect=RuntimeError):
-                    return _measure(block, mode, rows, length)
+                    return _measure(block, architecture, mode, rows, length)
             short = min(length, CPU_TOKENS)
-            one, two = (_measure(block, mode, count, short) for count in (1, 2))
+            one, two = (_measure(block, architecture, mode, count, short) for count in (1, 2))
             return {level: one[level] + (two[level] - one[level]) * (rows * length / short - 1) for level in one}
         except Exception as error:  # a user's layer may raise anything on a device that it was not written for
             failure = error
@@ -60,7 +63,7 @@ def saved_bytes(architecture: Architecture, layer: int, mode: Mode, rows: int, l
         f"A block of {architecture.layer_mixers[layer]} and {architecture.layer_feed_forwards[layer]} does not run "
         f"on a CPU ({failure}), so its memory is estimated as that of hgrn and glu. Set train.recompute yourself."
     )
-    return _measure(_block(stand_in, layer, mode, "meta"), mode, rows, length)
+    return _measure(_block(stand_in, layer, mode, "meta"), stand_in, mode, rows, length)
 
 
 _warn_once = functools.cache(log.warning)
@@ -77,7 +80,7 @@ def _block(architecture: Architecture, layer: int, mode: Mode, device: str) -> B
     return block.to(DTYPES[mode.precision])
 
 
-def _measure(block: Block, mode: Mode, rows: int, length: int) -> dict[str, float]:
+def _measure(block: Block, architecture: Architecture, mode: Mode, rows: int, length: int) -> dict[str, float]:
     """Measures one block. Running the compiler would take seconds, so `_Trace` works out what it would save."""
     trace = _run(block, mode, rows, length, "none")
     everything = trace.size(trace.saved_if_compiled() if mode.compiled else trace.saved)
@@ -88,7 +91,13 @@ def _measure(block: Block, mode: Mode, rows: int, length: int) -> dict[str, floa
         costly = trace.sources_of(trace.saved) if mode.compiled else trace.costly_results
         elementwise, mlp = trace.size(costly), trace.size(costly & trace.before_mlp)
     sizes = {"none": everything, "elementwise": elementwise, "mlp": mlp, "full": trace.input_bytes}
-    return {level: size * (COMPILED_MARGIN[level] if mode.compiled else 1) for level, size in sizes.items()}
+    if not mode.compiled:
+        return dict(sizes)
+    kept = 0.0
+    if block.mixer.gains_from_compiling(architecture):
+        kept = min(KEPT_ELEMENTWISE * everything, max(0, trace.size(trace.saved) - everything))
+    unbound = ("none", "elementwise", "mlp") if mode.trains_fused else ("none",)
+    return {level: size * COMPILED_MARGIN[level] + kept * (level in unbound) for level, size in sizes.items()}
 
 
 def _run(block: Block, mode: Mode, rows: int, length: int, level: str) -> "_Trace":
