@@ -24,7 +24,7 @@ from ..world import World
 from ..zero import can_compile
 from .graphs import uses_graph
 from .memory import held_tokens
-from .precision import choose_fused, choose_precision
+from .precision import choose_fused, choose_precision, prefers_whole_blocks
 from .recomputation import choose_recomputation
 
 MICRO_BATCH_TOKENS = 32_768  # This many keep a large GPU busy.
@@ -74,7 +74,7 @@ def _for_device(train: Train, model: Architecture, parallel: Parallel, world: Wo
     except ValueError as error:
         raise ConfigError(str(error).replace("backend='torch'", "model.backend=torch")) from None
     check_device(model, world.device, DTYPES[precision])
-    train = replace(train, precision=precision, fused=choose_fused(train.fused, precision, model, world))
+    train = replace(train, precision=precision, fused=choose_fused(train, precision, model, parallel, world))
     if train.compile and parallel.experts > 1 and not (train.fused or precision == "fp8"):
         raise ConfigError("Whole blocks cannot be compiled with parallel.experts above 1. Set train.compile=null.")
     compiles_by_default = world.on_gpu and backend == "triton" and _should_compile(train, model, parallel)
@@ -129,7 +129,8 @@ def _as_on_a_gpu(config: Config) -> Train:
     train = config.train
     precision = "bf16" if train.precision == "auto" else train.precision
     can_fuse = precision != "fp32" and not misfit_widths(config.model)
-    train = replace(train, precision=precision, fused=can_fuse if train.fused is None else train.fused)
+    fuses = can_fuse and not prefers_whole_blocks(train, precision, config.model, config.parallel)
+    train = replace(train, precision=precision, fused=fuses if train.fused is None else train.fused)
     compiles = _should_compile(train, config.model, config.parallel) if train.compile is None else train.compile
     return replace(train, compile=compiles)
 

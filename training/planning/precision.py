@@ -3,11 +3,14 @@
 import torch
 
 from ...common.errors import ConfigError
+from ...configs.schema import Parallel, Train
 from ...kernels.sublayers.matrix import WIDTH_MULTIPLE
 from ...model.architecture import Architecture
 from ...model.parts.fused import gains_from_fusing, misfit_widths
+from ...model.registry import find_mixer
 from ..hardware import DTYPES, device_name, has_fp8
 from ..world import World
+from ..zero import can_compile
 
 
 def choose_precision(asked: str, model: Architecture, world: World) -> str:
@@ -20,15 +23,27 @@ def choose_precision(asked: str, model: Architecture, world: World) -> str:
     return asked
 
 
-def choose_fused(asked: bool | None, precision: str, model: Architecture, world: World) -> bool:
+def choose_fused(train: Train, precision: str, model: Architecture, parallel: Parallel, world: World) -> bool:
     """Decides whether the passes in the model's dtype run on the fused sublayers."""
-    if asked is None:
-        return gains_from_fusing(model, world.device, DTYPES[precision])
+    if (asked := train.fused) is None:
+        is_faster = gains_from_fusing(model, world.device, DTYPES[precision])
+        return is_faster and not prefers_whole_blocks(train, precision, model, parallel)
     if asked and precision == "fp32" and world.on_gpu:
         raise ConfigError("On a GPU, train.fused=true needs train.precision=bf16 or fp8. Set train.fused=null.")
     if asked:
         _check_widths(model, "train.fused=true", otherwise="train.fused=null")
     return asked
+
+
+def prefers_whole_blocks(train: Train, precision: str, model: Architecture, parallel: Parallel) -> bool:
+    """Returns whether a run is better compiled block by block than fused, as it is if most mixers need compiling.
+
+    Between fused matmuls, such a mixer cannot recompute its elementwise operations, so it takes much more memory.
+    """
+    if precision == "fp8" or model.experts or train.compile is False or not can_compile(parallel):
+        return False
+    compiled = sum(find_mixer(name).gains_from_compiling(model) for name in model.layer_mixers)
+    return 2 * compiled > model.num_hidden_layers
 
 
 def _check_fp8(model: Architecture, world: World) -> None:

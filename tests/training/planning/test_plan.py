@@ -90,7 +90,11 @@ def test_a_gpu_gets_fused_bf16_and_a_micro_batch_that_divides_the_batch():
         ("model=tnl_50m", 9, True, False),
         ("model=llama_50m", 9, True, False),
         ("model=windowed_50m", 9, True, False),
-        ("model=hgrn_50m", 9, True, True),
+        ("model=kda_hybrid_50m", 9, True, True),
+        ("model=hgrn_50m", 9, False, True),
+        ("model=hgrn_50m train.fused=true", 9, True, True),
+        ("model=hgrn_50m train.compile=false", 9, True, False),
+        ("model=hgrn_50m train.precision=fp8", 9, True, True),
         ("model.intermediate_size=100", 9, False, True),
         ("train.fused=false", 9, False, True),
         ("model=tnl_50m", 8, False, True),
@@ -100,7 +104,7 @@ def test_a_gpu_gets_fused_bf16_and_a_micro_batch_that_divides_the_batch():
 )
 def test_bf16_is_fused_on_hopper_and_compiles_what_is_not(monkeypatch, overrides, capability, fused, compiled):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (capability, 0))
-    train = planned(overrides, "train.recompute=none", "train.cuda_graph=false").train
+    train = planned(*overrides.split(), "train.recompute=none", "train.cuda_graph=false").train
     assert (train.fused, train.compile) == (fused, compiled)
 
 
