@@ -144,7 +144,7 @@ def test_the_readmes_speeds_are_the_stored_ones():
 
 def family_rows(page):
     """Returns each family's two speeds, loss and recall, from a page's table of families."""
-    rows = re.findall(r"^\|.*?`([a-z\d_]+?)(?:_\*)?` \|(.*%|.*\| \| \|) \|$", PAGES[page], re.MULTILINE)
+    rows = re.findall(r"^\|.*?`([a-z\d_]+?)(?:_\*)?` \|(.*%) \|$", PAGES[page], re.MULTILINE)
     return {family: [cell.strip() for cell in cells.split("|")[-4:]] for family, cells in rows}
 
 
@@ -154,8 +154,22 @@ def test_every_family_is_listed_with_its_stored_speeds_and_the_readme_agrees():
     listed, picked = family_rows("models.md"), family_rows("README.md")
     assert set(listed) == {path.stem for path in ROOT.glob("configs/model/family/*.yaml")}
     for family, cells in listed.items():
-        assert cells[:2] == [stored.get((f"{family}_0.4b", length), "") for length in (2048, 32768)], family
+        assert cells[:2] == [stored[f"{family}_0.4b", length] for length in (2048, 32768)], family
     assert picked and picked == {family: listed[family] for family in picked}
+
+
+def test_the_readmes_losses_and_recalls_are_the_stored_ones():
+    def runs(*files):
+        return [run for file in files for run in json.loads((RESULTS / file).read_text())["runs"]]
+
+    losses = {
+        (run["label"].split()[0], f"{run['curve'][-1]['least']:.2f}")
+        for run in runs("quality_code.json", "quality_families.json")
+    }
+    recalls = {run["label"]: f"{run['accuracy']:.1%}" for run in runs("recall.json")}
+    for family, (*_, loss, recall) in family_rows("README.md").items():
+        assert (f"{family}_50m", loss) in losses
+        assert recall == recalls[f"{family}_tiny"]
 
 
 def test_the_readme_lists_every_page_and_some_page_cites_every_result():

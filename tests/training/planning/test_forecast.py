@@ -57,19 +57,34 @@ def test_memory_is_within_10_and_speed_within_15_percent_of_a_measurement(planne
     assert figures["tgs"] == pytest.approx(point["tgs"], rel=0.15)
 
 
-# These families have since been given fused kernels, which save less.
-FAMILIES = json.loads((RESULTS / "tgs_families.json").read_text())["configs"].keys() - {
-    f"{family}_0.4b" for family in ("delta", "delta_hybrid", "mamba")
-}
-
-
-@pytest.mark.parametrize("model", sorted(FAMILIES))
-@pytest.mark.sampled(2)
+@pytest.mark.parametrize("model", json.loads((RESULTS / "tgs_families.json").read_text())["configs"])
+@pytest.mark.sampled(3)
 def test_no_familys_memory_is_underestimated_by_more_than_2_percent(model):
     point = measured("tgs_families.json", model, 2048)
-    config = preset_config(model, "train.seq_len=2048", "train.precision=bf16", "train.compile=true")
+    path = [
+        f"train.fused={point['fused']}",
+        f"train.compile={point['compiled']}",
+        f"train.recompute={point['recompute']}",
+    ]
+    config = preset_config(model, "train.seq_len=2048", "train.precision=bf16", *path)
     step = replace(config.train, micro_batch_size=point["sequences"])
     assert peak_gib(config.model, step, config.parallel, ranks=1)[point["recompute"]] > 0.98 * point["peak_memory_gib"]
+
+
+@pytest.mark.parametrize(
+    ("model", "precision", "recompute", "gib"),
+    [
+        ("mamba_0.4b", "bf16", "full:6+mlp", 76.7),
+        slow("rwkv_0.4b", "bf16", "full:11+mlp", 73.0),
+        slow("griffin_0.4b", "bf16", "none", 77.3),
+        slow("s5_0.4b", "fp8", "full:5+mlp", 67.0),
+    ],
+)
+def test_compiled_mixers_between_fused_matmuls_stayed_below_the_estimate_on_an_h200(model, precision, recompute, gib):
+    path = [f"train.precision={precision}", "train.fused=true", "train.compile=true", f"train.recompute={recompute}"]
+    config = preset_config(model, "train.seq_len=2048", *path)
+    step = replace(config.train, micro_batch_size=46)
+    assert 0.98 * gib < peak_gib(config.model, step, config.parallel, ranks=1)[recompute] < 1.2 * gib
 
 
 def test_a_cluster_is_planned_in_tokens_with_no_corpus(planned):
