@@ -43,8 +43,9 @@ def describe(asked: Config, config: Config, world: World, dataset: TrainingDatas
         "Hardware": _hardware(config, world),
         "Kernels": _kernels(model, config, world),
         "Memory": _memory(config, world, was_chosen=asked.train.recompute == "auto"),
-        "Export": native_export(config, start),
     }
+    if world.is_main:  # This may read all the weights, and the other ranks do not print it.
+        lines["Export"] = native_export(config, start)
     if config.objective.kind != "next_token":
         lines["Loss"] = find_objective(config.objective.kind).describe(config, world)
     if advice := _fp8_advice(config, world):
