@@ -138,7 +138,7 @@ class Train:
     fused: bool | None = option(
         None,
         "Run bf16 passes on tnl's fused matmuls, as FP8 passes always do. It is on by default on a Hopper GPU, if the "
-        "model's widths are multiples of 32 and most of its mixers need no compiling",
+        "model's widths are multiples of 32, unless compiling whole blocks suits its mixers better",
     )
     compile: bool | None = option(
         None,

@@ -1,5 +1,7 @@
 """Chooses the precision and whether to fuse, and refuses what the GPU or the model's shapes do not support."""
 
+from dataclasses import replace
+
 import torch
 
 from ...common.errors import ConfigError
@@ -38,11 +40,12 @@ def choose_fused(train: Train, precision: str, model: Architecture, parallel: Pa
 def prefers_whole_blocks(train: Train, precision: str, model: Architecture, parallel: Parallel) -> bool:
     """Returns whether a run is better compiled block by block than fused, as it is if most mixers need compiling.
 
-    Between fused matmuls, such a mixer cannot recompute its elementwise operations, so it takes much more memory.
+    Between fused matmuls, such a mixer cannot recompute only its elementwise operations, and needs a costlier level.
     """
     if precision == "fp8" or model.experts or train.compile is False or not can_compile(parallel):
         return False
-    compiled = sum(find_mixer(name).gains_from_compiling(model) for name in model.layer_mixers)
+    typical = replace(model, learn_lrpe=False)  # Learned frequencies need compiling, but only few layers have any.
+    compiled = sum(find_mixer(name).gains_from_compiling(typical) for name in model.layer_mixers)
     return 2 * compiled > model.num_hidden_layers
 
 

@@ -59,7 +59,7 @@ def test_memory_is_within_10_and_speed_within_15_percent_of_a_measurement(planne
 
 @pytest.mark.parametrize("model", json.loads((RESULTS / "tgs_families.json").read_text())["configs"])
 @pytest.mark.sampled(3)
-def test_no_familys_memory_is_underestimated_by_more_than_2_percent(model):
+def test_every_familys_memory_estimate_is_from_2_percent_too_low_to_25_too_high(model):
     point = measured("tgs_families.json", model, 2048)
     path = [
         f"train.fused={point['fused']}",
@@ -68,7 +68,8 @@ def test_no_familys_memory_is_underestimated_by_more_than_2_percent(model):
     ]
     config = preset_config(model, "train.seq_len=2048", "train.precision=bf16", *path)
     step = replace(config.train, micro_batch_size=point["sequences"])
-    assert peak_gib(config.model, step, config.parallel, ranks=1)[point["recompute"]] > 0.98 * point["peak_memory_gib"]
+    estimate = peak_gib(config.model, step, config.parallel, ranks=1)[point["recompute"]]
+    assert 0.98 < estimate / point["peak_memory_gib"] < 1.25
 
 
 @pytest.mark.parametrize(

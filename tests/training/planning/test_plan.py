@@ -91,6 +91,8 @@ def test_a_gpu_gets_fused_bf16_and_a_micro_batch_that_divides_the_batch():
         ("model=llama_50m", 9, True, False),
         ("model=windowed_50m", 9, True, False),
         ("model=kda_hybrid_50m", 9, True, True),
+        ("model=tnl_50m model.learn_lrpe=true", 9, True, True),
+        ("model=hgrn_50m model.experts=8", 9, True, True),
         ("model=hgrn_50m", 9, False, True),
         ("model=hgrn_50m train.fused=true", 9, True, True),
         ("model=hgrn_50m train.compile=false", 9, True, False),
