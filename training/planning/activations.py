@@ -29,8 +29,8 @@ DEVICES_AND_BACKENDS = (("meta", "triton"), ("meta", "torch"), ("cpu", "torch"))
 CPU_TOKENS = 256  # the longest row that is measured on the CPU
 # How much more than `_Trace` predicts a compiled block takes, fitted to the peaks of runs on an H200.
 COMPILED_MARGIN = {"none": 1.04, "elementwise": 1.01, "mlp": 1.01, "full": 1.0}
-# Where no checkpoint policy binds it, the compiler keeps some results of a mixer's elementwise operations that it could
-# recompute. For Mamba, which is the worst case here, they add this share to a block.
+# Outside activation checkpointing, the compiler saves some of a mixer's elementwise results that `_Trace` expects it to
+# recompute. They add up to this share to what a block saves. Mamba's add the most among tnl's mixers.
 KEPT_ELEMENTWISE = 0.32
 
 
@@ -96,8 +96,8 @@ def _measure(block: Block, architecture: Architecture, mode: Mode, rows: int, le
     kept = 0.0
     if block.mixer.gains_from_compiling(architecture):
         kept = min(KEPT_ELEMENTWISE * everything, max(0, trace.size(trace.saved) - everything))
-    unbound = ("none", "elementwise", "mlp") if mode.trains_fused else ("none",)
-    return {level: size * COMPILED_MARGIN[level] + kept * (level in unbound) for level, size in sizes.items()}
+    not_checkpointed = ("none", "elementwise", "mlp") if mode.trains_fused else ("none",)
+    return {level: size * COMPILED_MARGIN[level] + kept * (level in not_checkpointed) for level, size in sizes.items()}
 
 
 def _run(block: Block, mode: Mode, rows: int, length: int, level: str) -> "_Trace":

@@ -74,7 +74,8 @@ def _for_device(train: Train, model: Architecture, parallel: Parallel, world: Wo
     except ValueError as error:
         raise ConfigError(str(error).replace("backend='torch'", "model.backend=torch")) from None
     check_device(model, world.device, DTYPES[precision])
-    train = replace(train, precision=precision, fused=choose_fused(train, precision, model, parallel, world))
+    train = replace(train, precision=precision)
+    train = replace(train, fused=choose_fused(train, model, parallel, world))
     if train.compile and parallel.experts > 1 and not (train.fused or precision == "fp8"):
         raise ConfigError("Whole blocks cannot be compiled with parallel.experts above 1. Set train.compile=null.")
     compiles_by_default = world.on_gpu and backend == "triton" and _should_compile(train, model, parallel)
@@ -126,11 +127,10 @@ def _with_matrices(optimizer: Optimizer, start: Start | None) -> Optimizer:
 
 def _as_on_a_gpu(config: Config) -> Train:
     """Makes the choices that a Hopper GPU would get."""
-    train = config.train
-    precision = "bf16" if train.precision == "auto" else train.precision
-    can_fuse = precision != "fp32" and not misfit_widths(config.model)
-    fuses = can_fuse and not prefers_whole_blocks(train, precision, config.model, config.parallel)
-    train = replace(train, precision=precision, fused=fuses if train.fused is None else train.fused)
+    train = replace(config.train, precision="bf16") if config.train.precision == "auto" else config.train
+    if train.fused is None:
+        can_fuse = train.precision != "fp32" and not misfit_widths(config.model)
+        train = replace(train, fused=can_fuse and not prefers_whole_blocks(train, config.model, config.parallel))
     compiles = _should_compile(train, config.model, config.parallel) if train.compile is None else train.compile
     return replace(train, compile=compiles)
 

@@ -25,11 +25,12 @@ def choose_precision(asked: str, model: Architecture, world: World) -> str:
     return asked
 
 
-def choose_fused(train: Train, precision: str, model: Architecture, parallel: Parallel, world: World) -> bool:
-    """Decides whether the passes in the model's dtype run on the fused sublayers."""
-    if (asked := train.fused) is None:
+def choose_fused(train: Train, model: Architecture, parallel: Parallel, world: World) -> bool:
+    """Decides whether the passes in the model's dtype run on the fused sublayers. `train.precision` is resolved."""
+    asked, precision = train.fused, train.precision
+    if asked is None:
         is_faster = gains_from_fusing(model, world.device, DTYPES[precision])
-        return is_faster and not prefers_whole_blocks(train, precision, model, parallel)
+        return is_faster and not prefers_whole_blocks(train, model, parallel)
     if asked and precision == "fp32" and world.on_gpu:
         raise ConfigError("On a GPU, train.fused=true needs train.precision=bf16 or fp8. Set train.fused=null.")
     if asked:
@@ -37,12 +38,13 @@ def choose_fused(train: Train, precision: str, model: Architecture, parallel: Pa
     return asked
 
 
-def prefers_whole_blocks(train: Train, precision: str, model: Architecture, parallel: Parallel) -> bool:
-    """Returns whether a run is better compiled block by block than fused, as it is if most mixers need compiling.
+def prefers_whole_blocks(train: Train, model: Architecture, parallel: Parallel) -> bool:
+    """Returns whether to compile whole blocks instead of fusing them, which suits a model whose mixers need compiling.
 
-    Between fused matmuls, such a mixer cannot recompute only its elementwise operations, and needs a costlier level.
+    Fused blocks have no selective checkpointing of elementwise operations. To fit such mixers in memory, they must
+    recompute matmuls too, which usually costs more than fusing gains.
     """
-    if precision == "fp8" or model.experts or train.compile is False or not can_compile(parallel):
+    if train.precision == "fp8" or model.experts or train.compile is False or not can_compile(parallel):
         return False
     typical = replace(model, learn_lrpe=False)  # Learned frequencies need compiling, but only few layers have any.
     compiled = sum(find_mixer(name).gains_from_compiling(typical) for name in model.layer_mixers)
