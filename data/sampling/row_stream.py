@@ -4,6 +4,10 @@ Each epoch of the source's token stream is cut into rows, and those are divided 
 The rows that are to hold shorter sequences pool their tokens, which are cut and permuted again. Every row thus has the
 same shape, and an epoch still reads each token once.
 
+A window must hold many documents, or a model adapts to the few that it has, and the loss jumps when the next window
+begins. Yet it must leave most of a large source untouched, because a branch with rows of another length can continue
+only after its end.
+
 Checkpoints store positions in this order: changing it, or the constants, would make resumed runs repeat data.
 """
 
@@ -16,7 +20,9 @@ import numpy as np
 
 from .stream import Batch, Span, TokenStream, ceil_div, check_request, join, permutation
 
-WINDOW_TOKENS = 1 << 26  # A window has at most this many tokens, unless that would be fewer than `WINDOW_ROWS` rows.
+WINDOW_DOCUMENTS = 1 << 16  # A window has room for this many documents of the source's average length.
+WINDOW_SEQUENCES = 1 << 21  # It stops growing at this many sequences, since their starts are held in memory.
+WINDOW_TOKENS = 1 << 26  # It always has room for this many tokens, and for `WINDOW_ROWS` rows.
 WINDOW_ROWS = 64
 
 
@@ -41,6 +47,10 @@ class RowStream:
         self._stream = stream
         self._row_len = row_len
         self._mix = mix
+        shortest = min((entry.length for entry in mix), default=row_len)
+        tokens = WINDOW_DOCUMENTS * stream.corpus.num_tokens // stream.corpus.num_documents
+        tokens = max(min(tokens, WINDOW_SEQUENCES * shortest), WINDOW_TOKENS)
+        self._window_rows = max(tokens // row_len, WINDOW_ROWS)
         self._plan = lru_cache(2)(self._plan_window)
 
     def batch(self, position: int, rows: int, seq_len: int) -> Batch:
@@ -78,7 +88,7 @@ class RowStream:
         high = ((epoch + 1) * self.tokens_per_epoch - self.first) // self._row_len
         if row >= high:
             return range(row, row + 1)
-        windows = ceil_div(high - low, max(WINDOW_TOKENS // self._row_len, WINDOW_ROWS))
+        windows = ceil_div(high - low, self._window_rows)
         size = ceil_div(high - low, windows)
         start = row - (row - low) % size
         return range(start, min(start + size, high))

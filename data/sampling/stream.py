@@ -24,6 +24,7 @@ BLOCK_TOKENS = 512
 MIN_BLOCKS = 256  # a small corpus gets smaller blocks, so that it is shuffled too
 RUN_BLOCKS = 64
 LANES = 1024
+CACHED_DOCUMENTS = 1 << 18  # Shuffled rows jump among many windows of long documents, whose tables are small.
 
 Span = tuple[int, int]  # a start and an end in a corpus
 
@@ -56,8 +57,9 @@ class TokenStream:
         self._lanes = np.arange(0, runs, self._num_windows)  # the first run of each
         self._lane_tokens = np.diff(corpus.next_boundary(self._lanes * self._run), append=corpus.num_tokens)
         self._run_boundaries = lru_cache(4)(lambda *place: corpus.next_boundary(self._run_starts(*place)))
-        self._tokens_before = lru_cache(256)(self._count_tokens_before)
-        self._window = lru_cache(8)(self._shuffle_window)
+        cached = 8 + min(self._num_windows, CACHED_DOCUMENTS * self._num_windows // corpus.num_documents)
+        self._tokens_before = lru_cache(256 + cached)(self._count_tokens_before)
+        self._window = lru_cache(cached)(self._shuffle_window)
 
     def batch(self, position: int, rows: int, seq_len: int) -> Batch:
         """Row i holds the `seq_len` tokens from `position + i * seq_len` on. The result depends on nothing else."""

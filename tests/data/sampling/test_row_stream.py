@@ -32,6 +32,7 @@ def places(stream, position, count):
 def test_no_token_repeats_before_the_epochs_end_and_none_is_lost(corpus, monkeypatch, window_rows, first, mix):
     monkeypatch.setattr(row_stream, "WINDOW_TOKENS", window_rows * T)
     monkeypatch.setattr(row_stream, "WINDOW_ROWS", 1)
+    monkeypatch.setattr(row_stream, "WINDOW_DOCUMENTS", 1)
     plain = TokenStream(corpus, 0)
     stream = RowStream(plain, T, first, mix)
     for epochs in (1, 2):
@@ -69,6 +70,45 @@ def test_a_row_of_short_sequences_reads_many_documents(corpus):
     assert documents(plain, 8) == 1
     assert documents(RowStream(plain, T), 8) >= 5
     assert documents(RowStream(plain, T, mix=MIX), 1) >= 5
+
+
+@pytest.mark.parametrize("mix", [[], [LengthShare(0, 2048, 1)]])
+def test_no_step_of_a_large_source_of_long_documents_meets_only_new_ones(regular_corpus, mix):
+    """A model that has read a few documents for hundreds of steps has a jump in its loss when all of them change."""
+    length, step_tokens = 650_000, 8 * 32768
+    corpus = regular_corpus(433 * length, length)
+    stream = RowStream(TokenStream(corpus, 0), 32768, mix=mix)
+    steps = [
+        {start // length for start, _ in stream.spans(position, step_tokens)}
+        for position in range(0, corpus.num_tokens // 2, step_tokens)
+    ]
+    seen = set().union(*steps[:200])
+    assert len(seen) > 400
+    assert all(len(documents & seen) > len(documents) / 2 for documents in steps[200:])
+
+
+@pytest.mark.parametrize(
+    ("length", "row_len", "mix", "tokens"),
+    [
+        (500, 2048, [], 2**26),
+        (500, 2**21, [], 64 * 2**21),
+        (10_000, 2048, [], 2**16 * 10_000),
+        (10**6, 2048, [], 2**21 * 2048),
+        (10**6, 32768, [LengthShare(0, 512, 1)], 2**21 * 512),
+    ],
+)
+def test_a_window_has_the_documented_size(regular_corpus, length, row_len, mix, tokens):
+    stream = RowStream(TokenStream(regular_corpus(10**13, length), 0), row_len, mix=mix)
+    assert stream.window_end(row_len) == pytest.approx(tokens, rel=1e-3)
+
+
+def test_rows_from_all_over_a_window_search_the_corpus_only_at_first(regular_corpus):
+    corpus = regular_corpus(10**12, 10_000)
+    stream = RowStream(TokenStream(corpus, 0), 2048)
+    stream.batch(0, 1000, 2048)
+    lookups = corpus.lookups
+    stream.batch(1000 * 2048, 1000, 2048)
+    assert corpus.lookups == lookups
 
 
 def test_a_mixture_gives_each_source_its_share_and_its_stages_in_any_cut(corpus, make_corpus):

@@ -97,20 +97,8 @@ def test_changing_the_inputs_in_place_leaves_the_labels(make_corpus):
     assert batch.labels.tolist() == [list(b"bcd")]
 
 
-def test_a_trillion_tokens_need_no_table():
-    class Regular:
-        """Documents of 1,000 tokens, in which each id is its own position."""
-
-        num_tokens, lookups, chat = 10**12, 0, None
-
-        def next_boundary(self, positions):
-            self.lookups += len(positions)
-            return np.minimum(-(-positions // 1000) * 1000, self.num_tokens)
-
-        def read(self, start, end):
-            return np.arange(start, end)
-
-    corpus = Regular()
+def test_a_trillion_tokens_need_no_table(regular_corpus):
+    corpus = regular_corpus(10**12, 1000)
     documents = TokenStream(corpus, 0).read(777 * 10**9, 10**6).reshape(-1, 1000)
     assert np.array_equal(documents % 1000, np.tile(np.arange(1000), (1000, 1)))
     assert len(set(documents[:, 0])) == 1000
