@@ -61,7 +61,8 @@ def compare(runs: list[Path], out: Path, best: str | None = None, losses: Sequen
     entries = [_entry(group, label, curve, best) for group, label, curve in zip(groups, labels, curves)]
     for entry, curve in zip(entries, curves):
         entry["needed"] = [_needed(curve, loss) for loss in losses]
-    write_report({"version": 1, "best": best, "losses": list(losses), "is_one_text": is_one_text, "runs": entries}, out)
+    results = {"version": 1, "best": best, "losses": list(losses), "is_one_text": is_one_text, "runs": entries}
+    write_report(results, [[run.training_losses for run in group.runs] for group in groups], out)
 
 
 def check_one_tokenizer(tokenizers: dict[str, Any]) -> None:

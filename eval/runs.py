@@ -31,6 +31,7 @@ class Run(NamedTuple):
     path: Path
     seed: int
     validations: dict[int, tuple[float, float]]  # by tokens: the seconds so far, and the loss
+    training_losses: dict[int, float]  # by tokens, at each step
     accuracies: dict[int, float]  # by tokens, in a run on associative recall
     tokenizer: str  # its fingerprint or, if the run's folder lacks it, its name
     held_out: str  # the settings that decide which text it validates on
@@ -68,6 +69,7 @@ def read_run(path: Path) -> tuple[Settings, Run]:
     settings = flat_settings(config) | {"name": config["run"]["name"]}
     lines = _read_steps(path)
     validated = [line for line in lines if _is_finite(line.get("val_loss"))]
+    trained = [line for line in lines if _is_finite(line.get("tokens")) and _is_finite(line.get("loss"))]
     accuracies = {line["tokens"]: line["val_accuracy"] for line in validated if _is_finite(line.get("val_accuracy"))}
     data = config["data"]
     tokenizer = Encoder(str(path / TOKENIZER)).fingerprint if (path / TOKENIZER).is_dir() else str(data["tokenizer"])
@@ -78,6 +80,7 @@ def read_run(path: Path) -> tuple[Settings, Run]:
         path=path,
         seed=config["run"]["seed"],
         validations=_validations(lines),
+        training_losses={line["tokens"]: line["loss"] for line in trained},
         accuracies=accuracies,
         tokenizer=tokenizer,
         held_out=held_out,

@@ -13,10 +13,13 @@ from .scores import draw_positions
 AXES = {"tokens": "Tokens", "flops": "Training FLOPs", "seconds": "Seconds of training steps"}
 DIFFERENT_TEXTS = "These runs validated on different texts, so their losses do not rank them."
 DIFFERENT_TOKENIZERS = "These models have different tokenizers, so their losses by position cannot be compared."
+EARLY_SHARE = 0.05  # The training loss of this first share of a run's steps may lie above the figure.
+
+TrainingLosses = list[list[dict[int, float]]]  # for each run of a comparison and each of its seeds, by tokens
 
 
-def write_report(results: dict[str, Any], out: Path) -> None:
-    """Writes `compare.json`, `compare.md` and `compare.png`."""
+def write_report(results: dict[str, Any], training: TrainingLosses, out: Path) -> None:
+    """Writes `compare.json`, `compare.md` and `compare.png`. Only the figure has the training losses."""
     runs = results["runs"]
     tables = [_ends_table(runs)]
     if not results["is_one_text"]:
@@ -27,7 +30,7 @@ def write_report(results: dict[str, Any], out: Path) -> None:
         tables.append(_choices_table(runs, results["best"]))
     tables += [_needs_table(runs, index, loss) for index, loss in enumerate(results.get("losses", []))]
     with writing_together({out / "compare.json": json_text(results), out / "compare.md": "\n".join(tables)}):
-        _draw(runs, out / "compare.png")
+        _draw(runs, training, out / "compare.png")
 
 
 def write_scored_models(results: dict[str, Any], out: Path) -> None:
@@ -123,9 +126,11 @@ def _numbers_first(value: str) -> tuple[float, str]:
         return float("inf"), value
 
 
-def _draw(runs: list[dict[str, Any]], path: Path) -> None:
+def _draw(runs: list[dict[str, Any]], training: TrainingLosses, path: Path) -> None:
     known = {key: name for key, name in AXES.items() if all(x[key] is not None for run in runs for x in run["curve"])}
-    with panels(path, len(known), "Means over seeds, with their range shaded") as axes:
+    has_training = any(losses for seeds in training for losses in seeds)
+    caption = "Validation losses are means over seeds, with their range shaded"
+    with panels(path, len(known) + has_training, caption) as axes:
         for axis, (key, name) in zip(axes, known.items()):
             for index, run in enumerate(runs):
                 curve = {field: [point[field] for point in run["curve"]] for field in run["curve"][0]}
@@ -135,3 +140,19 @@ def _draw(runs: list[dict[str, Any]], path: Path) -> None:
             axis.set(xlabel=name, xlim=(0, None))
         axes[0].set_ylabel("Validation loss")
         axes[0].xaxis.set_major_formatter(EngFormatter(sep=""))
+        if has_training:
+            _draw_training(axes[-1], training)
+
+
+def _draw_training(axis: Any, training: TrainingLosses) -> None:
+    """Draws the loss of every step without smoothing, on a scale that the first steps' high losses do not flatten."""
+    later: list[float] = []
+    for index, seeds in enumerate(training):
+        for by_tokens in seeds:
+            losses = list(by_tokens.values())
+            axis.plot(list(by_tokens), losses, **series_style(index) | {"marker": "", "lw": 0.6})
+            later += losses[int(EARLY_SHARE * len(losses)) :]
+    low, high = min(later), max(later)
+    margin = 0.05 * (high - low or 1)
+    axis.set(xlabel=AXES["tokens"], xlim=(0, None), ylabel="Training loss", ylim=(low - margin, high + margin))
+    axis.xaxis.set_major_formatter(EngFormatter(sep=""))

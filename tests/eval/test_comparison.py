@@ -43,6 +43,20 @@ def test_seeds_are_joined_and_other_differences_are_named(tmp_path):
     assert (tmp_path / "out" / "compare.png").exists()
 
 
+def test_the_figure_shows_a_jump_in_the_training_loss_between_two_validations(tmp_path):
+    run = write_run(tmp_path / "a", [*[None] * 99, 2])
+    metrics = tmp_path / "a/metrics.jsonl"
+    losses = [11, *[2] * 49, 2.5, None, *[2] * 48]
+    lines = [json.loads(line) | {"loss": loss} for line, loss in zip(metrics.read_text().splitlines(), losses)]
+    metrics.write_text("".join(json.dumps(line) + "\n" for line in lines))
+    with mock.patch.object(Figure, "savefig", autospec=True) as save:
+        main([run, f"out={tmp_path}"])
+    axis = save.call_args.args[0].axes[-1]
+    [line] = axis.lines
+    assert line.get_xydata().tolist() == [[100 * step, loss] for step, loss in enumerate(losses, 1) if loss]
+    assert axis.get_ylabel() == "Training loss" and 2.5 < axis.get_ylim()[1] < 2.6
+
+
 def test_the_best_value_is_chosen_on_the_seeds_that_all_have_and_an_unfinished_run_loses(tmp_path):
     runs = [
         write_run(tmp_path / "a", [5, 3], "optimizer.lr=0.1"),
