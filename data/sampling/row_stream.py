@@ -21,8 +21,8 @@ import numpy as np
 from .stream import Batch, Span, TokenStream, ceil_div, check_request, join, permutation
 
 WINDOW_DOCUMENTS = 1 << 16  # A window has room for this many documents of the source's average length.
-WINDOW_SEQUENCES = 1 << 21  # It stops growing at this many sequences, since their starts are held in memory.
-WINDOW_TOKENS = 1 << 26  # It always has room for this many tokens, and for `WINDOW_ROWS` rows.
+WINDOW_SEQUENCES = 1 << 21  # A window stops growing at this many sequences, whose starts are held in memory.
+WINDOW_TOKENS = 1 << 26  # Every window has room for at least this many tokens, and for `WINDOW_ROWS` rows.
 WINDOW_ROWS = 64
 
 

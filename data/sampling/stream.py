@@ -24,7 +24,9 @@ BLOCK_TOKENS = 512
 MIN_BLOCKS = 256  # a small corpus gets smaller blocks, so that it is shuffled too
 RUN_BLOCKS = 64
 LANES = 1024
-CACHED_DOCUMENTS = 1 << 18  # Shuffled rows jump among many windows of long documents, whose tables are small.
+# A stream caches the block tables of as many windows as hold this many documents, because shuffled rows read all over
+# them. Unlike the constants above, this does not affect the order.
+CACHED_DOCUMENTS = 1 << 18
 
 Span = tuple[int, int]  # a start and an end in a corpus
 

@@ -13,7 +13,7 @@ from .scores import draw_positions
 AXES = {"tokens": "Tokens", "flops": "Training FLOPs", "seconds": "Seconds of training steps"}
 DIFFERENT_TEXTS = "These runs validated on different texts, so their losses do not rank them."
 DIFFERENT_TOKENIZERS = "These models have different tokenizers, so their losses by position cannot be compared."
-EARLY_SHARE = 0.05  # The training loss of this first share of a run's steps may lie above the figure.
+EARLY_SHARE = 0.05  # The y axis of the training loss is scaled without this first share of each run's steps.
 
 TrainingLosses = list[list[dict[int, float]]]  # for each run of a comparison and each of its seeds, by tokens
 
