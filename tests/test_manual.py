@@ -9,6 +9,7 @@ import shlex
 import shutil
 from contextlib import redirect_stdout
 from pathlib import Path
+from statistics import mean
 
 import pytest
 import torch
@@ -170,6 +171,22 @@ def test_the_readmes_losses_and_recalls_are_the_stored_ones():
     for family, (*_, loss, recall) in family_rows("README.md").items():
         assert (f"{family}_50m", loss) in losses
         assert recall == recalls[f"{family}_tiny"]
+
+
+def test_the_pretraining_runs_scores_and_samples_are_the_stored_ones():
+    run, page = json.loads((RESULTS / "pretrain.json").read_text()), PAGES["pretraining.md"]
+    [whole], (near, far) = run["perplexity"], run["context"]
+    losses = [whole["loss"], whole["bits_per_byte"], near["loss"], far["loss"], far["gain"]]
+    assert re.findall(r"\| (\d\.\d+) \|$", page, re.MULTILINE) == [f"{loss:.3f}" for loss in losses]
+    shares = [
+        f"{mean(cell['accuracy'] for cell in run[wording] if cell['length'] == length):.0%}"
+        for wording in ("needle", "unseen_needle")
+        for length in (4096, 32768, 94208)
+    ]
+    assert re.findall(r"\| (\d+%)", page) == shares
+    stored = [run["sample"], *(sample["prompt"] + sample["completion"] for sample in run["greedy"])]
+    shown = blocks("pretraining.md", "text")
+    assert shown and all(any(text.startswith(sample) for text in stored) for sample in shown)
 
 
 def test_the_readme_lists_every_page_and_some_page_cites_every_result():
