@@ -10,6 +10,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_token
 
 from ..common.errors import WriteError
 from .chat.sources import CHATML_TEMPLATE, CHATML_TOKENS
+from .draws import DRAWS_BY_TEXT, RESERVED_FRACTION, draw
 from .errors import DataError
 from .formats.conversations import Conversation
 from .formats.records import expecting
@@ -30,23 +31,40 @@ PIECE_CHARS = 1 << 14  # The trainer holds hundreds of texts at once, at over 10
 
 @dataclass
 class Sample:
-    """About `max_chars` characters, drawn from all over a source. It counts them as it is read."""
+    """About `max_chars` characters, from all over a source. It counts them as it is read.
+
+    It leaves out the documents that are reserved for validation, unless they are most of the text.
+    """
 
     parts: list[Part]
     max_chars: int
     chars: int = 0
+    skipped_chars: int = 0
 
     def __iter__(self) -> Iterator[str]:
+        yield from self._read(reserved=False)
+        if self.skipped_chars > self.chars:
+            yield from self._read(reserved=True)
+
+    def _read(self, reserved: bool) -> Iterator[str]:
         """Gives each file a quota in proportion to its size, and passes on to the next what it leaves or overdraws."""
         parts = random.Random(0).sample(self.parts, len(self.parts))
         sizes = [max(1, sum(file.stat().st_size for file in part.files)) for part in parts]
         chars_per_byte, quota = self.max_chars / sum(sizes), 0.0
         for part, size in zip(parts, sizes):
             quota += size * chars_per_byte
-            pieces = _pieces(part)
+            pieces = self._pieces(part, reserved)
             while self.chars < quota and (piece := next(pieces, None)) is not None:
                 self.chars += len(piece)
                 yield piece
+
+    def _pieces(self, part: Part, reserved: bool) -> Iterator[str]:
+        """Yields the texts of a part that are reserved, or those that are not, in pieces of bounded length."""
+        for text, is_reserved in _texts(part):
+            if is_reserved == reserved:
+                yield from (text[start : start + PIECE_CHARS] for start in range(0, len(text), PIECE_CHARS))
+            else:
+                self.skipped_chars += len(text)
 
 
 def train_tokenizer(parts: list[Part], size: int, max_chars: int, out: Path) -> int:
@@ -80,15 +98,14 @@ def train_tokenizer(parts: list[Part], size: int, max_chars: int, out: Path) -> 
     return sample.chars
 
 
-def _pieces(part: Part) -> Iterator[str]:
-    """Yields a part's documents, or the messages of its conversations, in pieces of bounded length."""
+def _texts(part: Part) -> Iterator[tuple[str, bool]]:
+    """Yields a part's documents, or the messages of its conversations, each with whether it is reserved."""
     for record in part.read():
         if isinstance(record, Conversation):
-            texts = [message["content"] for message in record.messages]
+            yield from ((message["content"], False) for message in record.messages)
         else:
-            texts = [expecting(str, record, part.name) or ""]
-        for text in texts:
-            yield from (text[start : start + PIECE_CHARS] for start in range(0, len(text), PIECE_CHARS))
+            text = expecting(str, record, part.name) or ""
+            yield text, draw(text.encode()) < RESERVED_FRACTION
 
 
 def _save(backend: Tokenizer, out: Path) -> None:
@@ -101,6 +118,7 @@ def _save(backend: Tokenizer, out: Path) -> None:
         extra_special_tokens=list(CHATML_TOKENS),
         chat_template=CHATML_TEMPLATE,
         clean_up_tokenization_spaces=False,
+        **{DRAWS_BY_TEXT: True},
     )
     target = out.resolve()
     try:

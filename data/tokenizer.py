@@ -8,6 +8,7 @@ import re
 from array import array
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -28,6 +29,7 @@ PADDING_TOKEN = "<|tnl_padding_{}|>"  # A native export gives this name to an id
 PIECE_CHARS = 1 << 15  # a tokenizer needs over 100 bytes a character, so long documents go through it in pieces
 UNCUT_CHARS = 1 << 17  # a piece that is still longer goes through it in overlapping windows
 CUT_CONTEXT = 128
+UTF8_BLOCK = 1 << 16  # `bytes.join` needs 80 bytes for each token, so it gets this many at a time.
 HUB_MODEL = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 WORD_END = re.compile(r"(?<=\S)[ \n]")
 # Stored fingerprints depend on this text, so it never changes.
@@ -164,6 +166,21 @@ class Encoder:
                 parts = [self._piece_array(piece) for piece in self.pieces(text, PIECE_CHARS)]
             documents.append(np.concatenate([*parts, end]))
         return documents
+
+    def utf8(self, document: np.ndarray) -> bytes:
+        """Returns the text that `encode` was given, if this is a byte-level tokenizer that normalises nothing."""
+        blocks = (document[:-1][start : start + UTF8_BLOCK] for start in range(0, len(document), UTF8_BLOCK))
+        return b"".join(b"".join(self._token_bytes[block].tolist()) for block in blocks)
+
+    @cached_property
+    def _token_bytes(self) -> np.ndarray:
+        """Holds each id's bytes. Looking them up is many times faster than the tokenizer's own `decode`."""
+        byte_of, added = _byte_vocabulary(), self.tokenizer.get_added_vocab()
+        table = np.full(self.vocab_size, b"", object)
+        for token, id_ in self.tokenizer.get_vocab().items():
+            if id_ < self.vocab_size:
+                table[id_] = token.encode() if token in added else bytes(byte_of[char] for char in token)
+        return table
 
     def _ids(self, texts: list[str]) -> list[list[int]]:
         with self._as_data_errors():

@@ -1,36 +1,43 @@
-"""Chooses the validation documents. The choice depends on a document's tokens, so its copies stay in one split."""
+"""Chooses the validation documents. The choice depends on a document's content, so its copies stay in one split."""
 
-import hashlib
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
+from .. import draws
 from ..errors import DataError
 from ..store.shards import Shard, ShardWriter
 from .recipe import Recipe
 
-FLOAT_BITS = 53  # A float holds this many bits exactly.
+LARGEST_PREFERRED_SHARE = 0.25  # A reserved document with more of the tokens is too much to lose from training.
 
 
-def draw(document: np.ndarray) -> float:
+def draw(document: np.ndarray, recipe: Recipe) -> float:
     """Hashes a document to a number in [0, 1). The document is held out if that is below the validation fraction."""
-    hashed = int.from_bytes(hashlib.sha256(document.data).digest()[:8], "big")
-    return (hashed >> (64 - FLOAT_BITS)) / (1 << FLOAT_BITS)
+    return draws.draw(recipe.encoder.utf8(document) if recipe.draws_by_text else document.data)
 
 
 def split_again(folder: Path, shards: list[Shard], recipe: Recipe) -> dict[str, list[Shard]]:
     """Writes new shards for documents that all fell into the same split, as happens when there are few.
 
-    It holds out the document whose length is nearest to the fraction or, if there is only one, its tail.
+    It holds out the document whose length is nearest to the fraction or, if there is only one, its tail. It
+    prefers a document that the tokenizer's training left out.
     """
     dtype, fraction = recipe.dtype, recipe.fraction
 
     def documents() -> Iterator[np.ndarray]:
         return (document for shard in shards for document in shard.documents(folder, dtype))
 
-    target = fraction * sum(shard.num_tokens for shard in shards)
-    chosen = min(documents(), key=lambda document: (abs(len(document) - target), draw(document)))
+    total = sum(shard.num_tokens for shard in shards)
+
+    def rank(document: np.ndarray) -> tuple[bool, float, float]:
+        drawn = draw(document, recipe)
+        is_reserved = recipe.draws_by_text and drawn < draws.RESERVED_FRACTION
+        is_preferred = is_reserved and len(document) <= LARGEST_PREFERRED_SHARE * total
+        return not is_preferred, abs(len(document) - fraction * total), drawn
+
+    chosen = min(documents(), key=rank)
     group = {document.tobytes() for document in recipe.kept_together(chosen)}
     alone = all(document.tobytes() in group for document in documents())
     length = len(chosen) - 1

@@ -8,6 +8,7 @@ import numpy as np
 
 from ...common.options import check_values
 from ..chat import ChatEncoder
+from ..draws import DRAWS_BY_TEXT
 from ..formats.conversations import Conversation
 from ..formats.token_files import TokenSettings
 from ..formats.token_ids import Ids
@@ -35,6 +36,7 @@ class Recipe:
         self.chat = ChatEncoder(self.encoder, options.chat_template) if self.kind is Conversation else None
         self.max_tokens = None if options.max_tokens is None else int(options.max_tokens)
         self.fraction = float(options.validation_fraction)
+        self.draws_by_text = self.kind is str and bool(self.encoder.tokenizer.init_kwargs.get(DRAWS_BY_TEXT))
         self.workers = options.workers or num_cores()
 
     @cached_property
@@ -62,6 +64,7 @@ class Recipe:
             **self._selection,
             "max_tokens": self.max_tokens,
             "validation_fraction": self.fraction,
+            **({"holdout_hash": "text"} if self.draws_by_text else {}),
             **({"importer": READER_VERSION} if self.kind is Ids else {}),
             **({"chat_template": digest(self.chat.template)} if self.chat else {}),
             **({"chat_encoding": digest(self.chat.recipe())} if self.chat else {}),

@@ -78,8 +78,8 @@ class SplitWriter:
             if len(document) < MIN_DOCUMENT_TOKENS:
                 self._num_skipped += 1
                 continue
-            fraction = self._recipe.fraction
-            held_out = fraction > 0 and holdout.draw(documents[0] if self._recipe.chat else document) < fraction
+            fraction, deciding = self._recipe.fraction, documents[0] if self._recipe.chat else document
+            held_out = fraction > 0 and holdout.draw(deciding, self._recipe) < fraction
             if self._budget is not None and len(document) > (room := self._budget - self.num_tokens):
                 if self._recipe.has_mask:
                     self._budget = self.num_tokens

@@ -3,14 +3,18 @@
 import json
 import re
 from collections import Counter
+from itertools import count, product
 from pathlib import Path
 
 import pytest
 from transformers import AutoTokenizer
 
 from tnl.common.errors import ConfigError
+from tnl.configs.schema import Data, Source
 from tnl.data.bpe import Sample
+from tnl.data.cache import open_corpus
 from tnl.data.chat import ChatEncoder
+from tnl.data.draws import RESERVED_FRACTION, draw
 from tnl.data.errors import DataError
 from tnl.data.formats.conversations import make_conversation
 from tnl.data.ingest.prepare import prepare
@@ -18,6 +22,7 @@ from tnl.data.origins.sources import find_parts
 from tnl.data.store.shards import TARGET
 from tnl.data.tokenizer import PROBE, Encoder
 from tnl.scripts.tokenizer import main
+from tnl.training.feeding.text import open_text
 
 SOURCE = Path(json.__file__).with_name("decoder.py")
 
@@ -37,6 +42,7 @@ def test_it_has_the_size_compresses_its_text_and_gives_any_text_back(trained):
         *ids, end = encoder.encode([text])[0].tolist()
         assert tokenizer.decode(ids, skip_special_tokens=True) == text
         assert end == tokenizer.eos_token_id
+        assert encoder.utf8(encoder.encode([text * 20])[0]) == text.encode() * 20
     assert len(tokenizer.encode("1234567")) == 7
 
 
@@ -65,6 +71,55 @@ def test_a_sample_comes_from_all_files_in_proportion_to_their_size(write_jsonl, 
     parts = find_parts(str(tmp_path / "corpus"), None, None, "train")
     assert Counter("".join(Sample(parts, 10_000))) == pytest.approx({"a": 6000, "b": 2000, "c": 2000}, abs=200)
     assert len("".join(Sample(parts, 200_000))) == 100_000
+
+
+def own_words(number):
+    """Returns documents that each repeat a word of their own, which training on them makes into one token."""
+    return [f" {a}{b}{a}" * 20 for a, b in product("abcdefghijklmnopqrst", repeat=2)][:number]
+
+
+def decoded(corpus):
+    tokenizer = AutoTokenizer.from_pretrained(corpus.tokenizer_dir)
+    return {tokenizer.decode(document[:-1]) for document in corpus.documents()}
+
+
+def train_on_every_word(source, out):
+    with pytest.raises(DataError, match="set size") as refusal:
+        main([f"source={source}", f"out={out}"])
+    main([f"source={source}", re.search(r"size=\d+", str(refusal.value))[0], f"out={out}"])
+    return AutoTokenizer.from_pretrained(out)
+
+
+@pytest.mark.parametrize(("documents", "fraction"), [(400, 0.02), (400, 0.1), (40, 1e-6)])
+def test_it_never_reads_a_document_that_is_held_out_later(write_jsonl, tmp_path, documents, fraction):
+    source = write_jsonl(own_words(documents))
+    tokenizer = train_on_every_word(source, tmp_path / "tokenizer")
+    read = {text for text in own_words(documents) if len(tokenizer.encode(text)) == 20}
+    assert len(read) > 0.8 * documents
+    corpus = open_corpus(source, str(tmp_path / "tokenizer"), validation_fraction=fraction)
+    held_out = decoded(corpus.validation)
+    assert len(held_out) == pytest.approx(max(1, fraction * documents), rel=0.5) and not held_out & read
+    with_saved_copy = prepare(source, tmp_path / "again", str(corpus.tokenizer_dir), validation_fraction=fraction)
+    assert decoded(with_saved_copy.validation) == held_out
+
+
+def test_a_reserved_document_that_is_most_of_the_text_is_read_and_trained_on(write_jsonl, tmp_path):
+    large = next(text for n in count(500) if draw((text := " zebra" * n).encode()) < RESERVED_FRACTION)
+    source = write_jsonl([large, *own_words(2)])
+    assert len(train_on_every_word(source, tmp_path / "tokenizer").encode(" zebra")) == 1
+    assert large in decoded(open_corpus(source, str(tmp_path / "tokenizer"), validation_fraction=1e-6))
+
+
+def test_a_source_that_was_split_without_the_tokenizers_config_cannot_leak_into_another(trained, write_jsonl, tmp_path):
+    source = write_jsonl(own_words(200))
+    options = {"end_token": "<|endoftext|>", "validation_fraction": 0.5}
+    prepare(source, tmp_path / "bare", f"{trained}/tokenizer.json", **options)
+    prepare(source, tmp_path / "whole", trained, **options)
+    text = open_text(Data(sources={name: Source(str(tmp_path / name)) for name in ("bare", "whole")}), validating=True)
+    bare, whole = (corpus.num_documents for corpus in text.mixture.corpora.values())
+    trained_on = set().union(*map(decoded, text.mixture.corpora.values()))
+    assert max(bare, whole) < len(trained_on)
+    assert [corpus.num_documents for corpus in text.held_out.values()] == [200 - len(trained_on)] * 2
 
 
 def test_conversations_give_their_messages(tmp_path):

@@ -83,8 +83,7 @@ def open_text(data: Data, validating: bool, trained_on: str | None = None) -> Te
         return Text(mixture, {"validation": unseen} if unseen else {})
     held_out = {}
     for name, corpus in corpora.items():
-        # Documents are held out by their hash, so only a source with a smaller fraction can train on these.
-        others = [other for other in corpora.values() if _fraction(other) < _fraction(corpus)]
+        others = [other for other in corpora.values() if _may_train_on_held_out(other, corpus)]
         if corpus.validation and (unseen := without_overlap(corpus.validation, others)):
             held_out[name] = unseen
     return Text(mixture, held_out)
@@ -151,8 +150,11 @@ def _as_an_earlier_release_read(data: Data, fingerprint: str) -> Mixture | None:
     return None
 
 
-def _fraction(corpus: Corpus) -> float:
-    return corpus.manifest["recipe"]["validation_fraction"]
+def _may_train_on_held_out(other: Corpus, corpus: Corpus) -> bool:
+    """Tells whether `other` can train on a document that `corpus` holds out, by a smaller fraction or another hash."""
+    theirs, own = other.manifest["recipe"], corpus.manifest["recipe"]
+    has_other_hash = theirs.get("holdout_hash") != own.get("holdout_hash")
+    return has_other_hash or theirs["validation_fraction"] < own["validation_fraction"]
 
 
 def tokenizer_size(data: Data) -> int:
