@@ -59,7 +59,7 @@ class Sample:
                 yield piece
 
     def _pieces(self, part: Part, reserved: bool) -> Iterator[str]:
-        """Yields the texts of a part that are reserved, or those that are not, in pieces of bounded length."""
+        """Yields a part's texts that are reserved for validation, or else its others, in pieces of bounded length."""
         for text, is_reserved in _texts(part):
             if is_reserved == reserved:
                 yield from (text[start : start + PIECE_CHARS] for start in range(0, len(text), PIECE_CHARS))
@@ -99,7 +99,7 @@ def train_tokenizer(parts: list[Part], size: int, max_chars: int, out: Path) -> 
 
 
 def _texts(part: Part) -> Iterator[tuple[str, bool]]:
-    """Yields a part's documents, or the messages of its conversations, each with whether it is reserved."""
+    """Yields a part's documents, or its conversations' messages, each with whether validation may hold it out."""
     for record in part.read():
         if isinstance(record, Conversation):
             yield from ((message["content"], False) for message in record.messages)

@@ -168,7 +168,7 @@ class Encoder:
         return documents
 
     def utf8(self, document: np.ndarray) -> bytes:
-        """Returns the text that `encode` was given, if this is a byte-level tokenizer that normalises nothing."""
+        """Turns a stored document back into its text's bytes. It needs a byte-level BPE that normalises nothing."""
         blocks = (document[:-1][start : start + UTF8_BLOCK] for start in range(0, len(document), UTF8_BLOCK))
         return b"".join(b"".join(self._token_bytes[block].tolist()) for block in blocks)
 

@@ -1,21 +1,16 @@
-"""Chooses the validation documents. The choice depends on a document's content, so its copies stay in one split."""
+"""Fills both splits of a corpus whose documents all hashed into one. Copies of a document stay in one split."""
 
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
-from .. import draws
+from ..draws import RESERVED_FRACTION
 from ..errors import DataError
 from ..store.shards import Shard, ShardWriter
 from .recipe import Recipe
 
-LARGEST_PREFERRED_SHARE = 0.25  # A reserved document with more of the tokens is too much to lose from training.
-
-
-def draw(document: np.ndarray, recipe: Recipe) -> float:
-    """Hashes a document to a number in [0, 1). The document is held out if that is below the validation fraction."""
-    return draws.draw(recipe.encoder.utf8(document) if recipe.draws_by_text else document.data)
+LARGEST_PREFERRED_SHARE = 0.25  # A document with more of the corpus's tokens is too much to lose from training.
 
 
 def split_again(folder: Path, shards: list[Shard], recipe: Recipe) -> dict[str, list[Shard]]:
@@ -32,8 +27,8 @@ def split_again(folder: Path, shards: list[Shard], recipe: Recipe) -> dict[str, 
     total = sum(shard.num_tokens for shard in shards)
 
     def rank(document: np.ndarray) -> tuple[bool, float, float]:
-        drawn = draw(document, recipe)
-        is_reserved = recipe.draws_by_text and drawn < draws.RESERVED_FRACTION
+        drawn = recipe.draw(document)
+        is_reserved = recipe.draws_by_text and drawn < RESERVED_FRACTION
         is_preferred = is_reserved and len(document) <= LARGEST_PREFERRED_SHARE * total
         return not is_preferred, abs(len(document) - fraction * total), drawn
 

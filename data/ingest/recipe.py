@@ -8,7 +8,7 @@ import numpy as np
 
 from ...common.options import check_values
 from ..chat import ChatEncoder
-from ..draws import DRAWS_BY_TEXT
+from ..draws import DRAWS_BY_TEXT, draw
 from ..formats.conversations import Conversation
 from ..formats.token_files import TokenSettings
 from ..formats.token_ids import Ids
@@ -79,6 +79,10 @@ class Recipe:
             yield from Importer(self.encoder).documents(parts, start, self.has_mask)
         else:
             yield from encode_parts(parts, start, self.encoder, self.workers)
+
+    def draw(self, document: np.ndarray) -> float:
+        """Hashes a document to a number in [0, 1). It is held out if that is below the validation fraction."""
+        return draw(self.encoder.utf8(document) if self.draws_by_text else document.data)
 
     def kept_together(self, document: np.ndarray) -> list[np.ndarray]:
         """Returns the documents that must share a split with this one: all sequences of its conversation."""

@@ -9,7 +9,6 @@ import numpy as np
 
 from ..store.jobs import Job
 from ..store.shards import Shard, ShardWriter
-from . import holdout
 from .recipe import Recipe
 
 SPLITS = ("train", "validation")
@@ -78,8 +77,8 @@ class SplitWriter:
             if len(document) < MIN_DOCUMENT_TOKENS:
                 self._num_skipped += 1
                 continue
-            fraction, deciding = self._recipe.fraction, documents[0] if self._recipe.chat else document
-            held_out = fraction > 0 and holdout.draw(deciding, self._recipe) < fraction
+            fraction = self._recipe.fraction
+            held_out = fraction > 0 and self._recipe.draw(documents[0] if self._recipe.chat else document) < fraction
             if self._budget is not None and len(document) > (room := self._budget - self.num_tokens):
                 if self._recipe.has_mask:
                     self._budget = self.num_tokens
